@@ -1,0 +1,1 @@
+"""The operators whose eager, portable and fused forms differ."""

@@ -1,0 +1,102 @@
+"""ONNX Runtime's fused operators, emitted directly."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qwen_export import rope
+from qwen_export.config import Config
+from qwen_export.ops.base import Cache, Step, dense
+from qwen_export.ops.portable import PortableOps, node, nodes
+from qwen_export.weights import Packed, Weight
+
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; x86 is fast at no other
+
+
+class FusedOps(PortableOps):
+    def __init__(self, config: Config, rope_type: torch.dtype = torch.float32) -> None:
+        super().__init__(config, rope_type)
+        self.stored_rope: tuple[Tensor, Tensor] | None = None
+
+    def begin(self, input_ids: Tensor, attention_mask: Tensor) -> Step:
+        last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
+        shape = node("Shape", [attention_mask], (2,), torch.int64)
+        width = shape[1].to(torch.int32)
+        return Step(last_positions, width, *(self.stored_rope or self._rope_for_step(input_ids, attention_mask)))
+
+    def _rope_for_step(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""
+        positions = self.positions(input_ids, attention_mask).flatten()
+        cos, sin = rope.tables(positions, self.frequencies, self.config.rope.amplitude)
+        blank = torch.zeros(attention_mask.shape[1], self.config.head_dim // 2)
+        cos, sin = (
+            node("ScatterND", [blank, positions.unsqueeze(1), rows], blank.shape, blank.dtype) for rows in (cos, sin)
+        )
+        return cos, sin
+
+    def embedding(self, table: Weight, ids: Tensor) -> Tensor:
+        if not isinstance(table, Packed):
+            return super().embedding(table, ids)
+        # Reads MatMulNBits' layout, so that a tied table is stored once.
+        blocks = node(
+            "com.microsoft::GatherBlockQuantized",
+            [table.codes, ids, table.scales.unsqueeze(-1), table.zeros.unsqueeze(-1)],
+            (*ids.shape, *table.codes.shape[1:]),
+            table.scales.dtype,
+            bits=table.bits,
+            block_size=table.block,
+            gather_axis=0,
+            quantize_axis=2,
+        )
+        return self.merge_last(blocks)
+
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        if not isinstance(weight, Packed):
+            return super().linear(x, weight, bias)
+        rows, columns = weight.shape
+        y = node(
+            "com.microsoft::MatMulNBits",
+            [x, weight.codes, weight.scales, weight.zeros],
+            (*x.shape[:-1], rows),
+            x.dtype,
+            N=rows,
+            K=columns,
+            bits=weight.bits,
+            block_size=weight.block,
+            accuracy_level=_INT8_ACTIVATIONS if x.dtype == torch.float32 else 0,
+        )
+        # ONNX Runtime folds this Add into the node on the providers that take a bias there.
+        return y if bias is None else y + dense(bias)
+
+    def rms_norm(self, x: Tensor, gain: Weight) -> Tensor:
+        epsilon = self.config.norm_epsilon
+        return node("SimplifiedLayerNormalization", [x, dense(gain)], x.shape, x.dtype, axis=-1, epsilon=epsilon)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor, gain: Weight) -> tuple[Tensor, Tensor]:
+        whole, statistic = (residual.shape, residual.dtype), ((*residual.shape[:-1], 1), torch.float32)
+        normed, _, _, total = nodes(
+            "com.microsoft::SkipSimplifiedLayerNormalization",
+            [residual, update, dense(gain)],
+            [whole, statistic, statistic, whole],
+            epsilon=self.config.norm_epsilon,
+        )
+        return normed, total
+
+    def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
+        config, dtype = self.config, past.key.dtype
+        attended, key, value = nodes(
+            "com.microsoft::GroupQueryAttention",
+            [*qkv, *[None] * (3 - len(qkv)), *past, *step],
+            [((*qkv[0].shape[:2], config.qkv_sizes[0]), dtype), (past.key.shape, dtype), (past.key.shape, dtype)],
+            num_heads=config.heads,
+            kv_num_heads=config.kv_heads,
+            scale=config.head_dim**-0.5,
+            do_rotary=1,
+            rotary_interleaved=0,
+            local_window_size=window or -1,
+        )
+        return attended, Cache(key, value)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return node("com.microsoft::QuickGelu", [x], x.shape, x.dtype, alpha=1.0)

@@ -1,0 +1,1 @@
+"""From float matrices to 8 and 4 bits."""

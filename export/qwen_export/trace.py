@@ -1,0 +1,63 @@
+"""Run a written graph in exact float32 arithmetic, with every layer's output exposed.
+
+Fast kernels round their activations, which would hide a small fault. This run leaves only the wiring and the bytes.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from qwen_export.ops.portable import LABEL_PREFIX
+from qwen_runtime import contract
+from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.sampling import Floats
+from qwen_runtime.threads import usable_cores
+
+
+def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> dict[str, Floats]:
+    """Each stage's output at every position, in order. The cache grows, as it does in a simple host."""
+    model = ir.load(path)
+    labelled = [value for node in model.graph for value in node.outputs if str(value.name).startswith(LABEL_PREFIX)]
+    _use_exact_arithmetic(model.graph)
+    for value in labelled:
+        value.dtype = ir.DataType.FLOAT
+        model.graph.outputs.append(value)
+    traced = path.with_suffix(".traced")
+    ir.save(model, traced, format="protobuf")
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.disable_prepacking", "1")  # weights stay mapped, not copied
+    names = [*(str(value.name) for value in labelled), contract.LOGITS]
+    past = [np.zeros((1, metadata.kv_heads, 0, metadata.head_dim), np.float32)] * (2 * metadata.layers)
+    steps, total = [], 0
+    try:
+        session = ort.InferenceSession(str(traced), options, ["CPUExecutionProvider"])
+        for chunk in chunks:
+            total += len(chunk)
+            feeds = {
+                contract.INPUT_IDS: np.array([chunk], np.int64),
+                contract.ATTENTION_MASK: np.ones((1, total), np.int64),
+                contract.LOGITS_TO_KEEP: np.array(len(chunk), np.int64),
+                **dict(zip(contract.past_names(metadata.layers), past, strict=True)),
+            }
+            outputs = session.run(names + contract.present_names(metadata.layers), feeds)
+            steps.append(outputs[: len(names)])
+            past = outputs[len(names) :]
+    except Exception as error:
+        raise QwenOnnxError(f"verification failed: ONNX Runtime cannot run the graph: {error}") from error
+    finally:
+        traced.unlink()
+    return {
+        name.removeprefix(LABEL_PREFIX): np.concatenate([step[index][0] for step in steps])
+        for index, name in enumerate(names)
+    }
+
+
+def _use_exact_arithmetic(graph: ir.Graph) -> None:
+    for node in graph:
+        if node.op_type == "MatMulNBits":
+            node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 1)

@@ -1,0 +1,65 @@
+"""What the exporter and every host agree on. docs/embedding.md describes it for other languages."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+FORMAT_VERSION = 1
+KEY_PREFIX = "qwen_onnx."
+VERSION_KEY = KEY_PREFIX + "format_version"
+
+INPUT_IDS = "input_ids"
+ATTENTION_MASK = "attention_mask"
+LOGITS_TO_KEEP = "num_logits_to_keep"
+LOGITS = "logits"
+
+
+def past_names(layers: int) -> list[str]:
+    return [f"past_key_values.{n}.{part}" for n in range(layers) for part in ("key", "value")]
+
+
+def present_names(layers: int) -> list[str]:
+    return [f"present.{n}.{part}" for n in range(layers) for part in ("key", "value")]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """One metadata entry per field: strings as they are, all else as JSON."""
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    sampled_ids: int = 0  # ids from here on are past the tokenizer; 0 with no tokenizer
+    cache_type: str = "float32"
+    precision: str = "fp32"
+    device: str = "cpu"
+    graph: str = "fused"
+    data_file: str = ""
+    data_bytes: int = 0
+    data_id: str = ""
+    stop_ids: list[int] = field(default_factory=list)
+    bos_ids: list[int] = field(default_factory=list)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    verification: dict[str, Any] = field(default_factory=dict)
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    chat_template: str = ""
+    tool_chat_template: str = ""
+    tokenizer: str = field(default="", repr=False)
+
+    def to_entries(self) -> dict[str, str]:
+        entries = {VERSION_KEY: str(FORMAT_VERSION)}
+        for item in fields(self):
+            value = getattr(self, item.name)
+            entries[KEY_PREFIX + item.name] = value if item.type is str else json.dumps(value)
+        return entries
+
+    @classmethod
+    def from_entries(cls, entries: Mapping[str, str]) -> "Metadata":
+        values: dict[str, Any] = {}
+        for item in fields(cls):
+            if (text := entries.get(KEY_PREFIX + item.name)) is not None:
+                values[item.name] = text if item.type is str else json.loads(text)
+        return cls(**values)

@@ -1,0 +1,141 @@
+"""The one generation loop: schedule, propose, forward, sample, commit."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from qwen_runtime.errors import InputError, QwenOnnxError
+from qwen_runtime.request import Request
+from qwen_runtime.sampling import Floats, check_finite
+from qwen_runtime.scheduler import PREFILL_CHUNK, SHARED_PREFILL_CHUNK, Scheduler, Slot
+from qwen_runtime.session import Session
+
+_CAPACITY_STEP = 256
+
+
+class Engine:
+    """Has no thread of its own: whichever caller is waiting for a token steps the whole batch."""
+
+    def __init__(self, session: Session, sampled_ids: int, max_slots: int, fixed_capacity: int | None) -> None:
+        self.session = session
+        self.scheduler = Scheduler(max_slots)
+        self._sampled_ids = sampled_ids
+        self._capacity = fixed_capacity or 0
+        self._turn = threading.Condition()
+        self._busy = False
+
+    def submit(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            with self._exclusive(unless=ready) as mine:
+                if mine:
+                    self._step()
+
+    def preallocate(self) -> None:
+        """Allocate every slot now, for a host that wants its memory settled at the start."""
+        with self._exclusive():
+            slots = self.scheduler.slots
+            self.session.reserve(self.scheduler.max_slots, self._capacity)
+            slots.extend(Slot(index) for index in range(len(slots), self.scheduler.max_slots))
+
+    def score(self, ids: list[int], chunk: int = PREFILL_CHUNK) -> list[Floats]:
+        """Logits at every position, a [tokens, vocabulary] array for each chunk."""
+        with self._exclusive():
+            self.scheduler.release_finished()
+            while (slot := self.scheduler.free_slot([])) is None:
+                self._step()
+            self._reserve(slot, len(ids))
+            slot.fed.clear()
+            parts = []
+            for start in range(0, len(ids), chunk):
+                tokens = ids[start : start + chunk]
+                parts.append(self.session.forward(slot.index, [tokens], [start], len(tokens))[0].copy())
+                check_finite(parts[-1])
+            return parts
+
+    @contextmanager
+    def _exclusive(self, unless: Callable[[], object] = bool) -> Iterator[bool]:
+        """Take the session for this thread, unless another thread's step brings what it waits for."""
+        mine = False
+        try:
+            with self._turn:
+                self._turn.wait_for(lambda: not self._busy or unless())
+                if not unless():
+                    mine = self._busy = True
+            yield mine
+        finally:
+            if mine:
+                with self._turn:
+                    self._busy = False
+                    self._turn.notify_all()
+
+    def _step(self) -> None:
+        self._admit()
+        batches = self.scheduler.decode_batches()
+        for slots in batches:
+            with self._guard([slot for slot in slots if slot.decoding]):
+                self._decode(slots)
+        if (slot := self.scheduler.next_prefill()) is not None:
+            with self._guard([slot]):
+                self._feed(slot, slot.unfed(SHARED_PREFILL_CHUNK if batches else PREFILL_CHUNK))
+        self.scheduler.release_finished()
+
+    def _admit(self) -> None:
+        scheduler = self.scheduler
+        scheduler.release_finished()
+        while scheduler.waiting:
+            request = scheduler.waiting[0]
+            if request.finish_reason is None:
+                if (slot := scheduler.free_slot(request.tokens)) is None:
+                    return
+                try:
+                    self._reserve(slot, request.max_length)
+                    scheduler.assign(slot, request)
+                except InputError as error:
+                    request.fail(error)
+                except (MemoryError, OSError, RuntimeError) as error:
+                    request.fail(QwenOnnxError(f"no memory for a cache of {request.max_length} tokens: {error}"))
+            scheduler.waiting.popleft()
+
+    def _reserve(self, slot: Slot, length: int) -> None:
+        capacity = self._capacity
+        if length > capacity:
+            # Growing by half keeps the copying rare in a long conversation.
+            wanted = -(-max(length, capacity * 3 // 2) // _CAPACITY_STEP) * _CAPACITY_STEP
+            capacity = min(wanted, self.session.metadata.max_positions)
+        self.session.reserve(slot.index + 1, capacity)
+        self._capacity = capacity
+
+    @contextmanager
+    def _guard(self, slots: list[Slot]) -> Iterator[None]:
+        """A failure ends the requests that it touched, and no others."""
+        try:
+            yield
+        except Exception as error:
+            for slot in slots:
+                slot.fed.clear()
+                if slot.request is not None:
+                    slot.request.fail(error)
+
+    def _decode(self, slots: list[Slot]) -> None:
+        # A row that is not decoding gets a filler token past its end, which its next real token overwrites.
+        # Every slot has room for one, since a request's last token is never fed.
+        tokens = [slot.unfed(1) if slot.decoding else [0] for slot in slots]
+        logits = self.session.forward(slots[0].index, tokens, [len(slot.fed) for slot in slots])
+        for slot, fed, rows in zip(slots, tokens, logits, strict=True):
+            if slot.decoding:
+                with self._guard([slot]):
+                    self._commit(slot, fed, rows[0])
+
+    def _feed(self, slot: Slot, tokens: list[int]) -> None:
+        logits = self.session.forward(slot.index, [tokens], [len(slot.fed)])
+        self._commit(slot, tokens, logits[0, 0])
+
+    def _commit(self, slot: Slot, fed: list[int], logits: Floats) -> None:
+        request = slot.request
+        # Sampling comes first: if Ctrl-C falls between the two, the same tokens are just fed again.
+        if request is not None and request.finish_reason is None and len(slot.fed) + len(fed) == len(request.tokens):
+            request.advance(logits[: self._sampled_ids])
+        slot.fed += fed

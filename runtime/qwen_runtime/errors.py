@@ -1,0 +1,9 @@
+"""The errors that users are meant to read. Each message is one line."""
+
+
+class QwenOnnxError(RuntimeError):
+    """The work could not be done; the message names the cause."""
+
+
+class InputError(QwenOnnxError, ValueError):
+    """A prompt, option or file given by the caller cannot be used."""

@@ -1,0 +1,55 @@
+"""The public API."""
+
+import os
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qwen_runtime.errors import InputError
+from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
+from qwen_runtime.prompts import Prompt
+from qwen_runtime.result import Result, result_of
+from qwen_runtime.sampling import Floats
+
+
+class Model:
+    """An exported model. Share it freely between threads: their requests are batched together.
+
+    threads: for ONNX Runtime; by default, the cores that this process may use.
+    device: "cpu" or "cuda"; by default, the one that the file was exported for.
+    context: the cache's capacity in tokens; by default it follows the requests.
+    slots: how many requests run at once. A slot's cache is allocated when it is first needed.
+    cuda_graph: whether to capture the decode step on CUDA.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        device: str | None = None,
+        context: int | None = None,
+        slots: int = DEFAULT_SLOTS,
+        cuda_graph: bool = True,
+    ) -> None:
+        self._loaded = LoadedModel(
+            Path(path), threads=threads, device=device, context=context, slots=slots, cuda_graph=cuda_graph
+        )
+
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
+        """Answer a string, token ids or chat messages. The options mirror ort-generate's flags."""
+        request = self._loaded.request(prompt, options)
+        return result_of(request, "".join(piece.text for piece in self._loaded.pieces(request)))
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
+        """The text of generate(), piece by piece. Closing the generator cancels the request."""
+        request = self._loaded.request(prompt, options)
+        return (piece.text for piece in self._loaded.pieces(request) if piece.text)
+
+    def logits(self, token_ids: Sequence[int]) -> Floats:
+        """float32 [tokens, vocabulary]: the logits after each token, with no id masked."""
+        if len(token_ids) > self._loaded.context:
+            raise InputError(f"{len(token_ids)} tokens do not fit a context of {self._loaded.context}")
+        return np.concatenate(self._loaded.engine.score(self._loaded.encoder.check_ids(token_ids)))

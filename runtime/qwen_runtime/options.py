@@ -1,0 +1,76 @@
+"""What a caller may ask of one generation, checked."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from qwen_runtime.errors import InputError
+
+DEFAULT_NEW_TOKENS = 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 256
+
+_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "max_new_tokens": (Integral, lambda n: n >= 1, "a whole number, 1 or more"),
+    "temperature": (Real, lambda t: 0 <= t < math.inf, "a number, 0 or more"),
+    "top_k": (Integral, lambda k: k >= 0, "a whole number, 0 (off) or more"),
+    "top_p": (Real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
+    "min_p": (Real, lambda p: 0 <= p <= 1, "from 0 to 1"),
+    "repetition_penalty": (Real, lambda r: 0 < r <= 1000, "above 0 and at most 1000"),
+    "seed": (Integral, lambda s: s >= 0, "a whole number, 0 or more"),
+}
+_TYPES: dict[str, type] = {
+    "stop": Sequence,
+    "ignore_eos": bool,
+    "speculate": bool,
+    "raw": bool,
+    "system": str,
+    "think": bool,
+    "tools": Sequence,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int = DEFAULT_NEW_TOKENS
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    speculate: bool = True
+    raw: bool = False
+    system: str | None = None
+    think: bool | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, allowed, wanted) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not allowed(value)):
+                raise InputError(f"{name} must be {wanted}, not {value!r}")
+        for name, kind in _TYPES.items():
+            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
+                raise InputError(f"{name} cannot be of type {type(value).__name__}")
+        if len(self.stop) > MAX_STOP_STRINGS or not all(
+            isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
+        ):
+            raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+
+    @classmethod
+    def resolve(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> "Options":
+        """The caller's options over the checkpoint's. None means not given."""
+        if unknown := given.keys() - {item.name for item in fields(cls)}:
+            raise InputError(f"unknown option {', '.join(sorted(unknown))}")
+        chosen = {name: value for name, value in given.items() if value is not None}
+        if isinstance(chosen.get("stop"), str):
+            chosen["stop"] = [chosen["stop"]]
+        # Under a greedy default these filters would do nothing, so asking for one turns sampling on.
+        if chosen.keys() & {"top_k", "top_p", "min_p"} and not defaults.get("temperature"):
+            chosen.setdefault("temperature", 1.0)
+        return cls(**{**defaults, **chosen})

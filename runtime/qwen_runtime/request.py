@@ -1,0 +1,66 @@
+"""One generation in progress: all the state that changes belongs here."""
+
+import time
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from qwen_runtime.options import Options
+from qwen_runtime.sampling import Floats, Sampler, check_finite
+from qwen_runtime.text import TextStream
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A generated token, and the text that became final with it."""
+
+    token: int
+    text: str
+
+
+class Request:
+    def __init__(
+        self, prompt: list[int], options: Options, text: TextStream, stop_ids: Collection[int], context: int
+    ) -> None:
+        self.options = options
+        self.tokens = list(prompt)
+        self.prompt_tokens = len(prompt)
+        self.max_length = min(len(prompt) + options.max_new_tokens, context)
+        self.cached_tokens = 0
+        self.pieces: deque[Piece] = deque()
+        self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last piece
+        self.error: BaseException | None = None
+        self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
+        self._text = text
+        self._stop_ids = () if options.ignore_eos else stop_ids
+        self._sampler = Sampler(options, prompt)
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[self.prompt_tokens :]
+
+    def advance(self, logits: Floats) -> int:
+        """Sample the next token from these logits, which are overwritten, and commit it."""
+        check_finite(logits)
+        token = self._sampler.sample(logits)
+        self.tokens.append(token)
+        text = "" if token in self._stop_ids else self._text.push(token)
+        stopped = token in self._stop_ids or self._text.stopped
+        ended = stopped or len(self.tokens) >= self.max_length
+        if ended:
+            text += self._text.finish()
+        self.last_token_at = time.perf_counter()
+        if len(self.tokens) == self.prompt_tokens + 1:
+            self.first_token_at = self.last_token_at
+        self.pieces.append(Piece(token, text))
+        if ended:
+            self.finish_reason = "stop" if stopped or self._text.stopped else "length"
+        return token
+
+    def cancel(self) -> None:
+        """Safe from any thread; the slot is freed at the next step."""
+        self.finish_reason = self.finish_reason or "cancelled"
+
+    def fail(self, error: BaseException) -> None:
+        if self.finish_reason is None:
+            self.error, self.finish_reason = error, "error"

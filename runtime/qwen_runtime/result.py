@@ -1,0 +1,28 @@
+"""What a finished generation returns."""
+
+from dataclasses import dataclass
+
+from qwen_runtime.request import Request
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]  # the generated ids, with the stop id if one ended them
+    prompt_tokens: int
+    finish_reason: str  # "stop" or "length"
+    prefill_seconds: float  # until the first token
+    decode_seconds: float  # from the first token to the last
+    cached_tokens: int  # prompt tokens that were in the cache already
+
+
+def result_of(request: Request, text: str) -> Result:
+    return Result(
+        text=text,
+        token_ids=request.generated,
+        prompt_tokens=request.prompt_tokens,
+        finish_reason=str(request.finish_reason),
+        prefill_seconds=request.first_token_at - request.started_at,
+        decode_seconds=request.last_token_at - request.first_token_at,
+        cached_tokens=request.cached_tokens,
+    )
