@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import onnx_ir as ir
@@ -33,6 +33,7 @@ class Extent:
     length: int
     dtype: ir.DataType
     shape: tuple[int, ...]
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class DataWriter:
                 stored[key] = self.stored["embedding"]["table"]
             elif isinstance(weight, Quantized):
                 stored[key] = self._write_quantized(name, weight)
+            elif weight.dim() == 2 and key != "table":
+                stored[key] = replace(self._write(name, weight.T, self._recipe.dtype), transposed=True)
             else:
                 stored[key] = self._write(name, weight, self._recipe.dtype)
 
@@ -78,7 +81,7 @@ class DataWriter:
             # ONNX's own 4-bit type packs a whole tensor end to end, not row by row.
             extent = self._write(f"{name}.{part}", pack(codes.flatten(), matrix.bits), torch.uint8)
             dtype = ir.DataType.UINT4 if matrix.bits == 4 else ir.DataType.UINT8
-            return Extent(extent.name, extent.offset, extent.length, dtype, tuple(shape))
+            return replace(extent, dtype=dtype, shape=tuple(shape))
 
         return PackedExtents(
             write_codes("codes", matrix.codes, matrix.shape),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 import torch
+import torch.fx.config
 from onnx_ir.passes import common
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -17,7 +18,7 @@ from qwen_export.ops.base import Cache
 from qwen_export.ops.fused import FusedOps
 from qwen_export.ops.portable import PortableOps
 from qwen_export.recipe import Recipe
-from qwen_export.weights import Packed, Weight
+from qwen_export.weights import Packed, Transposed, Weight
 from qwen_runtime import contract
 
 OPSET = 21
@@ -30,7 +31,7 @@ def build_graph(config: Config, recipe: Recipe, stored: Mapping[str, Mapping[str
     ops = (FusedOps if recipe.graph == "fused" else PortableOps)(config, recipe.dtype)
     with FakeTensorMode():
         module = _Exportable(Qwen(config, ops), stored)
-    model = _export(module, config, recipe.dtype)
+    model = _export(module, config, recipe)
     _attach_weights(model.graph, module.extents, location)
     _apply_labels(model.graph)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -72,7 +73,8 @@ class _Exportable(torch.nn.Module):
 
     def _weight(self, item: Stored) -> Weight:
         if isinstance(item, Extent):
-            return self.get_buffer(_buffer_name(item))
+            tensor = self.get_buffer(_buffer_name(item))
+            return Transposed(tensor) if item.transposed else tensor
         codes, scales, zeros = (self.get_buffer(_buffer_name(part)) for part in (item.codes, item.scales, item.zeros))
         return Packed(codes, scales, zeros, item.bits, item.block, item.shape)
 
@@ -81,13 +83,16 @@ def _buffer_name(extent: Extent) -> str:
     return extent.name.replace(".", "_")
 
 
-def _export(module: _Exportable, config: Config, dtype: torch.dtype) -> ir.Model:
+def _export(module: _Exportable, config: Config, recipe: Recipe) -> ir.Model:
     # Example sizes are distinct and above 1, or torch would freeze them into the graph.
     batch, new, cached = 2, 3, 5
-    past = [torch.zeros(batch, config.kv_heads, cached, config.head_dim, dtype=dtype) for _ in range(2 * config.layers)]
+    cache_shape = (batch, config.kv_heads, cached, config.head_dim)
+    past = [torch.zeros(cache_shape, dtype=recipe.dtype) for _ in range(2 * config.layers)]
     ids, mask = (torch.ones(batch, length, dtype=torch.int64) for length in (new, cached + new))
     rows, new_dim, total_dim, past_dim = (torch.export.Dim(name) for name in ("batch", "new", "total", "past"))
+    cache_dims = {0: rows, 2: past_dim} if recipe.graph == "portable" else None
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.fx.config.do_not_emit_stack_traces = True
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module.eval(),
@@ -95,7 +100,7 @@ def _export(module: _Exportable, config: Config, dtype: torch.dtype) -> ir.Model
             input_names=[contract.INPUT_IDS, contract.ATTENTION_MASK, contract.LOGITS_TO_KEEP]
             + contract.past_names(config.layers),
             output_names=[contract.LOGITS, *contract.present_names(config.layers)],
-            dynamic_shapes=({0: rows, 1: new_dim}, {0: rows, 1: total_dim}, None, [{0: rows, 2: past_dim}] * len(past)),
+            dynamic_shapes=({0: rows, 1: new_dim}, {0: rows, 1: total_dim}, None, [cache_dims] * len(past)),
             opset_version=OPSET,
             dynamo=True,
             optimize=False,
@@ -141,7 +146,7 @@ def _drop_unread_statistics(graph: ir.Graph) -> None:
 
 
 def _forget_torch(model: ir.Model) -> None:
-    """Drop stack traces, which hold local paths, and torch's shapes, which keep_last makes untrue."""
+    """Drop stack traces, which hold local paths, and torch's shapes, which the operators do not keep true."""
     model.producer_name, model.producer_version, model.ir_version = "qwen-onnx", None, IR_VERSION
     graph = model.graph
     values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]

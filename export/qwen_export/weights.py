@@ -47,7 +47,14 @@ class Packed:
     shape: tuple[int, int]
 
 
-Weight = Tensor | Quantized | Packed
+@dataclass(frozen=True)
+class Transposed:
+    """A float matrix as MatMul reads it: [columns, rows]."""
+
+    matrix: Tensor
+
+
+Weight = Tensor | Quantized | Packed | Transposed
 
 
 @dataclass(frozen=True)

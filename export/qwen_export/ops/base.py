@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qwen_export import rope
 from qwen_export.config import Config
-from qwen_export.weights import Packed, Weight, row_chunks
+from qwen_export.weights import Quantized, Weight, row_chunks
 
 
 class Cache(NamedTuple):
@@ -45,11 +45,11 @@ class Ops:
         return (attention_mask.sum(1, keepdim=True) - new).clamp(min=0) + torch.arange(new)
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
-        assert not isinstance(table, Packed)
+        assert isinstance(table, Tensor | Quantized)
         return table[ids].float()
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        assert not isinstance(weight, Packed)
+        assert isinstance(weight, Tensor | Quantized)
         y = x.new_empty(*x.shape[:-1], weight.shape[0])
         for rows in row_chunks(weight):
             y[..., rows] = F.linear(x, weight[rows].float())

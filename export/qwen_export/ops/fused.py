@@ -36,13 +36,15 @@ class FusedOps(PortableOps):
         return cos, sin
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
+        # No fused operator reads a batch or length from torch. Telling it 1 and 1 halves the time of tracing.
         if not isinstance(table, Packed):
-            return super().embedding(table, ids)
+            table = dense(table)
+            return node("Gather", [table, ids], (1,) * ids.dim() + table.shape[1:], table.dtype)
         # Reads MatMulNBits' layout, so that a tied table is stored once.
         blocks = node(
             "com.microsoft::GatherBlockQuantized",
             [table.codes, ids, table.scales.unsqueeze(-1), table.zeros.unsqueeze(-1)],
-            (*ids.shape, *table.codes.shape[1:]),
+            (1,) * ids.dim() + table.codes.shape[1:],
             table.scales.dtype,
             bits=table.bits,
             block_size=table.block,
@@ -51,11 +53,11 @@ class FusedOps(PortableOps):
         )
         return self.merge_last(blocks)
 
-    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+    def multiply(self, x: Tensor, weight: Weight) -> Tensor:
         if not isinstance(weight, Packed):
-            return super().linear(x, weight, bias)
+            return super().multiply(x, weight)
         rows, columns = weight.shape
-        y = node(
+        return node(
             "com.microsoft::MatMulNBits",
             [x, weight.codes, weight.scales, weight.zeros],
             (*x.shape[:-1], rows),
@@ -66,8 +68,6 @@ class FusedOps(PortableOps):
             block_size=weight.block,
             accuracy_level=_INT8_ACTIVATIONS if x.dtype == torch.float32 else 0,
         )
-        # ONNX Runtime folds this Add into the node on the providers that take a bias there.
-        return y if bias is None else y + dense(bias)
 
     def rms_norm(self, x: Tensor, gain: Weight) -> Tensor:
         epsilon = self.config.norm_epsilon
@@ -85,10 +85,11 @@ class FusedOps(PortableOps):
 
     def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
         config, dtype = self.config, past.key.dtype
+        cache = ((1, config.kv_heads, 1, config.head_dim), dtype)
         attended, key, value = nodes(
             "com.microsoft::GroupQueryAttention",
             [*qkv, *[None] * (3 - len(qkv)), *past, *step],
-            [((*qkv[0].shape[:2], config.qkv_sizes[0]), dtype), (past.key.shape, dtype), (past.key.shape, dtype)],
+            [((1, 1, config.qkv_sizes[0]), dtype), cache, cache],
             num_heads=config.heads,
             kv_num_heads=config.kv_heads,
             scale=config.head_dim**-0.5,

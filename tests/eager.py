@@ -1,0 +1,21 @@
+"""Our torch definition, run with its explicit past keys and values."""
+
+import torch
+
+from qwen_export.checkpoint import Checkpoint
+from qwen_export.model import Qwen
+from qwen_export.ops.base import Cache, Ops
+
+
+def eager_logits(source, chunks):
+    checkpoint = Checkpoint(str(source))
+    config = checkpoint.config
+    weights = {stage.name: stage.weights for stage in checkpoint.stages()}
+    empty = torch.zeros(1, config.kv_heads, 0, config.head_dim)
+    past, total, rows = [Cache(empty, empty)] * config.layers, 0, []
+    for chunk in chunks:
+        total += len(chunk)
+        mask, keep = torch.ones(1, total, dtype=torch.int64), torch.tensor(len(chunk))
+        logits, past = Qwen(config, Ops(config)).forward(weights, torch.tensor([chunk]), mask, keep, past)
+        rows.append(logits[0])
+    return torch.cat(rows).numpy()
