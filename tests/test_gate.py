@@ -61,7 +61,9 @@ def _swap(packed):
         (swapped_nibbles, "int4", 0),
     ],
 )
-def test_a_fault_is_caught_and_nothing_is_published(checkpoint_of, tmp_path, monkeypatch, capsys, fault, precision, layer):
+def test_a_fault_is_caught_and_nothing_is_published(
+    checkpoint_of, tmp_path, monkeypatch, capsys, fault, precision, layer
+):
     fault(monkeypatch)
     assert main([str(checkpoint_of("qwen2")), str(tmp_path / "out.onnx"), "--precision", precision]) == 1
     assert f"layer {layer} is the first to diverge" in capsys.readouterr().err

@@ -31,7 +31,10 @@ def shared_cache_logits(path, chunks, capacity=64, **options):
     session.reserve(1, capacity)
     starts = np.cumsum([0, *map(len, chunks)]).tolist()
     return np.concatenate(
-        [session.forward(0, [chunk], [start], len(chunk))[0].copy() for chunk, start in zip(chunks, starts, strict=False)]
+        [
+            session.forward(0, [chunk], [start], len(chunk))[0].copy()
+            for chunk, start in zip(chunks, starts, strict=False)
+        ]
     )
 
 

@@ -59,7 +59,9 @@ def read_assets(folder: Path, config: Config) -> Metadata:
     tokenizer.post_processor = None
     size = max(tokenizer.get_vocab().values()) + 1
     if size > config.vocab_size:
-        _log.warning("the tokenizer has %d ids and the model %d; a prompt with the rest is refused", size, config.vocab_size)
+        _log.warning(
+            "the tokenizer has %d ids and the model %d; a prompt with the rest is refused", size, config.vocab_size
+        )
     return replace(
         metadata,
         tokenizer=tokenizer.to_str(),

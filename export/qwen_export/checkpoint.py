@@ -39,7 +39,9 @@ class Checkpoint:
                     self._entries.setdefault(name, self._entries[other])
         self._check_against_config()
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
-        self.tied = self._entries[_HEAD] == self._entries[_EMBEDDING] or _equal(self._read(_HEAD), self._read(_EMBEDDING))
+        self.tied = self._entries[_HEAD] == self._entries[_EMBEDDING] or _equal(
+            self._read(_HEAD), self._read(_EMBEDDING)
+        )
 
     @property
     def parameters(self) -> int:
@@ -121,7 +123,9 @@ def _read_headers(files: list[Path]) -> dict[str, _Entry]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     if key in entries:
-                        raise InputError(f"{path}: {key} is also in {entries[key].file.name}; download the shards again")
+                        raise InputError(
+                            f"{path}: {key} is also in {entries[key].file.name}; download the shards again"
+                        )
                     header = file.get_slice(key)
                     entries[key] = _Entry(path, key, tuple(header.get_shape()), header.get_dtype())
         except SafetensorError as error:

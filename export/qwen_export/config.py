@@ -141,6 +141,8 @@ def _check_the_rest(settings: Settings) -> None:
         else:
             neutral = not value
         if not neutral and _ARITHMETIC.search(key):
-            settings.refuse(key, "this may change the model's arithmetic and is not supported; remove it if it does not")
+            settings.refuse(
+                key, "this may change the model's arithmetic and is not supported; remove it if it does not"
+            )
         if not neutral:
             _log.warning("%s: %s is ignored, as transformers ignores it", settings.origin, key)

@@ -66,7 +66,9 @@ class _Exportable(torch.nn.Module):
                 self.register_buffer(_buffer_name(extent), torch.empty(extent.shape, dtype=_TORCH_TYPES[extent.dtype]))
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor, past: list[Tensor]) -> list[Tensor]:
-        weights = {name: {key: self._weight(item) for key, item in stage.items()} for name, stage in self._stored.items()}
+        weights = {
+            name: {key: self._weight(item) for key, item in stage.items()} for name, stage in self._stored.items()
+        }
         caches = [Cache(key, value) for key, value in zip(past[::2], past[1::2], strict=True)]
         logits, present = self._qwen.forward(weights, input_ids, attention_mask, keep, caches)
         return [logits, *(part for cache in present for part in cache)]
@@ -91,14 +93,14 @@ def _export(module: _Exportable, config: Config, recipe: Recipe) -> ir.Model:
     ids, mask = (torch.ones(batch, length, dtype=torch.int64) for length in (new, cached + new))
     rows, new_dim, total_dim, past_dim = (torch.export.Dim(name) for name in ("batch", "new", "total", "past"))
     cache_dims = {0: rows, 2: past_dim} if recipe.graph == "portable" else None
+    step_inputs = (contract.INPUT_IDS, contract.ATTENTION_MASK, contract.LOGITS_TO_KEEP)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.fx.config.do_not_emit_stack_traces = True
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module.eval(),
             (ids, mask, torch.tensor(1), past),
-            input_names=[contract.INPUT_IDS, contract.ATTENTION_MASK, contract.LOGITS_TO_KEEP]
-            + contract.past_names(config.layers),
+            input_names=[*step_inputs, *contract.past_names(config.layers)],
             output_names=[contract.LOGITS, *contract.present_names(config.layers)],
             dynamic_shapes=({0: rows, 1: new_dim}, {0: rows, 1: total_dim}, None, [cache_dims] * len(past)),
             opset_version=OPSET,
@@ -150,7 +152,8 @@ def _forget_torch(model: ir.Model) -> None:
     model.producer_name, model.producer_version, model.ir_version = "qwen-onnx", None, IR_VERSION
     graph = model.graph
     values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-    for holder in (model, graph, *graph, *values):
+    holders: list[ir.Model | ir.Graph | ir.Node | ir.Value] = [model, graph, *graph, *values]
+    for holder in holders:
         holder.metadata_props.clear()
     for node in graph:
         node.doc_string = None

@@ -62,7 +62,9 @@ class Qwen:
         update = ops.linear(attended, w["out"], w.get("out_bias"))
 
         hidden, residual = ops.add_rms_norm(residual, update, w["mlp_norm"])
-        gate, up = ops.split(ops.linear(hidden, w["gate_up"], w.get("gate_up_bias")), [self.config.intermediate_size] * 2)
+        gate, up = ops.split(
+            ops.linear(hidden, w["gate_up"], w.get("gate_up_bias")), [self.config.intermediate_size] * 2
+        )
         update = ops.linear(ops.silu(gate) * up, w["down"], w.get("down_bias"))
         return Stream(residual, ops.label(update, f"layers.{index}")), cache
 

@@ -36,7 +36,9 @@ def locate(source: str) -> Source:
             raise InputError(f"{source}: no such file or folder, and not a hub id such as Qwen/Qwen3-0.6B")
         path = download(source)
     folder = path if path.is_dir() else path.parent
-    if (adapter := folder / "adapter_config.json").exists() or (adapter := folder / "adapter_model.safetensors").exists():
+    if (adapter := folder / "adapter_config.json").exists() or (
+        adapter := folder / "adapter_model.safetensors"
+    ).exists():
         raise InputError(f"{adapter}: a LoRA adapter; merge it into its base model (peft's merge_and_unload) first")
     files = _files_in(folder) if path.is_dir() or path.name == "config.json" else _files_named_by(path)
     if not is_present(folder / "config.json"):
@@ -62,7 +64,9 @@ def _files_in(folder: Path) -> list[Path]:
     found = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     if len(found) > 1 and not _SHARD.fullmatch(found[0].name):
         raise InputError(f"{folder}: holds several safetensors files and no {_INDEX}; name the one to export")
-    found = found or sorted(path for path in folder.iterdir() if path.suffix in _OTHER_FORMATS and path.suffix != ".onnx")
+    found = found or sorted(
+        path for path in folder.iterdir() if path.suffix in _OTHER_FORMATS and path.suffix != ".onnx"
+    )
     if not found:
         raise InputError(f"{folder}: no safetensors file here; download the model's weights into it")
     return _files_named_by(found[0])

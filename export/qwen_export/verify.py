@@ -70,7 +70,11 @@ class Gate:
             )
         if exact:
             figures.pop("exact_error", None)  # the same bytes with and without -v
-        figures |= {"relative_error": error, "tolerance": tolerance, "max_abs_error": float(abs(logits - expected).max())}
+        figures |= {
+            "relative_error": error,
+            "tolerance": tolerance,
+            "max_abs_error": float(abs(logits - expected).max()),
+        }
         if self._original is not None:
             kl, agrees = divergence(self._original.logits[0], torch.from_numpy(logits))
             figures |= {"kl": float(kl.mean()), "top_token_agreement": float(agrees.float().mean())}
@@ -112,7 +116,9 @@ def summary(figures: dict[str, Any]) -> str:
         f"largest difference {figures['max_abs_error']:.2g})"
     ]
     if "exact_error" in figures:
-        lines.append(f"in exact arithmetic, every layer is within {figures['exact_error']:.1e} (limit {EXACT_TOLERANCE:g})")
+        lines.append(
+            f"in exact arithmetic, every layer is within {figures['exact_error']:.1e} (limit {EXACT_TOLERANCE:g})"
+        )
     if "kl" in figures:
         lines.append(
             f"loss against the original, on those positions: KL {figures['kl']:.3g}, "

@@ -12,11 +12,11 @@ from qwen_runtime.contract import Metadata, past_names, present_names
 from qwen_runtime.errors import InputError
 
 # ONNX element type, and an integer type of the same width: numpy has no bfloat16.
-_ELEMENTS = {"float32": (1, np.dtype("u4")), "float16": (10, np.dtype("u2")), "bfloat16": (16, np.dtype("u2"))}
+_ELEMENTS = {"float32": (1, "uint32"), "float16": (10, "uint16"), "bfloat16": (16, "uint16")}
 
 
 def cache_bytes(metadata: Metadata, slots: int, capacity: int) -> int:
-    width = _ELEMENTS[metadata.cache_type][1].itemsize
+    width = np.dtype(_ELEMENTS[metadata.cache_type][1]).itemsize
     return 2 * metadata.layers * slots * metadata.kv_heads * capacity * metadata.head_dim * width
 
 
@@ -66,7 +66,7 @@ class KVCache:
         self._filled[first_slot : first_slot + len(lengths)] = lengths
 
 
-def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _untouched_zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     # np.zeros asks for huge pages, which would make the whole capacity resident at the first token.
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)

@@ -88,4 +88,4 @@ def top_ids(logits: Floats, k: int) -> Ids:
         pool = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
     ids = np.flatnonzero(logits >= np.partition(pool, -k)[-k])
     scores = logits[ids]
-    return ids[scores >= np.partition(scores, -k)[-k]]
+    return ids.compress(scores >= np.partition(scores, -k)[-k])

@@ -44,13 +44,16 @@ class Session:
         options.add_session_config_entry("session.prepack.enable_parallel", "1")
         if profile_prefix is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+        self._linked_weights = _follow_link(path, metadata, options)
         providers = _providers(path, metadata, device, capture)
         if device == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
             self._session = ort.InferenceSession(str(path), options, providers, enable_fallback=0)
         except Exception as error:
-            raise QwenOnnxError(f"{path}: ONNX Runtime {ort.__version__} cannot load it on {device}: {error}") from error
+            raise QwenOnnxError(
+                f"{path}: ONNX Runtime {ort.__version__} cannot load it on {device}: {error}"
+            ) from error
         if device == "cuda":
             _check_on_gpu(self._session)
         self._cache: KVCache | None = None
@@ -107,32 +110,42 @@ class _Binding:
     def __init__(self, session: Any, device: str, graph_id: int) -> None:
         self.io = session.io_binding()
         self._session, self._device = session, device
-        self._values: dict[str, tuple[tuple[int, ...], Any]] = {}
+        self._values: dict[str, Any] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._options = ort.RunOptions()
         self._options.log_severity_level = 4
         self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
 
     def feed(self, name: str, array: NDArray[np.int64], device: str) -> None:
-        shape, value = self._values.get(name, (None, None))
-        if shape == array.shape:
-            value.update_inplace(array)
+        if self._shapes.get(name) == array.shape:
+            self._values[name].update_inplace(array)
         else:
-            value = ort.OrtValue.ortvalue_from_numpy(array, device, 0)
-            self.io.bind_ortvalue_input(name, value)
-            self._values[name] = array.shape, value
+            self._values[name] = ort.OrtValue.ortvalue_from_numpy(array, device, 0)
+            self.io.bind_ortvalue_input(name, self._values[name])
+            self._shapes[name] = array.shape
 
-    def run(self, logits_shape: tuple[int, int, int]) -> NDArray[np.float32]:
-        shape, logits = self._values.get(contract.LOGITS, (None, None))
-        if shape != logits_shape:
-            logits = ort.OrtValue.ortvalue_from_shape_and_type(logits_shape, np.float32, self._device, 0)
-            self.io.bind_ortvalue_output(contract.LOGITS, logits)
-            self._values[contract.LOGITS] = logits_shape, logits
+    def run(self, shape: tuple[int, int, int]) -> NDArray[np.float32]:
+        name = contract.LOGITS
+        if self._shapes.get(name) != shape:
+            self._values[name] = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, self._device, 0)
+            self.io.bind_ortvalue_output(name, self._values[name])
+            self._shapes[name] = shape
         try:
             self._session.run_with_iobinding(self.io, self._options)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime failed: {error}") from error
-        result: NDArray[np.float32] = logits.numpy()
+        result: NDArray[np.float32] = self._values[name].numpy()
         return result
+
+
+def _follow_link(path: Path, metadata: contract.Metadata, options: Any) -> NDArray[np.uint8] | None:
+    """ONNX Runtime will not follow a link from the model's folder to weights elsewhere, so hand it the bytes."""
+    data = path.parent / metadata.data_file
+    if not metadata.data_file or not data.is_symlink() or data.resolve().parent == path.resolve().parent:
+        return None
+    weights = np.memmap(data, np.uint8, "r")
+    options.add_external_initializers_from_files_in_memory([metadata.data_file], [weights], [len(weights)])
+    return weights
 
 
 def cuda_installed() -> bool:

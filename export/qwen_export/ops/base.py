@@ -79,7 +79,7 @@ class Ops:
         return self.merge_last(attended.flatten(1, 2).transpose(1, 2)), present
 
     def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-        return x.split(sizes, dim=-1)
+        return x.split_with_sizes(sizes, dim=-1)
 
     def divide_last(self, x: Tensor, size: int) -> Tensor:
         return x.reshape(*x.shape[:-1], -1, size)

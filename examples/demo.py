@@ -1,0 +1,35 @@
+"""`make demo`: download a model, export it as int8 and stream an answer. MODEL in the environment picks another."""
+
+import os
+import sys
+from pathlib import Path
+
+from qwen_export.cli import main as export_onnx
+from qwen_export.source import download
+from qwen_runtime import InputError
+from qwen_runtime.cli.generate import main as ort_generate
+
+PREFERRED, FALLBACK = "Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Explain in two sentences why the sky is blue."
+
+
+def default_model():
+    try:
+        download(PREFERRED)
+    except InputError as error:
+        print(f"{error}\nGoing on with {FALLBACK}.", file=sys.stderr)
+        return FALLBACK
+    return PREFERRED
+
+
+def main():
+    source = os.environ.get("MODEL") or default_model()
+    out = str(Path("models") / f"{Path(source).name}-int8.onnx")
+    if status := export_onnx([source, out, "--precision", "int8"]):
+        return status
+    print(f"\n> {PROMPT}", file=sys.stderr)
+    return ort_generate([out, "--prompt", PROMPT, "--no-think", "--max-new-tokens", "200"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
