@@ -76,10 +76,10 @@ class Engine:
         batches = self.scheduler.decode_batches()
         for slots in batches:
             with self._guard([slot for slot in slots if slot.decoding]):
-                self._decode(slots)
+                self._decode(slots, alone=len(batches) == len(slots) == 1)
         if (slot := self.scheduler.next_prefill()) is not None:
             with self._guard([slot]):
-                self._feed(slot, slot.unfed(SHARED_PREFILL_CHUNK if batches else PREFILL_CHUNK))
+                self._feed(slot, slot.unfed(SHARED_PREFILL_CHUNK if batches else PREFILL_CHUNK), [])
         self.scheduler.release_finished()
 
     def _admit(self) -> None:
@@ -119,7 +119,11 @@ class Engine:
                 if slot.request is not None:
                     slot.request.fail(error)
 
-    def _decode(self, slots: list[Slot]) -> None:
+    def _decode(self, slots: list[Slot], alone: bool) -> None:
+        # The attention kernel takes several tokens on top of a past for one sequence only.
+        if alone and (request := slots[0].request) is not None:
+            self._feed(slots[0], slots[0].unfed(1), request.draft())
+            return
         # A row that is not decoding gets a filler token past its end, which its next real token overwrites.
         # Every slot has room for one, since a request's last token is never fed.
         tokens = [slot.unfed(1) if slot.decoding else [0] for slot in slots]
@@ -127,15 +131,20 @@ class Engine:
         for slot, fed, rows in zip(slots, tokens, logits, strict=True):
             if slot.decoding:
                 with self._guard([slot]):
-                    self._commit(slot, fed, rows[0])
+                    self._commit(slot, fed, [], rows)
 
-    def _feed(self, slot: Slot, tokens: list[int]) -> None:
-        logits = self.session.forward(slot.index, [tokens], [len(slot.fed)])
-        self._commit(slot, tokens, logits[0, 0])
+    def _feed(self, slot: Slot, tokens: list[int], draft: list[int]) -> None:
+        logits = self.session.forward(slot.index, [tokens + draft], [len(slot.fed)], 1 + len(draft))
+        self._commit(slot, tokens, draft, logits[0])
 
-    def _commit(self, slot: Slot, fed: list[int], logits: Floats) -> None:
-        request = slot.request
-        # Sampling comes first: if Ctrl-C falls between the two, the same tokens are just fed again.
-        if request is not None and request.finish_reason is None and len(slot.fed) + len(fed) == len(request.tokens):
-            request.advance(logits[: self._sampled_ids])
-        slot.fed += fed
+    def _commit(self, slot: Slot, fed: list[int], draft: list[int], logits: Floats) -> None:
+        """Sample as if there were no draft, and go on while the draft agrees: so it can never change the output."""
+        request, accepted = slot.request, 0
+        if request is not None and len(slot.fed) + len(fed) == len(request.tokens):
+            while request.finish_reason is None:
+                token = request.advance(logits[accepted, : self._sampled_ids])
+                if request.finish_reason is not None or draft[accepted : accepted + 1] != [token]:
+                    break
+                accepted += 1
+        # Last, so that after a Ctrl-C above, these tokens are just fed again.
+        slot.fed += fed + draft[:accepted]

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from qwen_runtime.drafting import Drafter
 from qwen_runtime.options import Options
 from qwen_runtime.sampling import Floats, Sampler, check_finite
 from qwen_runtime.text import TextStream
@@ -34,16 +35,23 @@ class Request:
         self._text = text
         self._stop_ids = () if options.ignore_eos else stop_ids
         self._sampler = Sampler(options, prompt)
+        self._drafter = Drafter(self.tokens) if options.speculate else None
 
     @property
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_tokens :]
+
+    def draft(self) -> list[int]:
+        """Guesses at the tokens after the last one; none is a plain step."""
+        return self._drafter.propose(self.max_length - len(self.tokens) - 1) if self._drafter else []
 
     def advance(self, logits: Floats) -> int:
         """Sample the next token from these logits, which are overwritten, and commit it."""
         check_finite(logits)
         token = self._sampler.sample(logits)
         self.tokens.append(token)
+        if self._drafter is not None:
+            self._drafter.observe()
         text = "" if token in self._stop_ids else self._text.push(token)
         stopped = token in self._stop_ids or self._text.stopped
         ended = stopped or len(self.tokens) >= self.max_length

@@ -1,6 +1,7 @@
 """One forward pass of the graph over the KV cache, on CPU or CUDA."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class Session:
             ) from error
         if device == "cuda":
             _check_on_gpu(self._session)
+        self.busy_seconds = 0.0  # spent inside ONNX Runtime
         self._cache: KVCache | None = None
         self._bindings: dict[tuple[int, int, bool], _Binding] = {}
         self._graph_ids = itertools.count(1)
@@ -98,7 +100,9 @@ class Session:
         binding.feed(contract.ATTENTION_MASK, mask, self._device)
         binding.feed(contract.LOGITS_TO_KEEP, np.array(keep, np.int64), "cpu")  # read by Slice, on the host
         cache.note_lengths(first_slot, lengths)
-        return binding.run((rows, keep, self.metadata.vocab_size))
+        logits, seconds = binding.run((rows, keep, self.metadata.vocab_size))
+        self.busy_seconds += seconds
+        return logits
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
@@ -124,18 +128,19 @@ class _Binding:
             self.io.bind_ortvalue_input(name, self._values[name])
             self._shapes[name] = array.shape
 
-    def run(self, shape: tuple[int, int, int]) -> NDArray[np.float32]:
+    def run(self, shape: tuple[int, int, int]) -> tuple[NDArray[np.float32], float]:
         name = contract.LOGITS
         if self._shapes.get(name) != shape:
             self._values[name] = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, self._device, 0)
             self.io.bind_ortvalue_output(name, self._values[name])
             self._shapes[name] = shape
+        started = time.perf_counter()
         try:
             self._session.run_with_iobinding(self.io, self._options)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime failed: {error}") from error
-        result: NDArray[np.float32] = self._values[name].numpy()
-        return result
+        seconds = time.perf_counter() - started
+        return self._values[name].numpy(), seconds
 
 
 def _follow_link(path: Path, metadata: contract.Metadata, options: Any) -> NDArray[np.uint8] | None:
