@@ -27,7 +27,9 @@ def test_copying_takes_few_steps(model):
     assert len(steps) < len(PASSAGE) / 2
 
 
-@pytest.mark.parametrize(("options", "text"), [({"stop": "over"}, PASSAGE[:26]), ({"max_new_tokens": 23}, PASSAGE[:23])])
+@pytest.mark.parametrize(
+    ("options", "text"), [({"stop": "over"}, PASSAGE[:26]), ({"max_new_tokens": 23}, PASSAGE[:23])]
+)
 def test_an_end_inside_an_accepted_draft(model, options, text):
     script(model, [PASSAGE])
     assert model.generate(PASSAGE, **options).text == text
@@ -45,8 +47,11 @@ def test_drafts_back_off_when_they_miss_and_come_back_when_they_would_hit():
             total += len(drafter.propose(99))
         return total
 
-    def misleading(first):
-        return [token for end in range(first, first + 20) for token in (1, 2, 3, 4, 5, end)]
+    def misled_by(ends):
+        for end in ends:
+            drafted_during([end, 1, 2, 3, 4])
+        return bool(drafter.propose(99))
 
-    assert drafted_during(misleading(100)) > drafted_during(misleading(200))
+    assert misled_by([100, 101])
+    assert not misled_by([102, 103])
     assert drafted_during(list(range(500, 540)) * 2) > 100

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
 import torch
@@ -42,10 +41,6 @@ class Checkpoint:
         self.tied = self._entries[_HEAD] == self._entries[_EMBEDDING] or _equal(
             self._read(_HEAD), self._read(_EMBEDDING)
         )
-
-    @property
-    def parameters(self) -> int:
-        return sum(prod(entry.shape) for name, entry in self._entries.items() if name != _HEAD or not self.tied)
 
     def stages(self) -> Iterator[Stage]:
         """The weights under the model's own names, in their stored type, with QKV and gate/up packed."""

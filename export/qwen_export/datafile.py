@@ -63,7 +63,7 @@ class DataWriter:
                 stored[key] = self.stored["embedding"]["table"]
             elif isinstance(weight, Quantized):
                 stored[key] = self._write_quantized(name, weight)
-            elif weight.dim() == 2 and key != "table":
+            elif weight.dim() == 2 and not key.endswith("table"):
                 stored[key] = replace(self._write(name, weight.T, self._recipe.dtype), transposed=True)
             else:
                 stored[key] = self._write(name, weight, self._recipe.dtype)

@@ -37,4 +37,6 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     windows = cut_windows(ids, min(arguments.window_size, model.context), arguments.windows)
     original = original_logits(arguments.reference, windows, model.metadata) if arguments.reference else None
     figures = score(lambda window: np.concatenate(model.engine.score(window)), windows, original)
-    print(json.dumps(figures) if arguments.json else "\n".join(f"{key:<21}{value:.5g}" for key, value in figures.items()))
+    print(
+        json.dumps(figures) if arguments.json else "\n".join(f"{key:<21}{value:.5g}" for key, value in figures.items())
+    )

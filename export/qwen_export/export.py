@@ -4,51 +4,75 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
+from torch import Tensor
 
-from qwen_export import bundle
+from qwen_export import bundle, hub_layout, rope
 from qwen_export.assets import read_assets
 from qwen_export.checkpoint import Checkpoint
 from qwen_export.datafile import DataWriter
 from qwen_export.graph import build_graph
 from qwen_export.progress import progress, say
+from qwen_export.quantize import samples
 from qwen_export.quantize.plan import Converter
 from qwen_export.recipe import Recipe
+from qwen_export.single_file import check_fits
 from qwen_export.verify import Gate, summary
+from qwen_export.weights import Stage
 from qwen_runtime.contract import Metadata
 from qwen_runtime.errors import InputError
 
+_SAMPLING_RECIPE = Recipe(precision="int8")  # nearly the original model, and quick to write and to run
+
 
 def export(source: str, out: Path, recipe: Recipe, verify: bool = True, verbose: bool = False) -> None:
-    if out.suffix != ".onnx" or out.is_dir():
+    hub = recipe.layout == "hub"
+    if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
     checkpoint = Checkpoint(source)
-    recipe.check(checkpoint.config)
-    metadata = replace(
-        read_assets(checkpoint.folder, checkpoint.config),
-        cache_type=str(recipe.dtype).removeprefix("torch."),
-        precision=recipe.precision,
-        device=recipe.device,
-        graph=recipe.graph,
-    )
-    gate = Gate(checkpoint.config, recipe, metadata) if verify else None
-    with bundle.staging(out) as folder:
-        model, metadata = _write(checkpoint, recipe, metadata, Converter(recipe), folder, gate)
+    config = checkpoint.config
+    recipe.check(config)
+    metadata = read_assets(checkpoint.folder, config)
+    if recipe.single_file:
+        check_fits(checkpoint, recipe, metadata)
+    if hub:
+        hub_layout.check_folder(out, metadata)
+    companions = hub_layout.companion_files(checkpoint.folder, config, recipe, metadata) if hub else {}
+    graph_path = hub_layout.graph_path(out, recipe) if hub else out
+    calibration_ids = samples.from_file(recipe.calibration_text, metadata) if recipe.calibration_text else None
+
+    gate = Gate(config, recipe, metadata) if verify else None
+    with bundle.staging(graph_path) as folder:
+        if recipe.calibrate and calibration_ids is None:
+            sampling_graph = "portable" if config.head_dim % 16 else "fused"
+            _write(checkpoint, replace(_SAMPLING_RECIPE, graph=sampling_graph), metadata, folder)
+            calibration_ids = samples.from_model(folder / bundle.STAGED_GRAPH)
+        model, metadata = _write(checkpoint, recipe, metadata, folder, calibration_ids, gate)
         if gate is not None:
             say("verifying")
             metadata = replace(metadata, verification=gate.check(folder / bundle.STAGED_GRAPH, metadata, verbose))
             say(summary(metadata.verification))
-        bundle.publish(model, metadata, folder, out)
-    say(f"wrote {out} ({metadata.data_bytes / 1e6:.0f} MB of weights{'' if verify else ', not verified'})")
+        data_name = graph_path.name + ("_data" if hub else ".data")
+        others = {out / name: text for name, text in companions.items()}
+        size = bundle.publish(model, metadata, folder, graph_path, data_name, others)
+    say(f"wrote {out} ({size / 1e6:.0f} MB{'' if verify else ', not verified'})")
 
 
 def _write(
-    checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata, converter: Converter, folder: Path, gate: Gate | None
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    metadata: Metadata,
+    folder: Path,
+    calibration_ids: Tensor | None = None,
+    gate: Gate | None = None,
 ) -> tuple[ir.Model, Metadata]:
     """Write a runnable export into the staging folder."""
-    config = checkpoint.config
+    config, converter = checkpoint.config, Converter(checkpoint.config, recipe, calibration_ids)
+    label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
     with (folder / bundle.STAGED_DATA).open("wb") as file:
         writer = DataWriter(file, recipe, checkpoint.tied)
-        for stage in progress(checkpoint.stages(), f"writing {recipe.precision} weights", config.layers + 2):
+        if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
+            writer.add(Stage("rope", rope.whole_tables(config.rope, config.head_dim, config.max_positions)))
+        for stage in progress(checkpoint.stages(), label, config.layers + 2):
             converted = converter.convert(stage)
             if gate is not None:
                 gate.follow(stage, converted)
@@ -57,5 +81,17 @@ def _write(
         size, digest = writer.finish()
     say("building the graph")
     model = build_graph(config, recipe, writer.stored, bundle.STAGED_DATA)
-    metadata = replace(metadata, data_bytes=size, data_id=digest)
-    return model, bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH, bundle.STAGED_DATA)
+    metadata = replace(
+        metadata,
+        cache_type=str(recipe.dtype).removeprefix("torch."),
+        precision=recipe.precision,
+        device=recipe.device,
+        graph=recipe.graph,
+    )
+    if recipe.single_file:
+        ir.external_data.set_base_dir(model.graph, folder)
+        ir.external_data.load_to_model(model)
+    else:
+        metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest)
+    bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)
+    return model, metadata

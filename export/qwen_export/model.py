@@ -6,7 +6,6 @@ Weights are arguments, so that the same code runs a stage at a time, calibrates,
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from qwen_export.config import Config
@@ -14,6 +13,8 @@ from qwen_export.ops.base import Cache, Ops, Step
 from qwen_export.weights import Weight
 
 Weights = Mapping[str, Weight]
+
+RESCORED_TOKENS = 64
 
 
 class Stream(NamedTuple):
@@ -35,7 +36,7 @@ class Qwen:
         logits_to_keep: Tensor | None,
         past: Sequence[Cache],
     ) -> tuple[Tensor, list[Cache]]:
-        step = self.ops.begin(input_ids, attention_mask)
+        step = self.ops.begin(input_ids, attention_mask, weights.get("rope"))
         stream = self.embed(weights["embedding"], input_ids)
         present = []
         for index, cache in enumerate(past):
@@ -69,10 +70,17 @@ class Qwen:
         return Stream(residual, ops.label(update, f"layers.{index}")), cache
 
     def head(self, w: Weights, stream: Stream) -> Tensor:
-        return self.ops.linear(self.head_input(w, stream), w["table"]).to(torch.float32)
+        ops, hidden = self.ops, self.head_input(w, stream)
+        if "coarse_table" not in w:
+            return ops.linear(hidden, w["table"]).float()
+        # A 4-bit table is half the reading. It picks the likely tokens, and the fine table gives their logits.
+        coarse = ops.linear(hidden, w["coarse_table"])
+        likely = ops.top_indices(coarse, min(RESCORED_TOKENS, self.config.vocab_size))
+        return ops.replace_at(coarse, likely, ops.dot_rows(ops.embedding(w["table"], likely), hidden))
 
     def head_input(self, w: Weights, stream: Stream) -> Tensor:
-        return self._norm(stream, w["norm"])[0]
+        hidden = self._norm(stream, w["norm"])[0]
+        return self.ops.linear(hidden, w["gain"]) if "gain" in w else hidden
 
     def _norm(self, stream: Stream, gain: Weight) -> tuple[Tensor, Tensor]:
         if stream.update is None:

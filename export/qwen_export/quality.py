@@ -35,7 +35,9 @@ def original_logits(source: str, windows: Tensor, export: Metadata) -> Iterator[
     config = checkpoint.config
     theirs, ours = ((item.layers, item.kv_heads, item.head_dim, item.vocab_size) for item in (config, export))
     if theirs != ours:
-        raise InputError(f"{source}: another model: its layers, KV heads, head size and vocabulary are {theirs}, not {ours}")
+        raise InputError(
+            f"{source}: another model: its layers, KV heads, head size and vocabulary are {theirs}, not {ours}"
+        )
     runs = [StagedRun(Ops(config), window.unsqueeze(0)) for window in windows]
     for stage in progress(checkpoint.stages(), "running the reference", config.layers + 2):
         if stage.name != "head":
@@ -44,10 +46,14 @@ def original_logits(source: str, windows: Tensor, export: Metadata) -> Iterator[
     return (run.qwen.head(stage.weights, run.stream)[0] for run in runs)
 
 
-def score(logits_of: Callable[[list[int]], Floats], windows: Tensor, original: Iterator[Tensor] | None) -> dict[str, float]:
+def score(
+    logits_of: Callable[[list[int]], Floats], windows: Tensor, original: Iterator[Tensor] | None
+) -> dict[str, float]:
     """Figures over each window's second half, where every position has some context."""
     scored = slice(windows.shape[1] // 2, -1)
-    totals = dict.fromkeys(["perplexity", *(["reference_perplexity", "kl", "top_token_agreement"] if original else [])], 0.0)
+    totals = dict.fromkeys(
+        ["perplexity", *(["reference_perplexity", "kl", "top_token_agreement"] if original else [])], 0.0
+    )
     for window in progress(windows, "scoring", len(windows)):
         logits, targets = torch.from_numpy(logits_of(window.tolist())[scored]), window[scored.start + 1 :]
         totals["perplexity"] += float(F.cross_entropy(logits, targets))

@@ -1,6 +1,7 @@
 """What kind of file to write."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -17,6 +18,28 @@ class Recipe:
     activations: str = "fp32"
     device: str = "cpu"
     graph: str = "fused"
+    layout: str = "file"
+    single_file: bool = False
+    calibrate: bool = False
+    calibration_text: Path | None = None  # with none, the model writes its own
+
+    def __post_init__(self) -> None:
+        conflicts = {
+            "CUDA's attention kernel takes no fp32; use --precision bf16, fp16, int8 or int4": (
+                self.device == "cuda" and self.activations == "fp32"
+            ),
+            "bf16 runs only on CUDA; add --device cuda": self.device == "cpu" and self.activations == "bf16",
+            "--activations applies to int8 and int4 only": self.bits is None and self.activations != self.precision,
+            "--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16": (
+                self.graph == "portable" and self.activations != "fp32"
+            ),
+            "--calibration applies to --precision int4 only": self.calibrate and self.bits != 4,
+            "transformers.js has no bf16; for --layout hub use fp16": self.layout == "hub"
+            and self.activations == "bf16",
+        }
+        for message, found in conflicts.items():
+            if found:
+                raise InputError(message)
 
     @property
     def bits(self) -> int | None:
@@ -25,6 +48,20 @@ class Recipe:
     @property
     def dtype(self) -> torch.dtype:
         return _FLOAT_TYPES[self.activations]
+
+    @property
+    def int8_activations(self) -> bool:
+        """Whether the matrix kernels round their inputs to 8 bits, as the CPU's fast ones do."""
+        return self.bits is not None and self.graph == "fused" and self.activations == "fp32"
+
+    @property
+    def rotated(self) -> bool:
+        """Rotation helps rounded activations and calibrated weights. It harms 4-bit nearest rounding."""
+        return self.calibrate or (self.bits == 8 and self.int8_activations)
+
+    @property
+    def rescored(self) -> bool:
+        return self.bits == 4 and self.int8_activations
 
     def check(self, config: Config) -> None:
         if self.graph == "fused" and config.head_dim % 16:

@@ -59,6 +59,11 @@ def tables(positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Te
     return (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
 
 
+def whole_tables(rope: Rope, head_dim: int, positions: int) -> dict[str, Tensor]:
+    cos, sin = tables(torch.arange(positions), rope.frequencies(head_dim), rope.amplitude)
+    return {"cos_table": cos, "sin_table": sin}
+
+
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (i, i + head_dim / 2) of a head by its angle."""
     half = heads.shape[-1] // 2

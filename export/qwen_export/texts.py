@@ -4,9 +4,9 @@ from pathlib import Path
 
 from qwen_runtime.cli.common import read_text
 from qwen_runtime.contract import Metadata
+from qwen_runtime.errors import InputError
 from qwen_runtime.options import Options
 from qwen_runtime.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
-from qwen_runtime.errors import InputError
 
 
 def tokenize_file(path: Path, metadata: Metadata) -> list[int]:

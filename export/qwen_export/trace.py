@@ -15,6 +15,8 @@ from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.sampling import Floats
 from qwen_runtime.threads import usable_cores
 
+_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
 
 def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> dict[str, Floats]:
     """Each stage's output at every position, in order. The cache grows, as it does in a simple host."""
@@ -58,6 +60,18 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
 
 
 def _use_exact_arithmetic(graph: ir.Graph) -> None:
+    """Turn off the rounding of activations, and widen fp16 and bf16 to float32."""
     for node in graph:
         if node.op_type == "MatMulNBits":
             node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 1)
+    for value in (*graph.inputs, *graph.outputs):
+        if value.dtype in _HALF_TYPES:
+            value.dtype = ir.DataType.FLOAT
+    for value in graph.initializers.values():
+        if value.dtype in _HALF_TYPES:
+            readers = value.uses()
+            widen = ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, name=f"widen.{value.name}")
+            widen.outputs[0].name = f"{value.name}.float32"
+            graph.insert_before(graph[0], widen)
+            for reader, index in readers:
+                reader.replace_input_with(index, widen.outputs[0])

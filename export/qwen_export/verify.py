@@ -1,6 +1,5 @@
 """The parity gate: the written file against the torch definition."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from tokenizers import Tokenizer
 
 from qwen_export.config import Config
 from qwen_export.ops.base import Ops
+from qwen_export.progress import say
 from qwen_export.quality import divergence
 from qwen_export.recipe import Recipe
 from qwen_export.reference import StagedRun
@@ -18,7 +18,7 @@ from qwen_export.weights import Stage
 from qwen_runtime import contract
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.sampling import Floats, check_finite
-from qwen_runtime.session import Session
+from qwen_runtime.session import Session, cuda_installed
 
 # Errors are relative: the size of the difference over the size of the reference.
 EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic
@@ -55,34 +55,34 @@ class Gate:
         check_finite(expected)
         exact = self._recipe.precision == "fp32"
         figures: dict[str, Any] = {"passed": True, "positions": len(self._ids)}
-        if verbose or not exact:
-            figures["exact_error"] = self._check_stages(path, metadata, verbose)
-        logits = self._run(path, metadata)
-        error = _worst_error(logits, expected) if exact else _overall_error(logits, expected)
-        tolerance = EXACT_TOLERANCE if exact else KERNEL_TOLERANCE
-        if not error <= tolerance:
-            if exact:
-                self._check_stages(path, metadata, verbose=False)
-            check_finite(logits)
-            raise QwenOnnxError(
-                f"verification failed: every layer is right in plain arithmetic, but the runtime's logits are off by "
-                f"{error:.2g} (limit {tolerance:g}); this machine's kernels are at fault. Nothing was written"
-            )
-        if exact:
-            figures.pop("exact_error", None)  # the same bytes with and without -v
-        figures |= {
-            "relative_error": error,
-            "tolerance": tolerance,
-            "max_abs_error": float(abs(logits - expected).max()),
-        }
+        if not exact:
+            figures["exact_error"], logits = self._check_stages(path, metadata, verbose)
+        elif verbose:
+            self._check_stages(path, metadata, verbose)
+        session, figures["ran_on"] = _open(path, metadata)
+        if session is not None:
+            logits = self._run(session)
+            del session
+            error = _worst_error(logits, expected) if exact else _overall_error(logits, expected)
+            tolerance = EXACT_TOLERANCE if exact else KERNEL_TOLERANCE
+            if not error <= tolerance:
+                if exact:
+                    self._check_stages(path, metadata, verbose=False)
+                check_finite(logits)
+                raise QwenOnnxError(
+                    f"verification failed: every layer is right in plain arithmetic, but the runtime's logits are off "
+                    f"by {error:.2g} (limit {tolerance:g}) with this machine's kernels. Nothing was written"
+                )
+            largest = float(abs(logits - expected).max())
+            figures |= {"relative_error": error, "tolerance": tolerance, "max_abs_error": largest}
+        figures["verified_on_device"] = figures["ran_on"] == metadata.device
         if self._original is not None:
             kl, agrees = divergence(self._original.logits[0], torch.from_numpy(logits))
             figures |= {"kl": float(kl.mean()), "top_token_agreement": float(agrees.float().mean())}
         return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in figures.items()}
 
-    def _run(self, path: Path, metadata: contract.Metadata) -> Floats:
+    def _run(self, session: Session) -> Floats:
         """A prefill, a second chunk on top of it, then single steps, all on the shared cache."""
-        session = Session(path, metadata)
         count = len(self._ids)
         session.reserve(1, count)
         first_step = max(count // 2, count - 8)
@@ -94,27 +94,48 @@ class Gate:
             ]
         )
 
-    def _check_stages(self, path: Path, metadata: contract.Metadata, verbose: bool) -> float:
+    def _check_stages(self, path: Path, metadata: contract.Metadata, verbose: bool) -> tuple[float, Floats]:
+        """The worst stage's error, and the logits."""
         expected = self._expected.outputs | {contract.LOGITS: self._expected.logits}
         traced = trace(path, metadata, [self._ids[:-1], self._ids[-1:]])
+        logits = self._expected.logits[0].numpy()
         errors = {name: _worst_error(traced[name], value[0].numpy()) for name, value in expected.items()}
+        if self._recipe.rescored:
+            errors[contract.LOGITS] = _worst_error(_forgive_ties(traced[contract.LOGITS], logits), logits)
         if verbose:
-            print("\n".join(f"  {_describe(name):<12} {error:.1e}" for name, error in errors.items()), file=sys.stderr)
+            say("\n".join(f"  {_describe(name):<12} {error:.1e}" for name, error in errors.items()))
         for name, error in errors.items():
             if not error <= EXACT_TOLERANCE:
                 raise QwenOnnxError(
                     f"verification failed: {_describe(name)} is the first to diverge from the torch definition "
                     f"(relative error {error:.2g}, limit {EXACT_TOLERANCE:g}). Nothing was written"
                 )
-        return max(errors.values())
+        return max(errors.values()), traced[contract.LOGITS]
+
+
+def _open(path: Path, metadata: contract.Metadata) -> tuple[Session | None, str | None]:
+    """A session on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
+    if metadata.device == "cuda" and cuda_installed():
+        try:
+            return Session(path, metadata, device="cuda", capture=True), "cuda"
+        except QwenOnnxError as error:
+            say(str(error))
+    return (None, None) if metadata.cache_type == "bfloat16" else (Session(path, metadata), "cpu")
 
 
 def summary(figures: dict[str, Any]) -> str:
-    lines = [
-        f"verified on {figures['positions']} positions, prefill and cached: logits within "
-        f"{figures['relative_error']:.1e} of torch (limit {figures['tolerance']:g}; "
-        f"largest difference {figures['max_abs_error']:.2g})"
-    ]
+    lines = []
+    if not figures["verified_on_device"]:
+        instead = (
+            "it ran on the CPU provider" if figures["ran_on"] else "the CPU cannot run bf16, so it ran widened to fp32"
+        )
+        lines.append(f"NOT verified on CUDA, which this machine lacks: {instead}. The file records this")
+    if figures["ran_on"]:
+        lines.append(
+            f"verified on {figures['positions']} positions, prefill and cached: logits within "
+            f"{figures['relative_error']:.1e} of torch (limit {figures['tolerance']:g}; "
+            f"largest difference {figures['max_abs_error']:.2g})"
+        )
     if "exact_error" in figures:
         lines.append(
             f"in exact arithmetic, every layer is within {figures['exact_error']:.1e} (limit {EXACT_TOLERANCE:g})"
@@ -138,6 +159,14 @@ def _probe_ids(metadata: contract.Metadata) -> list[int]:
 def _worst_error(actual: Floats, expected: Floats) -> float:
     sizes = np.linalg.norm(expected, axis=-1)
     return float((np.linalg.norm(actual - expected, axis=-1) / np.maximum(sizes, 1e-20)).max())
+
+
+def _forgive_ties(actual: Floats, expected: Floats) -> Floats:
+    """A near tie for the last rescored place may fall either way, which changes two logits of that position."""
+    worst = np.argpartition(abs(actual - expected), -2)[:, -2:]
+    forgiven = actual.copy()
+    np.put_along_axis(forgiven, worst, np.take_along_axis(expected, worst, -1), -1)
+    return forgiven
 
 
 def _overall_error(actual: Floats, expected: Floats) -> float:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _CHUNK_ELEMENTS = 2**22
+_BLOCKS = (128, 64, 32, 16)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Quantized:
         return self.codes.float().sub_(self.zeros.unsqueeze(-1)).mul_(self.scales.unsqueeze(-1)).flatten(-2)
 
     @staticmethod
-    def empty(like: Tensor, block: int, bits: int) -> "Quantized":
+    def empty(like: Tensor, bits: int) -> "Quantized":
+        block = block_size(like.shape[1])
+        assert block is not None
         grid = (like.shape[0], like.shape[1] // block)
         codes, zeros = torch.empty(*grid, block, dtype=torch.uint8), torch.empty(grid, dtype=torch.uint8)
         return Quantized(codes, torch.empty(grid), zeros, bits)
@@ -64,6 +67,11 @@ class Stage:
     name: str
     weights: Mapping[str, Tensor | Quantized]
     layer: int | None = None
+
+
+def block_size(columns: int) -> int | None:
+    """The largest block, and so the fastest, that divides a row. Arm's and CUDA's kernels want no remainder."""
+    return next((block for block in _BLOCKS if columns % block == 0), None)
 
 
 def row_chunks(matrix: Tensor | Quantized) -> Iterator[slice]:

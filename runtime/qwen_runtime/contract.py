@@ -8,6 +8,7 @@ from typing import Any
 FORMAT_VERSION = 1
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
+HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
 
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"

@@ -7,7 +7,7 @@ from typing import Any
 
 from qwen_runtime.engine import Engine
 from qwen_runtime.errors import InputError
-from qwen_runtime.modelfile import check_data_file, read_metadata
+from qwen_runtime.modelfile import check_data_file, find_graph, read_metadata
 from qwen_runtime.options import Options
 from qwen_runtime.prompts import Prompt, PromptEncoder
 from qwen_runtime.request import Piece, Request
@@ -28,6 +28,7 @@ class LoadedModel:
         slots: int = DEFAULT_SLOTS,
         cuda_graph: bool = True,
     ) -> None:
+        self.path = path = find_graph(path)
         self.metadata = metadata = read_metadata(path)
         check_data_file(path, metadata)
         if context is not None and not (isinstance(context, int) and 2 <= context <= metadata.max_positions):

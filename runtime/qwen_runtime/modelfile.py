@@ -1,13 +1,24 @@
 """Read an export's metadata, and check its data file, before ONNX Runtime sees either."""
 
+import json
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
-from qwen_runtime.contract import FORMAT_VERSION, VERSION_KEY, Metadata
+from qwen_runtime.contract import FORMAT_VERSION, HUB_CONFIG, VERSION_KEY, Metadata
 from qwen_runtime.errors import InputError
 
 _METADATA_FIELD = 14  # ModelProto.metadata_props
+
+
+def find_graph(path: Path) -> Path:
+    """The path itself or, for a folder written with --layout hub, the graph in it."""
+    if not (path / HUB_CONFIG).is_file():
+        return path
+    try:
+        return path / "onnx" / Path(json.loads((path / HUB_CONFIG).read_bytes())["model"]["decoder"]["filename"]).name
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path / HUB_CONFIG}: does not name a graph") from error
 
 
 def read_metadata(path: Path) -> Metadata:

@@ -43,6 +43,8 @@ class Session:
         # A memory plan is kept per input shape, and the mask's shape changes at every step.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.prepack.enable_parallel", "1")
+        if metadata.graph == "portable":  # dequantize once, at load, and not at every step
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         if profile_prefix is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
         self._linked_weights = _follow_link(path, metadata, options)

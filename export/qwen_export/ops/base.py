@@ -1,6 +1,6 @@
 """Plain-torch operators: the eager reference, and the base of both exported forms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ class Ops:
         self.rope_type = rope_type
         self.frequencies = config.rope.frequencies(config.head_dim)
 
-    def begin(self, input_ids: Tensor, attention_mask: Tensor) -> Step:
+    def begin(self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None) -> Step:
         positions = self.positions(input_ids, attention_mask)
         cos, sin = rope.tables(positions.unsqueeze(1), self.frequencies, self.config.rope.amplitude)
         return Step(positions, torch.arange(attention_mask.shape[1]), cos.to(self.rope_type), sin.to(self.rope_type))
@@ -89,6 +89,16 @@ class Ops:
 
     def silu(self, x: Tensor) -> Tensor:
         return F.silu(x)
+
+    def top_indices(self, x: Tensor, count: int) -> Tensor:
+        return x.topk(count, sorted=False).indices
+
+    def dot_rows(self, rows: Tensor, x: Tensor) -> Tensor:
+        """[..., count, size] and [..., size] to [..., count]."""
+        return (rows @ x.unsqueeze(-1)).squeeze(-1)
+
+    def replace_at(self, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        return x.scatter(-1, indices, values)
 
     def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
         return x[:, -int(count) :]

@@ -1,12 +1,11 @@
 """ONNX Runtime's fused operators, emitted directly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from qwen_export import rope
-from qwen_export.config import Config
 from qwen_export.ops.base import Cache, Step, dense
 from qwen_export.ops.portable import PortableOps, node, nodes
 from qwen_export.weights import Packed, Weight
@@ -15,15 +14,13 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; x86 is fast at no other
 
 
 class FusedOps(PortableOps):
-    def __init__(self, config: Config, rope_type: torch.dtype = torch.float32) -> None:
-        super().__init__(config, rope_type)
-        self.stored_rope: tuple[Tensor, Tensor] | None = None
-
-    def begin(self, input_ids: Tensor, attention_mask: Tensor) -> Step:
+    def begin(self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None) -> Step:
         last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
         shape = node("Shape", [attention_mask], (2,), torch.int64)
         width = shape[1].to(torch.int32)
-        return Step(last_positions, width, *(self.stored_rope or self._rope_for_step(input_ids, attention_mask)))
+        if stored_rope is not None:
+            return Step(last_positions, width, dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"]))
+        return Step(last_positions, width, *self._rope_for_step(input_ids, attention_mask))
 
     def _rope_for_step(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""
@@ -37,14 +34,15 @@ class FusedOps(PortableOps):
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
         # No fused operator reads a batch or length from torch. Telling it 1 and 1 halves the time of tracing.
+        leading = (1, 1, *ids.shape[2:])
         if not isinstance(table, Packed):
             table = dense(table)
-            return node("Gather", [table, ids], (1,) * ids.dim() + table.shape[1:], table.dtype)
+            return node("Gather", [table, ids], (*leading, table.shape[1]), table.dtype)
         # Reads MatMulNBits' layout, so that a tied table is stored once.
         blocks = node(
             "com.microsoft::GatherBlockQuantized",
             [table.codes, ids, table.scales.unsqueeze(-1), table.zeros.unsqueeze(-1)],
-            (1,) * ids.dim() + table.codes.shape[1:],
+            (*leading, *table.codes.shape[1:]),
             table.scales.dtype,
             bits=table.bits,
             block_size=table.block,

@@ -65,6 +65,17 @@ class PortableOps(Ops):
         size = x.shape[-2] * x.shape[-1]
         return node("Reshape", [x, self.integers(*[0] * (x.dim() - 2), size)], (*x.shape[:-2], size), x.dtype)
 
+    def top_indices(self, x: Tensor, count: int) -> Tensor:
+        shape = (*x.shape[:-1], count)
+        return nodes("TopK", [x, self.integers(count)], [(shape, x.dtype), (shape, torch.int64)], sorted=0)[1]
+
+    def dot_rows(self, rows: Tensor, x: Tensor) -> Tensor:
+        column = node("Unsqueeze", [x, self.integers(-1)], (*x.shape, 1), x.dtype)
+        return self.merge_last(node("MatMul", [rows, column], (*rows.shape[:-1], 1), x.dtype))
+
+    def replace_at(self, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        return node("ScatterElements", [x, indices, values], x.shape, x.dtype, axis=-1)
+
     def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
         # -count, by way of the length: ONNX Runtime keeps arithmetic on shapes on the host, where Slice reads it.
         length = node("Shape", [x], (1,), torch.int64, start=1, end=2)

@@ -1,27 +1,41 @@
 """Which weights get which treatment."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
+from qwen_export.config import Config
 from qwen_export.ops.base import dense
+from qwen_export.quantize.calibration import Calibrator
+from qwen_export.quantize.rotation import rotate
 from qwen_export.quantize.rounding import round_to_nearest
 from qwen_export.recipe import Recipe
-from qwen_export.weights import Quantized, Stage
+from qwen_export.weights import Quantized, Stage, block_size
 
-_TABLE_BITS = 8
+TABLE_BITS = 8
 
 
 class Converter:
     """Turns each stage of a checkpoint, in order, into the weights that the graph will hold."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, config: Config, recipe: Recipe, calibration_ids: Tensor | None = None) -> None:
+        self._config, self._recipe = config, recipe
+        self._calibrator = None if calibration_ids is None else Calibrator(config, calibration_ids, recipe.dtype)
 
     def convert(self, stage: Stage) -> Stage:
-        weights = {name: self._round(name, dense(weight)) for name, weight in stage.weights.items()}
-        return Stage(stage.name, weights, stage.layer)
+        if self._recipe.rotated:
+            stage = rotate(stage, self._config)
+        if self._calibrator is not None and stage.name != "head":
+            stage = self._calibrator.advance(stage)
+        weights = {name: self._round(name, weight) for name, weight in stage.weights.items()}
+        if stage.name == "head" and self._recipe.rescored and block_size(self._config.hidden_size):
+            table = dense(stage.weights["table"])
+            weights["coarse_table"] = self._calibrator.head(stage) if self._calibrator else round_to_nearest(table, 4)
+        return replace(stage, weights=weights)
 
-    def _round(self, name: str, weight: Tensor) -> Tensor | Quantized:
-        bits = self._recipe.bits
-        if bits is None or weight.dim() == 1:
-            return weight
-        return round_to_nearest(weight, _TABLE_BITS if name == "table" else bits, self._recipe.dtype)
+    def _round(self, name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
+        recipe = self._recipe
+        if isinstance(weight, Tensor) and recipe.bits is not None and weight.dim() == 2 and name != "gain":
+            weight = round_to_nearest(weight, TABLE_BITS if name == "table" else recipe.bits, recipe.dtype)
+        # Widening to float32 is exact, and is left to the writer, which does it piece by piece.
+        return weight.to(recipe.dtype) if isinstance(weight, Tensor) and recipe.activations != "fp32" else weight

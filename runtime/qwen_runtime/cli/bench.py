@@ -58,7 +58,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     device = arguments.device or model.metadata.device
     with tempfile.TemporaryDirectory() as folder:
         profiled = Session(
-            arguments.model, model.metadata, device=device, threads=arguments.threads, profile_prefix=Path(folder, "p")
+            model.path, model.metadata, device=device, threads=arguments.threads, profile_prefix=Path(folder, "p")
         )
         report["operators"] = _profile(profiled, min(depths[-1], 512), min(_PROFILED_STEPS, arguments.new_tokens))
     print(json.dumps(report) if arguments.json else _table(report))

@@ -1,0 +1,78 @@
+"""Quantize each matrix on the inputs that it will really get, aiming at the outputs of the original model.
+
+The calibration text runs through the one model definition twice over, as one batch: the first half with the original
+weights and the second with the quantized ones. Only one layer's weights and activations exist at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qwen_export.config import Config
+from qwen_export.model import Qwen, Stream
+from qwen_export.ops.base import Cache, Ops, Step, dense
+from qwen_export.quantize.gptq import Moments, round_with_feedback
+from qwen_export.reference import StagedRun
+from qwen_export.weights import Quantized, Stage, Weight, block_size
+
+_BITS = 4
+# A sequence's first token has huge activations. Left as they are, they would drown out every other token's.
+_LOUDEST_TOKEN = 4.0  # times the median norm
+# The share of earlier matrices' error that each one tries to undo. Undoing all of it overfits the sample.
+_CORRECTION = 0.45
+
+
+class Calibrator:
+    def __init__(self, config: Config, input_ids: Tensor, scale_type: torch.dtype) -> None:
+        self._ops = _QuantizingOps(config, scale_type)
+        self._run = StagedRun(self._ops, input_ids.repeat(2, 1))
+
+    def advance(self, stage: Stage) -> Stage:
+        """The embedding as it is, or a layer with its matrices quantized."""
+        quantized = self._ops.quantized = {}
+        self._run.advance(stage)
+        return replace(
+            stage, weights={name: quantized.get(id(weight), weight) for name, weight in stage.weights.items()}
+        )
+
+    def head(self, stage: Stage) -> Quantized:
+        stream = Stream(*(part.chunk(2)[1] for part in self._run.stream if part is not None))
+        inputs = Qwen(self._ops.config, Ops(self._ops.config)).head_input(stage.weights, stream).flatten(0, 1)
+        return round_with_feedback(dense(stage.weights["table"]), Moments(inputs), _BITS, self._ops.scale_type)
+
+
+class _QuantizingOps(Ops):
+    def __init__(self, config: Config, scale_type: torch.dtype) -> None:
+        super().__init__(config)
+        self.scale_type = scale_type
+        self.quantized: dict[int, Quantized] = {}  # by the identity of the original matrix
+
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        matrix = dense(weight).float()
+        if block_size(matrix.shape[1]) is None:
+            return super().linear(x, weight, bias)
+        original, actual = x.flatten(0, 1).chunk(2)
+        quantized = self.quantized[id(weight)] = self._quantize(matrix, original, actual)
+        y = x.new_empty(2, len(actual), len(matrix))
+        torch.mm(original, matrix.T, out=y[0])
+        torch.mm(actual, quantized.float().T, out=y[1])
+        y = y.reshape(*x.shape[:2], -1)
+        return y if bias is None else y.add_(dense(bias))
+
+    def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
+        """A sequence at a time, so that the scores stay in the processor's cache."""
+        attend, no_past = super().attention, Cache(*(part[:1] for part in past))
+        first = Step(step.positions[:1], step.columns, step.cos[:1], step.sin[:1])
+        rows = [attend([part[row : row + 1] for part in qkv], no_past, first, window)[0] for row in range(len(qkv[0]))]
+        return torch.cat(rows), past
+
+    def _quantize(self, matrix: Tensor, original: Tensor, actual: Tensor) -> Quantized:
+        norms = actual.norm(dim=1, keepdim=True).clamp(min=1e-20)
+        volume = (_LOUDEST_TOKEN * norms.median() / norms).clamp(max=1)
+        inputs, drift = actual * volume, (original - actual).mul_(volume)
+        moments = Moments(inputs)
+        # Least squares: the change of weights that best maps the actual inputs to the original outputs.
+        change = moments.solve(torch.linalg.multi_dot([inputs.T, drift, matrix.T]))
+        return round_with_feedback(matrix + _CORRECTION * change.T, moments, _BITS, self.scale_type)

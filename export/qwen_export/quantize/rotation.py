@@ -1,0 +1,58 @@
+"""Turn the residual stream and each value head by an orthogonal matrix. The logits do not change.
+
+A few channels of a trained model are huge, and waste the grid of every block that holds one.
+The rotation spreads them over all channels, and costs nothing at run time: it is folded into the weights.
+"""
+
+import torch
+from torch import Tensor
+
+from qwen_export.config import Config
+from qwen_export.ops.base import dense
+from qwen_export.weights import Stage, row_chunks
+
+
+def turn(x: Tensor) -> Tensor:
+    """Multiply the last axis by random signs and the Hartley matrix: orthogonal, nearly flat, fast at any size."""
+    size = x.shape[-1]
+    signs = torch.randint(2, (size,), generator=torch.Generator().manual_seed(size)) * 2 - 1
+    rows = x.reshape(-1, size)
+    turned = torch.empty(rows.shape)
+    for chunk in row_chunks(rows):
+        spectrum = torch.fft.fft(rows[chunk].float() * signs, norm="ortho")
+        turned[chunk] = spectrum.real - spectrum.imag
+    return turned.reshape(x.shape)
+
+
+def rotate(stage: Stage, config: Config) -> Stage:
+    w = {name: dense(weight) for name, weight in stage.weights.items()}
+    if stage.layer is not None:
+        _rotate_layer(w, config)
+    else:
+        w["table"] = turn(w["table"])
+    if stage.name == "head":
+        # Folding this gain into the table would untie it. A small matrix applies the gain in the turned space.
+        w["gain"] = turn(turn(torch.diag(w["norm"].float())).T)
+        w["norm"] = torch.ones(config.hidden_size)
+    return Stage(stage.name, w, stage.layer)
+
+
+def _rotate_layer(w: dict[str, Tensor], config: Config) -> None:
+    # RMSNorm commutes with a rotation once its gain has moved into the next matrix.
+    for norm, reader in (("attention_norm", "qkv"), ("mlp_norm", "gate_up")):
+        w[reader] = turn(w[reader].float() * w[norm].float())
+        w[norm] = torch.ones(config.hidden_size)
+    for writer in ("out", "down"):
+        w[writer] = turn(w[writer].T).T.contiguous()
+        if (bias := f"{writer}_bias") in w:
+            w[bias] = turn(w[bias])
+
+    def turn_heads(x: Tensor) -> Tensor:
+        return turn(x.reshape(-1, config.head_dim)).reshape(x.shape)
+
+    values = slice(-config.qkv_sizes[2], None)
+    w["qkv"][values] = turn_heads(w["qkv"][values].T).T
+    w["out"] = turn_heads(w["out"])
+    if "qkv_bias" in w:
+        w["qkv_bias"] = w["qkv_bias"].float().clone()
+        w["qkv_bias"][values] = turn_heads(w["qkv_bias"][values])
