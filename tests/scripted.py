@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from checkpoints import TURN_END, byte_tokenizer
+from qwen_runtime.engine import Engine
 
 
 class Step(NamedTuple):
@@ -15,7 +16,7 @@ class Step(NamedTuple):
 
 
 def engine_of(model):
-    return getattr(model, "_loaded", model).engine
+    return model if isinstance(model, Engine) else model._loaded.engine
 
 
 def spy_on_steps(model):

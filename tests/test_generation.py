@@ -73,7 +73,7 @@ def test_a_long_prompt_is_chunked_with_logits_for_one_position(model):
     expected = model.logits(ids)[-1, :TOKENIZER_SIZE].argmax()
     steps = spy_on_steps(model)
     assert model.generate(ids, max_new_tokens=1).token_ids == [expected]
-    assert [(step.new, step.keep) for step in steps] == [(PREFILL_CHUNK, 1), (PREFILL_CHUNK, 1), (476, 1)]
+    assert [(step.new, step.keep) for step in steps] == [(PREFILL_CHUNK, 1)] * 5 + [(220, 1)]
 
 
 def test_the_cache_is_written_in_place_and_survives_growth(tiny, model):

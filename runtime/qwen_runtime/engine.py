@@ -33,6 +33,10 @@ class Engine:
                 if mine:
                     self._step()
 
+    def step(self) -> None:
+        with self._exclusive():
+            self._step()
+
     def preallocate(self) -> None:
         """Allocate every slot now, for a host that wants its memory settled at the start."""
         with self._exclusive():
@@ -85,11 +89,12 @@ class Engine:
     def _admit(self) -> None:
         scheduler = self.scheduler
         scheduler.release_finished()
-        while scheduler.waiting:
-            request = scheduler.waiting[0]
+        full = False
+        for request in list(scheduler.waiting):
             if request.finish_reason is None:
-                if (slot := scheduler.free_slot(request.tokens)) is None:
-                    return
+                if full or (slot := scheduler.free_slot(request.tokens)) is None:
+                    full = True
+                    continue
                 try:
                     self._reserve(slot, request.max_length)
                     scheduler.assign(slot, request)
@@ -97,7 +102,7 @@ class Engine:
                     request.fail(error)
                 except (MemoryError, OSError, RuntimeError) as error:
                     request.fail(QwenOnnxError(f"no memory for a cache of {request.max_length} tokens: {error}"))
-            scheduler.waiting.popleft()
+            scheduler.waiting.remove(request)
 
     def _reserve(self, slot: Slot, length: int) -> None:
         capacity = self._capacity

@@ -7,3 +7,7 @@ class QwenOnnxError(RuntimeError):
 
 class InputError(QwenOnnxError, ValueError):
     """A prompt, option or file given by the caller cannot be used."""
+
+
+class ContextFullError(InputError):
+    """The prompt does not fit the context."""

@@ -1,12 +1,13 @@
 """An export in memory: turns prompts into requests and drives them. Model and the commands build on it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from qwen_runtime.constraint import Grammars
 from qwen_runtime.engine import Engine
-from qwen_runtime.errors import InputError
+from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.modelfile import check_data_file, find_graph, read_metadata
 from qwen_runtime.options import Options
 from qwen_runtime.prompts import Prompt, PromptEncoder
@@ -41,6 +42,7 @@ class LoadedModel:
             encoder = pool.submit(PromptEncoder, metadata)
             session = Session(path, metadata, device=device, threads=threads, capture=cuda_graph and device == "cuda")
         self.encoder = encoder.result()
+        self.grammars = Grammars(metadata, self.encoder.tokenizer)
         self.engine = Engine(session, metadata.sampled_ids or metadata.vocab_size, slots, context)
 
     def request(self, prompt: Prompt, given: Mapping[str, Any]) -> Request:
@@ -48,15 +50,17 @@ class LoadedModel:
         options = Options.resolve(self.metadata.sampling, given)
         ids = self.encoder.encode(prompt, options)
         if len(ids) >= self.context:
-            raise InputError(
+            raise ContextFullError(
                 f"the prompt has {len(ids)} tokens, which leaves no room to answer in a context of {self.context}"
             )
         if options.stop and self.encoder.tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this export has none")
         text = TextStream(self.encoder.tokenizer, options.stop)
-        return Request(ids, options, text, self.metadata.stop_ids, self.context)
+        inside_think = self.encoder.ends_inside_think(ids)
+        constraint = self.grammars.compile(options, inside_think) if options.constrained else None
+        return Request(ids, options, text, self.metadata.stop_ids, self.context, constraint, inside_think)
 
-    def pieces(self, request: Request) -> Iterator[Piece]:
+    def pieces(self, request: Request) -> Generator[Piece, None, None]:
         """Run a request. Leaving early, by any route, cancels it."""
         try:
             self.engine.submit(request)

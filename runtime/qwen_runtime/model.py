@@ -10,6 +10,7 @@ import numpy as np
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
 from qwen_runtime.prompts import Prompt
+from qwen_runtime.reply import Delta
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.sampling import Floats
 
@@ -47,6 +48,11 @@ class Model:
         """The text of generate(), piece by piece. Closing the generator cancels the request."""
         request = self._loaded.request(prompt, options)
         return (piece.text for piece in self._loaded.pieces(request) if piece.text)
+
+    def stream_fields(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
+        """Like stream(), with the text parsed into reasoning, content and tool calls."""
+        request = self._loaded.request(prompt, options)
+        return (delta for delta in request.reply_parser().parse(piece.text for piece in self._loaded.pieces(request)))
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]: the logits after each token, with no id masked."""

@@ -19,6 +19,8 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "top_p": (Real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
     "min_p": (Real, lambda p: 0 <= p <= 1, "from 0 to 1"),
     "repetition_penalty": (Real, lambda r: 0 < r <= 1000, "above 0 and at most 1000"),
+    "presence_penalty": (Real, lambda p: -2 <= p <= 2, "from -2 to 2"),
+    "frequency_penalty": (Real, lambda p: -2 <= p <= 2, "from -2 to 2"),
     "seed": (Integral, lambda s: s >= 0, "a whole number, 0 or more"),
 }
 _TYPES: dict[str, type] = {
@@ -29,6 +31,10 @@ _TYPES: dict[str, type] = {
     "system": str,
     "think": bool,
     "tools": Sequence,
+    "tool_choice": str,
+    "parallel_tool_calls": bool,
+    "json_schema": Mapping,
+    "regex": str,
 }
 
 
@@ -40,6 +46,8 @@ class Options:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int | None = None
     stop: Sequence[str] = ()
     ignore_eos: bool = False
@@ -48,6 +56,10 @@ class Options:
     system: str | None = None
     think: bool | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | None = None  # auto, none, required, or a tool's name
+    parallel_tool_calls: bool = True
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, allowed, wanted) in _RANGES.items():
@@ -61,6 +73,29 @@ class Options:
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+        if self.json_schema is not None and self.regex is not None:
+            raise InputError("give json_schema or regex, not both")
+        names = [function.get("name") for function in self.functions]
+        if not all(isinstance(name, str) for name in names):
+            raise InputError("each of the tools needs a function with a name")
+        if self.tool_choice not in (None, "auto", "none", *names, *(["required"] if names else [])):
+            raise InputError(f"tool_choice is {self.tool_choice!r}, but no such tool is given")
+
+    @property
+    def functions(self) -> list[Mapping[str, Any]]:
+        """The tools, with or without OpenAI's wrapper around each."""
+        unwrapped = (tool.get("function", tool) if isinstance(tool, Mapping) else None for tool in self.tools or ())
+        return [function if isinstance(function, Mapping) else {} for function in unwrapped]
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def constrained(self) -> bool:
+        strict = any(function.get("strict") for function in self.functions)
+        calls = self.tool_choice not in (None, "auto") or strict or not self.parallel_tool_calls
+        return self.json_schema is not None or self.regex is not None or (self.offers_tools and calls)
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> "Options":

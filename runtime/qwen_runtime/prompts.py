@@ -12,6 +12,7 @@ from qwen_runtime import chat
 from qwen_runtime.contract import Metadata
 from qwen_runtime.errors import InputError
 from qwen_runtime.options import Options
+from qwen_runtime.reply import THINK_START
 
 Prompt = str | Sequence[int] | chat.Messages
 
@@ -60,6 +61,10 @@ class PromptEncoder:
                 raise InputError(f"token id {token!r} is outside the vocabulary of {size} (0 to {size - 1})")
         return [int(token) for token in ids]
 
+    def ends_inside_think(self, ids: list[int]) -> bool:
+        """Some templates open the think block themselves."""
+        return self.tokenizer is not None and self.tokenizer.decode(ids[-8:]).rstrip().endswith(THINK_START)
+
     def _encode_raw(self, text: str) -> list[int]:
         ids, bos = self._tokenize(text), self._metadata.bos_ids
         return ids if ids[: len(bos)] == bos else bos + ids
@@ -74,7 +79,11 @@ class PromptEncoder:
                 raise InputError("the system message is given twice: as an option and in the messages")
             messages = [{"role": "system", "content": options.system}, *messages]
         _check_size(sum(len(message["content"]) for message in messages))
-        return self._tokenize(chat.render(self._metadata, messages, options.tools, options.think))
+        # A constrained answer starts at once, unless thinking is asked for.
+        think = False if options.constrained and options.think is None else options.think
+        return self._tokenize(
+            chat.render(self._metadata, messages, options.tools if options.offers_tools else None, think)
+        )
 
     def _tokenize(self, text: str) -> list[int]:
         if self.tokenizer is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qwen_runtime.reply import ToolCall
 from qwen_runtime.request import Request
 
 
@@ -14,9 +15,13 @@ class Result:
     prefill_seconds: float  # until the first token
     decode_seconds: float  # from the first token to the last
     cached_tokens: int  # prompt tokens that were in the cache already
+    reasoning: str  # the text's think block
+    content: str  # the text without its think block and tool calls
+    tool_calls: list[ToolCall]
 
 
 def result_of(request: Request, text: str) -> Result:
+    deltas = list(request.reply_parser().parse([text]))
     return Result(
         text=text,
         token_ids=request.generated,
@@ -25,4 +30,7 @@ def result_of(request: Request, text: str) -> Result:
         prefill_seconds=request.first_token_at - request.started_at,
         decode_seconds=request.last_token_at - request.first_token_at,
         cached_tokens=request.cached_tokens,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        content="".join(delta.content for delta in deltas),
+        tool_calls=[delta.tool_call for delta in deltas if delta.tool_call],
     )

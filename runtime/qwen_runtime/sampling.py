@@ -1,5 +1,6 @@
 """Logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p. Nothing is sorted."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,12 @@ def check_finite(logits: Floats) -> None:
         )
 
 
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
 class Sampler:
     """One request's penalties and random generator."""
 
@@ -31,11 +38,13 @@ class Sampler:
         self._random = np.random.default_rng(options.seed)
         self._seen = set(prompt)
         self._seen_ids = np.fromiter(self._seen, np.intp)
+        self._counts = Counter[int]()  # of generated tokens alone, as in OpenAI's penalties
 
     def sample(self, logits: Floats) -> int:
         """Choose the next token and count it for the penalties. Overwrites the logits."""
         self.penalize(logits)
         token = int(logits.argmax()) if self._options.temperature < _LEAST_TEMPERATURE else self._draw(logits)
+        self._counts[token] += 1
         if token not in self._seen:
             self._seen.add(token)
             self._seen_ids = np.append(self._seen_ids, token)
@@ -46,6 +55,9 @@ class Sampler:
             ids = self._seen_ids[self._seen_ids < len(logits)]
             scores = logits[ids]
             logits[ids] = np.where(scores < 0, scores * penalty, scores / penalty)
+        presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
+        if (presence or frequency) and self._counts:
+            logits[list(self._counts)] -= presence + frequency * np.fromiter(self._counts.values(), np.float32)
 
     def weigh(self, logits: Floats) -> tuple[Ids | None, Floats]:
         """The ids that top-k leaves (None for all) and their odds against the likeliest."""

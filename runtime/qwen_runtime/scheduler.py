@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from qwen_runtime.request import Request
 
-PREFILL_CHUNK = 512
+PREFILL_CHUNK = 256
 SHARED_PREFILL_CHUNK = 64  # while others are decoding, so that they do not freeze
 _MAX_GAP = 2  # an idle row in a batch costs about a third of a separate pass
 
@@ -31,6 +31,10 @@ class Scheduler:
         self.max_slots = max_slots
         self.slots: list[Slot] = []
         self.waiting: deque[Request] = deque()
+
+    @property
+    def running(self) -> int:
+        return sum(slot.request is not None for slot in self.slots)
 
     def release_finished(self) -> None:
         for slot in self.slots:

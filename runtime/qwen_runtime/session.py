@@ -11,7 +11,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from qwen_runtime import contract
-from qwen_runtime.cache import KVCache
+from qwen_runtime.cache import KVCache, cache_bytes
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.threads import usable_cores
 
@@ -42,7 +42,6 @@ class Session:
         options.log_severity_level = 4  # failures come back as exceptions
         # A memory plan is kept per input shape, and the mask's shape changes at every step.
         options.enable_mem_pattern = False
-        options.add_session_config_entry("session.prepack.enable_parallel", "1")
         if metadata.graph == "portable":  # dequantize once, at load, and not at every step
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if profile_prefix is not None:
@@ -63,6 +62,10 @@ class Session:
         self._cache: KVCache | None = None
         self._bindings: dict[tuple[int, int, bool], _Binding] = {}
         self._graph_ids = itertools.count(1)
+
+    @property
+    def cache_bytes(self) -> int:
+        return cache_bytes(self.metadata, self._cache.slots, self._cache.capacity) if self._cache else 0
 
     def reserve(self, slots: int, capacity: int) -> None:
         """Make the cache at least this large, keeping what it holds."""

@@ -1,0 +1,156 @@
+"""The request bodies, and the engine options that each asks for. A field that is not listed here is refused."""
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from qwen_runtime.prompts import Prompt
+from qwen_runtime.server.problems import Problem
+
+_SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_SAME_NAME |= {"stop", "ignore_eos", "regex"}
+Count = Annotated[int, Field(ge=1)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class _Schema(_Strict):
+    name: str | None = None
+    description: str | None = None
+    json_schema: dict[str, Any] = Field(alias="schema", default_factory=dict)
+    strict: bool | None = None  # a schema is always enforced
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class Body(_Strict):
+    model: str | None = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    response_format: _ResponseFormat | None = None
+    # Beyond OpenAI's API, under the names that other servers use.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+    regex: str | None = None
+    # Labels, and features that are accepted only while they ask for nothing.
+    user: str | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    def alternatives(self) -> int | None:
+        """How many alternatives go with each logprob; None if no logprobs are wanted."""
+        raise NotImplementedError
+
+    def options(self, choice: int) -> dict[str, Any]:
+        options = self.model_dump(include=_SAME_NAME)
+        options["max_new_tokens"] = self.max_tokens
+        options["seed"] = None if self.seed is None else (self.seed + choice) % 2**64
+        if (form := self.response_format) is not None and form.type != "text":
+            if (form.type == "json_schema") != (form.json_schema is not None):
+                raise Problem(400, "response_format: json_schema goes with the type json_schema", "response_format")
+            options["json_schema"] = form.json_schema.json_schema if form.json_schema else {"type": "object"}
+        return options
+
+
+class CompletionBody(Body):
+    prompt: str | list[str] | list[int] | list[list[int]]
+    logprobs: Alternatives | None = None
+    best_of: Literal[1] | None = None
+    echo: Literal[False] | None = None
+    suffix: Literal[""] | None = None
+
+    def prompts(self) -> list[Prompt]:
+        prompt: Any = self.prompt
+        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def options(self, choice: int) -> dict[str, Any]:
+        return super().options(choice) | {"raw": True}
+
+
+class _Tool(_Strict):
+    type: Literal["function"]
+    function: dict[str, Any]
+
+
+class _TemplateArguments(_Strict):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(Body):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Tool | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none"] | None = None
+    chat_template_kwargs: _TemplateArguments | None = None
+    metadata: dict[str, str] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    store: Literal[False] | None = None
+    service_tier: Literal["auto", "default"] | None = None
+    modalities: list[Literal["text"]] | None = None
+
+    def prompts(self) -> list[Prompt]:
+        return [[_for_template(message) for message in self.messages]]
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    def options(self, choice: int) -> dict[str, Any]:
+        think = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
+        chosen = self.tool_choice
+        return super().options(choice) | {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "think": False if self.reasoning_effort else think,
+            "tools": [tool.model_dump() for tool in self.tools] if self.tools else None,
+            "tool_choice": str(chosen.function.get("name")) if isinstance(chosen, _Tool) else chosen,
+            "parallel_tool_calls": self.parallel_tool_calls,
+        }
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI sends a call's arguments as a string of JSON; templates expect the object, and would quote a string."""
+    message = {key: value for key, value in message.items() if value is not None}
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    for key in ("function_call", "audio"):
+        if key in message:
+            raise Problem(400, f"messages: {key} is not supported", "messages")
+    with suppress(KeyError, TypeError):  # a malformed call is for the template to refuse
+        for call in message["tool_calls"]:
+            with suppress(TypeError, ValueError, RecursionError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message

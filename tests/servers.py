@@ -1,0 +1,58 @@
+"""Start ort-serve for a test, and read its metrics."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+KEY = "sesame"
+# The real command, with each step slowed so that a test can act while a request is running.
+SLOWED = """
+import sys, time
+from qwen_runtime.cli.serve import main
+from qwen_runtime.session import Session
+forward = Session.forward
+Session.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
+sys.exit(main())
+"""
+
+
+class Server:
+    def __init__(self, process, url):
+        self.process, self.url = process, url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
+        self.http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(
+            sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+@contextmanager
+def serve(path, *flags, slowed=False):
+    command = [sys.executable, "-c", SLOWED] if slowed else [Path(sys.executable).with_name("ort-serve")]
+    with subprocess.Popen(
+        [*command, path, "--port", "0", "--api-key", KEY, *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            banner = process.stderr.readline() + process.stderr.readline()
+            yield Server(process, re.search(r"http://127\.0\.0\.1:\d+", banner)[0])
+        finally:
+            process.kill()
+        assert "Traceback" not in (log := process.stderr.read()), log
