@@ -1,0 +1,31 @@
+// node generate.js MODEL.onnx "PROMPT" [MAX_NEW_TOKENS]: the text goes to standard output, its ids to standard error.
+import { open, readFile } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import { checkData, Qwen, readMetadata } from "./qwen.js";
+
+process.env.ORT_DISABLE_TELEMETRY ??= "1"; // before ONNX Runtime loads
+const ort = await import("onnxruntime-node");
+
+try {
+  const [path, prompt, maxNewTokens = 256] = process.argv.slice(2);
+  if (!prompt || !(maxNewTokens >= 1)) throw new Error('usage: node generate.js MODEL.onnx "PROMPT" [MAX_NEW_TOKENS]');
+  const metadata = readMetadata(await readFile(path));
+  if (metadata.data_file) {
+    const file = await open(join(dirname(path), metadata.data_file));
+    const tail = new Uint8Array(metadata.data_id.length);
+    await file.read(tail, 0, tail.length, metadata.data_bytes - tail.length);
+    await file.close();
+    await checkData(metadata, new Blob([tail]));
+  }
+  const qwen = new Qwen(ort, await ort.InferenceSession.create(path), metadata);
+  const ids = [];
+  for await (const { id, text } of qwen.stream(prompt, Number(maxNewTokens))) {
+    process.stdout.write(text);
+    if (id !== undefined) ids.push(id);
+  }
+  console.log();
+  console.error(JSON.stringify(ids));
+} catch (error) {
+  console.error(`error: ${error.message}`);
+  process.exitCode = 1;
+}

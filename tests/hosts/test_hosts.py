@@ -1,0 +1,165 @@
+"""Every host gives the Python runtime's greedy tokens on a fresh export: `make test-hosts`."""
+
+import functools
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from checkpoints import TOKENIZER_SIZE, export, make_checkpoint, some_ids
+from qwen_runtime import Model
+from qwen_runtime.options import Options
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, COUNT = "What is the capital of France? <b>é</b>", 12
+
+
+def run(*command, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def least_margin(model, prompt):
+    """Random weights give near ties, which the kernels of different hosts may break differently."""
+    answer = model.generate(prompt, max_new_tokens=COUNT, temperature=0).token_ids
+    logits = np.sort(model.logits(model._loaded.encoder.encode(prompt, Options()) + answer[:-1])[-len(answer) :])
+    return (logits[:, -1] - logits[:, -2]).min() * (len(answer) == COUNT)
+
+
+@pytest.fixture(scope="module", params=["smollm2 int8", "qwen3 fp32", "qwen2 int4"])
+def hub(request, tmp_path_factory):
+    """One export serves every host: the hub layout holds the same two files under other names."""
+    name, precision = request.param.split()
+    source = (
+        SMOL if name == "smollm2" else make_checkpoint(tmp_path_factory.mktemp(name), name, vocab_size=TOKENIZER_SIZE)
+    )
+    folder = export(source, tmp_path_factory.mktemp("hub"), "--layout", "hub", "--precision", precision)
+    model = Model(folder)
+    prompt = (
+        PROMPT
+        if name == "smollm2"
+        else max((f"{PROMPT} {n}" for n in range(200)), key=lambda p: least_margin(model, p))
+    )
+    return {
+        "prompt": prompt,
+        "folder": folder,
+        "graph": next(folder.glob("onnx/*.onnx")),
+        "prompt_ids": model._loaded.encoder.encode(prompt, Options()),
+        "expected": model.generate(prompt, max_new_tokens=COUNT, temperature=0, speculate=False),
+        "real": name == "smollm2",
+    }
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    settings = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "tie_word_embeddings": True}
+    return make_checkpoint(tmp_path_factory.mktemp("windowed"), **settings)
+
+
+@pytest.fixture(scope="module")
+def page_url():
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=ROOT / "examples/js")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def use_page(url, prompt, name, *files):
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert chromium, "install chromium, or name it in CHROMIUM"
+    return json.loads(
+        run("node", HERE / "browser.js", chromium, url, prompt, ROOT / f"build/{name}.png", *files).stdout
+    )
+
+
+def test_cpp(hub):
+    output = run(ROOT / "build/cpp/generate", hub["graph"], ",".join(map(str, hub["prompt_ids"])), COUNT).stdout
+    assert [int(token) for token in output.split()] == hub["expected"].token_ids
+
+
+def test_node(hub):
+    done = run("node", ROOT / "examples/js/generate.js", hub["graph"], hub["prompt"], COUNT)
+    assert json.loads(done.stderr.splitlines()[-1]) == hub["expected"].token_ids
+    assert done.stdout == hub["expected"].text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+
+
+def test_browser(hub, page_url):
+    shown = use_page(
+        page_url, hub["prompt"], "browser" if hub["real"] else "browser-tiny", *hub["graph"].parent.iterdir()
+    )
+    assert shown["status"].startswith("Done")
+    assert shown["ids"][:COUNT] == hub["expected"].token_ids
+    assert shown["text"].startswith(hub["expected"].text.rstrip("\ufffd"))
+    assert shown["progress"]
+    assert shown["updates"] > 3
+
+
+def test_the_browser_names_a_missing_data_file(tiny, page_url):
+    assert "pick out.onnx.data together" in use_page(page_url, PROMPT, "browser-error", tiny)["status"]
+
+
+def test_onnxruntime_genai(hub):
+    import onnxruntime_genai as genai
+
+    model = genai.Model(str(hub["folder"]))
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(max_length=len(hub["prompt_ids"]) + COUNT, do_sample=False)
+    generator = genai.Generator(model, parameters)
+    if hub["real"]:
+        tokenizer = genai.Tokenizer(model)
+        text = tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": PROMPT}]))
+        assert list(tokenizer.encode(text)) == hub["prompt_ids"]
+    generator.append_tokens(hub["prompt_ids"])
+    tokens = []
+    while not generator.is_done():
+        generator.generate_next_token()
+        tokens.append(int(generator.get_next_tokens()[0]))
+    assert tokens == hub["expected"].token_ids
+
+
+def test_transformers_js(hub):
+    output = run("node", HERE / "transformers_js.js", hub["folder"], hub["prompt"], COUNT).stdout
+    assert json.loads(output) == hub["expected"].token_ids
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--precision int8",
+        "--precision int4",
+        "--graph portable",
+        "--graph portable --precision int4",
+        "--precision fp16",
+    ],
+)
+def test_the_oldest_onnxruntime(tmp_path, windowed, flags):
+    path, ids = export(windowed, tmp_path / "out.onnx", *flags.split()), some_ids(20)
+    code = (
+        "import sys, qwen_runtime, numpy, onnxruntime; assert onnxruntime.__version__ == '1.24.3';"
+        f"engine = qwen_runtime.Model(sys.argv[1])._loaded.engine;"
+        f"numpy.save(sys.argv[2], [numpy.concatenate(engine.score({ids}, size)) for size in (1, 7)])"
+    )
+    run(
+        sys.executable,
+        "-c",
+        code,
+        path,
+        tmp_path / "old.npy",
+        env=os.environ | {"PYTHONPATH": ROOT / "build/ort-oldest"},
+    )
+    expected = Model(path).logits(ids)
+    rounds_activations = "portable" not in flags and flags
+    for logits in np.load(tmp_path / "old.npy"):
+        assert np.linalg.norm(logits - expected) < (0.02 if rounds_activations else 1e-5) * np.linalg.norm(expected)
