@@ -123,7 +123,7 @@ def test_a_wrong_tensor_is_named(checkpoint, refused, change, words):
     refused(checkpoint, *words)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json", "chat_template.jinja"])
 def test_an_lfs_pointer(checkpoint, refused, name):
     (checkpoint / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
     refused(checkpoint, name, "git lfs pull")
@@ -149,6 +149,14 @@ def test_other_formats(checkpoint, refused, name, remedy):
     (checkpoint / "model.safetensors").rename(checkpoint / name)
     refused(checkpoint, name, remedy)
     refused(checkpoint / name, name, remedy)
+
+
+def test_a_hub_model_is_refused_before_its_weights_are_fetched(checkpoint, refused, monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.extend(allow_patterns) or checkpoint)
+    edit_json(checkpoint / "config.json", model_type="qwen3_moe")
+    refused("someone/moe", "qwen3_moe")
+    assert asked == ["*.json", "*.jinja"]
 
 
 def test_missing_files(checkpoint, refused):

@@ -7,6 +7,7 @@ import pytest
 
 from checkpoints import some_ids
 from qwen_runtime import Model, QwenOnnxError
+from qwen_runtime.cache import cache_bytes
 from qwen_runtime.scheduler import SHARED_PREFILL_CHUNK
 from scripted import spy_on_steps
 
@@ -118,3 +119,28 @@ def test_a_failing_request_harms_no_other(tiny, model):
     assert isinstance(bad.error, QwenOnnxError)
     again = [start(model, some_ids(4, 2), max_new_tokens=20) for _ in range(2)]
     assert finish(model, *again) == [Model(tiny).generate(some_ids(4, 2), max_new_tokens=20).token_ids] * 2
+
+
+def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
+    model = Model(tiny, context=64)
+    monkeypatch.setattr("qwen_runtime.cache.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64))
+    steps, requests = spy_on_steps(model), [start(model, [seed], max_new_tokens=9, ignore_eos=True) for seed in range(5)]
+    assert [len(tokens) for tokens in finish(model, *requests)] == [9] * 5
+    assert max(step.rows for step in steps) == 2
+
+
+def test_a_cancel_in_the_middle_of_a_step_keeps_the_cache(model):
+    session, prompt = model._loaded.engine.session, some_ids(30)
+    request, forward = start(model, prompt, ignore_eos=True), session.forward
+    model._loaded.engine.step()
+    session.forward = lambda *arguments: (request.cancel(), forward(*arguments))[1]
+    model._loaded.engine.step()
+    assert model.generate([*prompt, 1], max_new_tokens=1).cached_tokens == 30
+
+
+def test_a_conversation_finds_its_slot_after_a_long_answer_is_dropped(tiny):
+    model, history = Model(tiny, context=256), some_ids(40)
+    model._loaded.engine.preallocate()
+    model.generate(history, max_new_tokens=150, ignore_eos=True)
+    assert model.generate([*history, 1, 2], max_new_tokens=1).cached_tokens == 40
+    assert model.generate(history[:5] + some_ids(30, 1), max_new_tokens=1).cached_tokens == 0

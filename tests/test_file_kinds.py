@@ -73,3 +73,8 @@ def test_the_hub_layout_does_not_overwrite_a_checkpoint(checkpoint):
     before = (checkpoint / "config.json").read_bytes()
     assert main([str(checkpoint), str(checkpoint), "--layout", "hub"]) == 1
     assert (checkpoint / "config.json").read_bytes() == before
+
+
+def test_a_hub_folder_takes_the_same_precision_again_but_no_other(checkpoint, tmp_path):
+    command = [str(checkpoint), str(tmp_path / "hub"), "--layout", "hub", "--no-verify"]
+    assert [main(command), main([*command, "--precision", "int8"]), main(command)] == [0, 1, 0]

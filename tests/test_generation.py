@@ -11,7 +11,7 @@ from qwen_runtime import InputError, Model
 from qwen_runtime.modelfile import read_metadata
 from qwen_runtime.scheduler import PREFILL_CHUNK
 from qwen_runtime.session import Session
-from qwen_runtime.threads import usable_cores
+from qwen_runtime.machine import usable_cores, usable_memory
 from scripted import script, spy_on_steps
 
 
@@ -35,6 +35,11 @@ def test_stop_ids_and_stop_strings(model):
     assert (result.text, result.finish_reason) == ("on", "stop")
     result = model.generate("hi", ignore_eos=True, max_new_tokens=13)
     assert (result.text, result.finish_reason) == ("one twothree", "length")
+
+
+def test_a_stop_string_that_is_a_special_token(model):
+    script(model, ["one<|im_start|>two"])
+    assert model.generate("hi", stop="<|im_start|>").text == "one"
 
 
 def test_ids_past_the_tokenizer_are_never_sampled(checkpoint, tmp_path):
@@ -108,12 +113,26 @@ def test_a_checkpoint_with_no_tokenizer_takes_ids(checkpoint, tmp_path, model):
 def test_threads_follow_a_cpu_quota(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    (tmp_path / "membership").write_text(membership + "\n")
-    assert usable_cores(tmp_path, tmp_path / "membership") == 8
+    use_cgroups(monkeypatch, tmp_path, membership)
+    assert usable_cores() == 8
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path, tmp_path / "membership") == 1
+    assert usable_cores() == 1
+
+
+def test_a_cache_past_a_containers_memory_is_refused(tiny, tmp_path, monkeypatch):
+    use_cgroups(monkeypatch, tmp_path, "0::/")
+    (tmp_path / "memory.max").write_text("500000\n")
+    assert usable_memory() == 500000
+    with pytest.raises(InputError, match="a cache of 1 x 2048 tokens"):
+        Model(tiny, context=2048).generate("hi")
+
+
+def use_cgroups(monkeypatch, root, membership):
+    (root / "membership").write_text(membership + "\n")
+    monkeypatch.setattr("qwen_runtime.machine._CGROUP_ROOT", root)
+    monkeypatch.setattr("qwen_runtime.machine._MEMBERSHIP", root / "membership")
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "true"}, "true")])

@@ -101,3 +101,4 @@ def test_the_callers_options_win_over_the_checkpoints():
         temperature=0.6, top_k=5
     )
     assert Options.resolve({"temperature": 0.0}, {"top_p": 0.9}).temperature == 1
+    assert Options.resolve({"temperature": 0.0}, {"top_p": 1, "top_k": 0}).temperature == 0

@@ -51,6 +51,10 @@ def test_chat_whole_and_streamed_equals_the_python_api(server, model):
     assert last.usage.prompt_tokens_details.cached_tokens == expected.prompt_tokens - 1
 
 
+def test_top_p_zero_is_greedy(server, model):
+    assert chat(server, top_p=0, temperature=1).choices[0].message.content == model.generate(HI, max_new_tokens=20).content
+
+
 def test_completions_with_several_prompts_choices_and_a_stop(server, model):
     create = server.client.completions.create
     answer = create(model="tiny", prompt=["a", "b"], n=2, seed=1, temperature=1)
@@ -78,7 +82,7 @@ def test_response_format_and_a_forced_tool(server):
     assert fits_schema(json.loads(chat(server, response_format=form, max_tokens=99).choices[0].message.content))
     assert chat(server, response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
     named = {"type": "function", "function": {"name": "hotel"}}
-    choice = chat(server, tools=TOOLS, tool_choice=named, parallel_tool_calls=False, max_tokens=200).choices[0]
+    choice = chat(server, tools=TOOLS, tool_choice=named, max_tokens=200).choices[0]
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "hotel")
     assert fits_schema(json.loads(call.function.arguments))

@@ -80,6 +80,18 @@ def test_a_constraint_that_cannot_be_honoured_is_refused(model, options):
         model.stream("hi", **options)
 
 
+def test_only_a_strict_tool_needs_an_enforceable_schema(model):
+    function = {"name": "tag", "parameters": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
+    assert model.generate("hi", tools=[function], tool_choice="tag", max_new_tokens=20).text.startswith("<tool_call>")
+    with pytest.raises(InputError, match="uniqueItems"):
+        model.generate("hi", tools=[function | {"strict": True}], tool_choice="tag")
+
+
+def test_thinking_that_cannot_be_turned_off_is_refused(model):
+    with pytest.raises(InputError, match="always thinks"):
+        model.generate("hi<think>\n", raw=True, think=False)
+
+
 def test_the_flags(tiny, tmp_path, capsys):
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA), "utf-8-sig")
     assert main([str(tiny), "--prompt", "hi", "--json-schema", str(tmp_path / "schema.json")]) == 0

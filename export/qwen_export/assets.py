@@ -38,6 +38,7 @@ def read_assets(folder: Path, config: Config) -> Metadata:
         kv_heads=config.kv_heads,
         head_dim=config.head_dim,
         vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
         max_positions=config.max_positions,
         stop_ids=sorted(_stop_ids(model) | _stop_ids(generation)),
         sampling=_sampling(generation if is_present(folder / "generation_config.json") else model),
@@ -78,8 +79,7 @@ def _tokenizer(folder: Path, settings: Settings) -> Tokenizer | None:
             raise InputError(f"{path}: missing; load the tokenizer in transformers and call save_pretrained to make it")
         _log.warning("%s is missing, so the export will take and give token ids only", path)
         return None
-    refuse_lfs_pointer(path)
-    text = read_text(path)
+    text = _read_checkpoint_text(path)
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -91,6 +91,11 @@ def _tokenizer(folder: Path, settings: Settings) -> Tokenizer | None:
         tokenizer.model.dropout = None
     _add_listed_tokens(tokenizer, settings)
     return tokenizer
+
+
+def _read_checkpoint_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    return read_text(path)
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
@@ -106,6 +111,11 @@ def _add_listed_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
             tokenizer.add_tokens([AddedToken(content, **{flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS})])
         if tokenizer.id_to_token(number) != content:
             raise InputError(f"{settings.origin}: {key} gives id {number} to {content!r}, but tokenizer.json does not")
+    for key in ("extra_special_tokens", "additional_special_tokens"):
+        extra = settings.get(key, [])
+        for token in extra.values() if isinstance(extra, dict) else extra:
+            if isinstance(token, str) and tokenizer.token_to_id(token) is None:
+                raise InputError(f"{settings.origin}: {key} has {token!r}, with no id; save the tokenizer again")
 
 
 def _special_tokens(settings: Settings, legacy: dict[str, Any]) -> dict[str, str]:
@@ -122,7 +132,7 @@ def _special_tokens(settings: Settings, legacy: dict[str, Any]) -> dict[str, str
 
 def _templates(folder: Path, settings: Settings) -> dict[str, str]:
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
-    templates = {name: read_text(path) for name, path in files.items() if is_present(path)}
+    templates = {name: _read_checkpoint_text(path) for name, path in files.items() if is_present(path)}
     if "default" not in templates and (listed := settings.get("chat_template")):
         if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
             listed = {item.get("name"): item.get("template") for item in listed}

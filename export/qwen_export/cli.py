@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qwen_runtime.cli.common import Parser, run_command
-from qwen_runtime.threads import usable_cores
+from qwen_runtime.machine import usable_cores
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,5 +58,9 @@ def _export(arguments: argparse.Namespace) -> None:
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left
     try:
         export(arguments.source, arguments.out, recipe, not arguments.no_verify, arguments.verbose)
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):  # how torch reports it
+            raise MemoryError from error
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -35,7 +35,7 @@ def export(source: str, out: Path, recipe: Recipe, verify: bool = True, verbose:
     if recipe.single_file:
         check_fits(checkpoint, recipe, metadata)
     if hub:
-        hub_layout.check_folder(out, metadata)
+        hub_layout.check_folder(out, recipe, metadata)
     companions = hub_layout.companion_files(checkpoint.folder, config, recipe, metadata) if hub else {}
     graph_path = hub_layout.graph_path(out, recipe) if hub else out
     calibration_ids = samples.from_file(recipe.calibration_text, metadata) if recipe.calibration_text else None

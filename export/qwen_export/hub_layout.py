@@ -12,6 +12,7 @@ from qwen_export.jsonfile import read_json, read_optional_json
 from qwen_export.recipe import Recipe
 from qwen_runtime.contract import HUB_CONFIG, Metadata
 from qwen_runtime.errors import InputError
+from qwen_runtime.modelfile import read_metadata
 
 # transformers.js finds the graph by this name for its type, as onnx/model_NAME.onnx.
 _TYPE_NAMES = {("int4", "fp32"): "q4", ("int4", "fp16"): "q4f16"}
@@ -22,13 +23,18 @@ def graph_path(folder: Path, recipe: Recipe) -> Path:
     return folder / "onnx" / ("model.onnx" if name == "fp32" else f"model_{name}.onnx")
 
 
-def check_folder(folder: Path, metadata: Metadata) -> None:
+def check_folder(folder: Path, recipe: Recipe, metadata: Metadata) -> None:
     if not metadata.tokenizer:
         raise InputError("--layout hub needs the checkpoint's tokenizer.json")
     if folder.is_file():
         raise InputError(f"{folder}: with --layout hub, the output is a folder")
-    if (folder / "config.json").exists() and (not (folder / HUB_CONFIG).exists() or any(folder.glob("*.safetensors"))):
-        raise InputError(f"{folder}: holds another model's config.json, which would be overwritten; pick a new folder")
+    graph = graph_path(folder, recipe)
+    # The graph is published first, so whatever an earlier export wrote here has one of ours beside it.
+    if any((folder / name).exists() for name in (HUB_CONFIG, "config.json", "tokenizer.json", "tokenizer_config.json")):
+        try:
+            read_metadata(graph)
+        except InputError as error:
+            raise InputError(f"{folder}: holds another model or precision, which would be spoiled; pick a new folder") from error
 
 
 def companion_files(source: Path, config: Config, recipe: Recipe, metadata: Metadata) -> dict[str, str]:

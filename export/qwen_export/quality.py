@@ -33,11 +33,9 @@ def original_logits(source: str, windows: Tensor, export: Metadata) -> Iterator[
     """The checkpoint's float32 logits, window by window, with one layer in memory at a time."""
     checkpoint = Checkpoint(source)
     config = checkpoint.config
-    theirs, ours = ((item.layers, item.kv_heads, item.head_dim, item.vocab_size) for item in (config, export))
-    if theirs != ours:
-        raise InputError(
-            f"{source}: another model: its layers, KV heads, head size and vocabulary are {theirs}, not {ours}"
-        )
+    for name in ("layers", "hidden_size", "kv_heads", "head_dim", "vocab_size"):
+        if (theirs := getattr(config, name)) != (ours := getattr(export, name)):
+            raise InputError(f"{source}: another model: its {name} is {theirs}, and the export's is {ours}")
     runs = [StagedRun(Ops(config), window.unsqueeze(0)) for window in windows]
     for stage in progress(checkpoint.stages(), "running the reference", config.layers + 2):
         if stage.name != "head":

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from qwen_export.config import read_config
 from qwen_export.jsonfile import is_present, read_json
 from qwen_runtime.errors import InputError
 
@@ -47,11 +48,21 @@ def locate(source: str) -> Source:
 
 
 def download(repository: str) -> Path:
+    """Fetch the small files first, so that a model which would be refused costs no long download."""
+    small = ["*.json", "*.jinja"]
+    if (config := _snapshot(repository, small) / "config.json").exists():
+        read_config(config)
+    folder = _snapshot(repository, [*small, "model*.safetensors", "adapter_model.safetensors"])
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(f"{repository}: has no safetensors weights; GGUF and .bin are not supported, so use the original")
+    return folder
+
+
+def _snapshot(repository: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.jinja", "model*.safetensors", "adapter_model.safetensors"]
     try:
-        return Path(snapshot_download(repository, allow_patterns=wanted))
+        return Path(snapshot_download(repository, allow_patterns=patterns))
     except Exception as error:  # the hub client raises from several HTTP libraries
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{repository}: no such folder, and the hub did not serve it: {reason}") from error

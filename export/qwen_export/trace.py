@@ -13,7 +13,7 @@ from qwen_export.ops.portable import LABEL_PREFIX
 from qwen_runtime import contract
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.sampling import Floats
-from qwen_runtime.threads import usable_cores
+from qwen_runtime.machine import usable_cores
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -37,7 +37,8 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
     past = [np.zeros((1, metadata.kv_heads, 0, metadata.head_dim), np.float32)] * (2 * metadata.layers)
     steps, total = [], 0
     try:
-        session = ort.InferenceSession(str(traced), options, ["CPUExecutionProvider"])
+        # Folding would hold every widened weight at once.
+        session = ort.InferenceSession(str(traced), options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"])
         for chunk in chunks:
             total += len(chunk)
             feeds = {

@@ -16,7 +16,7 @@ from qwen_export.reference import StagedRun
 from qwen_export.trace import trace
 from qwen_export.weights import Stage
 from qwen_runtime import contract
-from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.errors import NoGpuError, QwenOnnxError
 from qwen_runtime.sampling import Floats, check_finite
 from qwen_runtime.session import Session, cuda_installed
 
@@ -118,7 +118,7 @@ def _open(path: Path, metadata: contract.Metadata) -> tuple[Session | None, str 
     if metadata.device == "cuda" and cuda_installed():
         try:
             return Session(path, metadata, device="cuda", capture=True), "cuda"
-        except QwenOnnxError as error:
+        except NoGpuError as error:
             say(str(error))
     return (None, None) if metadata.cache_type == "bfloat16" else (Session(path, metadata), "cpu")
 

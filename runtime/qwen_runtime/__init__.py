@@ -1,9 +1,12 @@
 """Run a file written by export-onnx on ONNX Runtime, without torch."""
 
+import importlib.util
 import os
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if importlib.util.find_spec("onnxruntime") is None:
+    raise ModuleNotFoundError('ONNX Runtime is missing; pip install "./runtime[cpu]" or "./runtime[cuda]"')
 
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.model import Model

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-import psutil
 from numpy.typing import NDArray
 
 from qwen_runtime.contract import Metadata, past_names, present_names
 from qwen_runtime.errors import InputError
+from qwen_runtime.machine import usable_memory
 
 # ONNX element type, and an integer type of the same width: numpy has no bfloat16.
 _ELEMENTS = {"float32": (1, "uint32"), "float16": (10, "uint16"), "bfloat16": (16, "uint16")}
@@ -35,11 +35,11 @@ class KVCache:
         self._slot_shape = (metadata.kv_heads, capacity, metadata.head_dim)
         self._slot_bytes = cache_bytes(metadata, 1, capacity) // (2 * metadata.layers)
         self._filled = [0] * slots
-        size, memory = cache_bytes(metadata, slots, capacity), psutil.virtual_memory().total
+        size, memory = cache_bytes(metadata, slots, capacity), usable_memory()
         if device == "cpu" and size > memory:
             raise InputError(
-                f"a cache of {slots} x {capacity} tokens takes {size >> 20} MiB and this machine has "
-                f"{memory >> 20} MiB; ask for a smaller context or fewer new tokens"
+                f"a cache of {slots} x {capacity} tokens takes {size >> 20} MiB and this process may use "
+                f"{memory >> 20} MiB; ask for fewer slots, a smaller context or fewer new tokens"
             )
         self._buffers: list[Any] = []
         if previous is not None:

@@ -23,11 +23,13 @@ def render(
     messages: Messages,
     tools: Sequence[Mapping[str, Any]] | None = None,
     think: bool | None = None,
+    now: datetime | None = None,
 ) -> str:
     source = (tools and metadata.tool_chat_template) or metadata.chat_template
     if tools and "tools" not in source:
         raise InputError("this model's chat template has no place for tools")
     variables: dict[str, Any] = {"messages": messages, "tools": tools, "documents": None}
+    variables["strftime_now"] = (now or datetime.now()).strftime
     if think is not None:  # templates tell unset from false
         variables["enable_thinking"] = think
     template = compile_template(source)
@@ -43,7 +45,7 @@ def compile_template(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals["raise_exception"] = _raise
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:

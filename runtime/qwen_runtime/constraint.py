@@ -82,17 +82,7 @@ class Grammars:
                 rules.append("answer: TEXT calls?")
             answers.append("answer")
         if options.offers_tools:
-            more = r' ("\n" call)*' if options.parallel_tool_calls else ""
-            rules.append(f"calls: call{more}")
-            rules.append(rf'call: {self._marker(CALL_START)} "\n" function "\n" {self._marker(CALL_END)}')
-            chosen = [f for f in options.functions if options.tool_choice in (None, "auto", "required", f["name"])]
-            rules.append("function: " + " | ".join(f"function_{index}" for index in range(len(chosen))))
-            for index, function in enumerate(chosen):
-                opening = json.dumps('{"name": ' + json.dumps(function["name"], ensure_ascii=False) + ', "arguments": ')
-                rules.append(f'function_{index}: {opening} arguments_{index} "}}"')
-                rules.append(
-                    f"arguments_{index}: {_json_rule({'type': 'object', **(function.get('parameters') or {})})}"
-                )
+            rules += self._call_rules(options)
             answers.append("calls")
         thought = ""
         if inside_think or options.think:
@@ -104,6 +94,22 @@ class Grammars:
             )
         return json.dumps({"grammars": grammars})
 
+    def _call_rules(self, options: Options) -> list[str]:
+        free_choice = options.tool_choice in (None, "auto", "required")
+        functions = [function for function in options.functions if free_choice or function["name"] == options.tool_choice]
+        rules = [
+            "calls: call" + (r' ("\n" call)*' if free_choice and options.parallel_tool_calls else ""),
+            rf'call: {self._marker(CALL_START)} "\n" function "\n" {self._marker(CALL_END)}',
+            "function: " + " | ".join(f"function_{index}" for index in range(len(functions))),
+        ]
+        for index, function in enumerate(functions):
+            opening = json.dumps('{"name": ' + json.dumps(function["name"], ensure_ascii=False) + ', "arguments": ')
+            schema = {"type": "object", **(function.get("parameters") or {})}
+            rules.append(f'function_{index}: {opening} arguments_{index} "}}"')
+            # Only a strict tool is promised its whole schema; others may use keywords that cannot be enforced.
+            rules.append(f"arguments_{index}: {_json_rule(schema, lenient=not function.get('strict'))}")
+        return rules
+
     def _marker(self, text: str) -> str:
         token = self._tokenizer.token_to_id(text) if self._tokenizer else None
         if token is None or not self.vocabulary.is_special_token(token):
@@ -111,8 +117,8 @@ class Grammars:
         return f"<[{token}]>"
 
 
-def _json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
+def _json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT | {"lenient": lenient}})
 
 
 def _first_line(text: str) -> str:

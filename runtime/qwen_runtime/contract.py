@@ -33,6 +33,7 @@ class Metadata:
     head_dim: int
     vocab_size: int
     max_positions: int
+    hidden_size: int = 0
     sampled_ids: int = 0  # ids from here on are past the tokenizer; 0 with no tokenizer
     cache_type: str = "float32"
     precision: str = "fp32"

@@ -81,6 +81,7 @@ class Engine:
         for slots in batches:
             with self._guard([slot for slot in slots if slot.decoding]):
                 self._decode(slots, alone=len(batches) == len(slots) == 1)
+        self.scheduler.release_finished()  # a request cancelled in mid-step has nothing left to feed
         if (slot := self.scheduler.next_prefill()) is not None:
             with self._guard([slot]):
                 self._feed(slot, slot.unfed(SHARED_PREFILL_CHUNK if batches else PREFILL_CHUNK), [])
@@ -98,10 +99,12 @@ class Engine:
                 try:
                     self._reserve(slot, request.max_length)
                     scheduler.assign(slot, request)
-                except InputError as error:
-                    request.fail(error)
                 except (MemoryError, OSError, RuntimeError) as error:
-                    request.fail(QwenOnnxError(f"no memory for a cache of {request.max_length} tokens: {error}"))
+                    if scheduler.running and slot.index == len(scheduler.slots):
+                        full = True  # no room for another slot, so wait for one of those that exist
+                        continue
+                    cause = f"no memory for a cache of {request.max_length} tokens: {error}"
+                    request.fail(error if isinstance(error, InputError) else QwenOnnxError(cause))
             scheduler.waiting.remove(request)
 
     def _reserve(self, slot: Slot, length: int) -> None:

@@ -9,5 +9,9 @@ class InputError(QwenOnnxError, ValueError):
     """A prompt, option or file given by the caller cannot be used."""
 
 
+class NoGpuError(QwenOnnxError):
+    """CUDA is installed but did not start."""
+
+
 class ContextFullError(InputError):
     """The prompt does not fit the context."""

@@ -57,8 +57,12 @@ class LoadedModel:
             raise InputError("stop strings need a tokenizer, and this export has none")
         text = TextStream(self.encoder.tokenizer, options.stop)
         inside_think = self.encoder.ends_inside_think(ids)
+        if inside_think and options.think is False:
+            raise InputError("this model's chat template always thinks, so thinking cannot be turned off")
+        # Special tokens never reach the text, so a stop string that names one has to work by its id.
+        stop_ids = {*self.encoder.special_ids(options.stop), *(() if options.ignore_eos else self.metadata.stop_ids)}
         constraint = self.grammars.compile(options, inside_think) if options.constrained else None
-        return Request(ids, options, text, self.metadata.stop_ids, self.context, constraint, inside_think)
+        return Request(ids, options, text, stop_ids, self.context, constraint, inside_think)
 
     def pieces(self, request: Request) -> Generator[Piece, None, None]:
         """Run a request. Leaving early, by any route, cancels it."""

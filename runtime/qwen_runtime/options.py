@@ -106,6 +106,7 @@ class Options:
         if isinstance(chosen.get("stop"), str):
             chosen["stop"] = [chosen["stop"]]
         # Under a greedy default these filters would do nothing, so asking for one turns sampling on.
-        if chosen.keys() & {"top_k", "top_p", "min_p"} and not defaults.get("temperature"):
+        filtered = chosen.get("top_k") or chosen.get("min_p") or chosen.get("top_p", 1) != 1
+        if filtered and not defaults.get("temperature"):
             chosen.setdefault("temperature", 1.0)
         return cls(**{**defaults, **chosen})

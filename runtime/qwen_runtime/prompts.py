@@ -61,6 +61,10 @@ class PromptEncoder:
                 raise InputError(f"token id {token!r} is outside the vocabulary of {size} (0 to {size - 1})")
         return [int(token) for token in ids]
 
+    def special_ids(self, texts: Sequence[str]) -> list[int]:
+        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer and texts else {}
+        return [number for number, token in added.items() if token.special and token.content in texts]
+
     def ends_inside_think(self, ids: list[int]) -> bool:
         """Some templates open the think block themselves."""
         return self.tokenizer is not None and self.tokenizer.decode(ids[-8:]).rstrip().endswith(THINK_START)

@@ -46,7 +46,7 @@ class Request:
         self.error: BaseException | None = None
         self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
         self._text, self._constraint = text, constraint
-        self._stop_ids = () if options.ignore_eos else stop_ids
+        self.stop_ids = stop_ids
         self._sampler = Sampler(options, prompt)
         self._drafter = Drafter(self.tokens) if options.speculate else None
 
@@ -69,8 +69,8 @@ class Request:
         self.tokens.append(token)
         if self._drafter is not None:
             self._drafter.observe()
-        text = "" if token in self._stop_ids else self._text.push(token)
-        stopped = complete or token in self._stop_ids or self._text.stopped
+        text = "" if token in self.stop_ids else self._text.push(token)
+        stopped = complete or token in self.stop_ids or self._text.stopped
         ended = stopped or len(self.tokens) >= self.max_length
         if ended:
             text += self._text.finish()

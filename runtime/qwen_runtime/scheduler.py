@@ -16,6 +16,7 @@ class Slot:
     index: int
     fed: list[int] = field(default_factory=list)  # the ids whose keys and values the cache holds
     request: Request | None = None
+    prompt_tokens: int = 0  # of the latest request
     used_at: float = 0.0
 
     def unfed(self, limit: int) -> list[int]:
@@ -48,7 +49,8 @@ class Scheduler:
             return Slot(len(self.slots)) if len(self.slots) < self.max_slots else None
         shared, best = max(((common_prefix(slot.fed, prompt), slot) for slot in free), key=lambda pair: pair[0])
         # A shared system prompt is no reason to overwrite someone's long conversation.
-        return best if 2 * shared > len(best.fed) else min(free, key=lambda slot: slot.used_at)
+        # The last answer does not count, since templates drop its think block.
+        return best if 2 * shared > min(best.prompt_tokens, len(best.fed)) else min(free, key=lambda slot: slot.used_at)
 
     def assign(self, slot: Slot, request: Request) -> None:
         if slot.index == len(self.slots):
@@ -56,7 +58,7 @@ class Scheduler:
         # The last prompt token is always fed, since its logits are needed.
         del slot.fed[common_prefix(slot.fed, request.tokens[:-1]) :]
         request.cached_tokens, request.started_at = len(slot.fed), time.perf_counter()
-        slot.request = request
+        slot.request, slot.prompt_tokens = request, request.prompt_tokens
 
     def decode_batches(self) -> list[list[Slot]]:
         """Runs of adjacent slots that cover all which are decoding. A run may hold a few that are not."""

@@ -1,6 +1,7 @@
 """One forward pass of the graph over the KV cache, on CPU or CUDA."""
 
 import itertools
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 
 from qwen_runtime import contract
 from qwen_runtime.cache import KVCache, cache_bytes
-from qwen_runtime.errors import InputError, QwenOnnxError
-from qwen_runtime.threads import usable_cores
+from qwen_runtime.errors import InputError, NoGpuError, QwenOnnxError
+from qwen_runtime.machine import usable_cores
 
 _CUDA = "CUDAExecutionProvider"
+_NO_GPU = "CUDA did not start; check the GPU with nvidia-smi, and that CUDA and cuDNN are installed"
 _NO_CAPTURE = -1
 _MAX_THREADS = 1024
 
@@ -53,6 +55,8 @@ class Session:
         try:
             self._session = ort.InferenceSession(str(path), options, providers, enable_fallback=0)
         except Exception as error:
+            if re.search(r"CUDA failure (35|100)\b", str(error)):  # no driver; no device
+                raise NoGpuError(_NO_GPU) from error
             raise QwenOnnxError(
                 f"{path}: ONNX Runtime {ort.__version__} cannot load it on {device}: {error}"
             ) from error
@@ -182,7 +186,7 @@ def _providers(path: Path, metadata: contract.Metadata, device: str, capture: bo
 def _check_on_gpu(session: Any) -> None:
     """ONNX Runtime falls back to the CPU in silence, for the whole graph or node by node."""
     if _CUDA not in session.get_providers():
-        raise QwenOnnxError("CUDA did not start; check the GPU with nvidia-smi, and that CUDA and cuDNN are installed")
+        raise NoGpuError(_NO_GPU)
     on_host = {
         node.op_type
         for part in session.get_provider_graph_assignment_info()

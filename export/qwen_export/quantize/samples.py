@@ -1,5 +1,6 @@
 """Calibration text: the user's, or sampled from the model itself."""
 
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from qwen_runtime.loaded import LoadedModel
 SEQUENCES, LENGTH = 32, 256
 _SLOTS = 16
 _CHAT_SHARE = 4  # one sequence in this many is a conversation
+_ANY_FIXED_DAY = datetime(2025, 1, 1)  # some templates print the date, which must not change the weights
 _PLACEHOLDER = "\ue000"
 
 
@@ -55,6 +57,6 @@ def _start_of_user_turn(model: LoadedModel) -> list[int]:
     tokenizer = model.encoder.tokenizer
     if tokenizer is None or not model.metadata.chat_template:
         return []
-    text = chat.render(model.metadata, [{"role": "user", "content": _PLACEHOLDER}])
+    text = chat.render(model.metadata, [{"role": "user", "content": _PLACEHOLDER}], now=_ANY_FIXED_DAY)
     ids: list[int] = tokenizer.encode(text.partition(_PLACEHOLDER)[0]).ids
     return ids

@@ -1,5 +1,6 @@
 """Generated pieces in the response shapes of the OpenAI API, streamed or whole."""
 
+import codecs
 import json
 import time
 import uuid
@@ -18,7 +19,7 @@ class Choice:
 
     def __init__(self, model: LoadedModel, index: int, request: Request) -> None:
         self.model, self.index, self.request = model, index, request
-        self._offset = 0
+        self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def chunk(self, pieces: list[Piece], last: bool) -> Json:
         body = self._chunk_body("".join(piece.text for piece in pieces), last)
@@ -37,7 +38,7 @@ class Choice:
         return self.request.finish_reason
 
     def _wrap(self, body: Json, pieces: list[Piece], last: bool) -> Json:
-        stop_ids = () if self.request.options.ignore_eos else self.model.metadata.stop_ids
+        stop_ids = self.request.stop_ids
         wanted = self.request.logprobs is not None
         logprobs = self._logprobs([piece for piece in pieces if piece.token not in stop_ids]) if wanted else None
         return {
@@ -52,7 +53,7 @@ class Choice:
         offsets = []
         for piece in pieces:
             offsets.append(self._offset)
-            self._offset += len(piece.text)
+            self._offset += len(self._characters.decode(self.model.grammars.vocabulary.decode_bytes([piece.token])))
         # The sampled token is always listed. Reversed, so that of two ids with one spelling the likelier stands.
         top = [[(piece.token, piece.logprob), *reversed(piece.alternatives)] for piece in pieces]
         return {

@@ -1,5 +1,6 @@
 """The same app as Ray Serve replicas. Needs the `ray` extra; docs/serving.md has a config."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
@@ -12,6 +13,7 @@ from qwen_runtime.server.settings import Settings
 def build(arguments: dict[str, Any]) -> Any:
     """A Ray Serve application builder. Its arguments are the fields of Settings."""
     settings = Settings(**arguments)
+    settings = replace(settings, api_key=settings.key)  # a replica's node may lack the environment variable
 
     def replica_app() -> FastAPI:  # runs inside each replica, so each loads its own model
         return create_app(settings)

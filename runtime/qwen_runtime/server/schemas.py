@@ -69,6 +69,8 @@ class Body(_Strict):
     def options(self, choice: int) -> dict[str, Any]:
         options = self.model_dump(include=_SAME_NAME)
         options["max_new_tokens"] = self.max_tokens
+        if self.top_p == 0:  # OpenAI takes it to mean the likeliest token
+            options |= {"top_p": None, "temperature": 0}
         options["seed"] = None if self.seed is None else (self.seed + choice) % 2**64
         if (form := self.response_format) is not None and form.type != "text":
             if (form.type == "json_schema") != (form.json_schema is not None):
