@@ -16,7 +16,7 @@ import onnx
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
 
 PROMPT, STEPS, SHORT = 512, 32, 16
-PAUSE = 0.2  # lets the last contender's threads stop spinning
+PAUSE = 0.1  # lets the last contender's threads stop spinning
 
 
 class Worker:
@@ -38,31 +38,33 @@ def python_round(kind, path):
     worker.ask("first_token")
     figures = {"start to first token, s": time.perf_counter() - started}
     figures["prefill, tok/s"] = worker.ask("prefill", PROMPT, STEPS + 3)
-    worker.ask("decode", STEPS)
+    worker.ask("decode", 4)
     figures["peak memory, MB"] = worker.ask("memory") / 1e6
-    worker.ask("prefill", SHORT, 2 * STEPS + 3)
-    figures["decode, tok/s"] = worker.ask("decode", 2 * STEPS)
     worker.close()
     return figures
 
 
-def llama_round(llama_cpp, path):
-    sizes = ("-p", PROMPT, "-n", 2 * STEPS, "-r", 1, "-t", THREADS)
+def llama_rate(llama_cpp, path, prompt, steps):
+    sizes = ("-p", prompt, "-n", steps, "-r", 1, "-t", THREADS)
     output = run(llama_cpp / "build/bin/llama-bench", "-m", path, *sizes, "-o", "jsonl")
-    prefill, decode = (json.loads(line)["avg_ts"] for line in output.splitlines() if line.startswith("{"))
-    return {"prefill, tok/s": prefill, "decode, tok/s": decode}
+    return next(json.loads(line)["avg_ts"] for line in output.splitlines() if line.startswith("{"))
 
 
-def deep_rounds(models, depth, rounds, samples):
+def decode_rates(models, depth, rounds, llama_cpp=None):
+    """Many short bursts, close together: a noisy machine's speed drifts within seconds."""
     workers = {kind: Worker(kind, models[kind]) for kind in ("ours", "genai")}
-    for worker in workers.values():
-        worker.ask("prefill", depth, rounds * (STEPS + 1) + 2)
-    for _ in range(rounds):
-        for kind, worker in workers.items():
+    rates, steps = defaultdict(list), STEPS if depth == SHORT else STEPS // 4
+    for index in range(rounds):
+        for kind, worker in list(workers.items())[:: -1 if index % 2 else 1]:
             time.sleep(PAUSE)
-            samples[f"decode at {depth}, tok/s"][kind].append(worker.ask("decode", STEPS))
+            if depth == SHORT or index == 0:
+                worker.ask("prefill", depth, rounds * (steps + 1) + 2)
+            rates[kind].append(worker.ask("decode", steps))
+        if llama_cpp:
+            rates["llama.cpp"].append(llama_rate(llama_cpp, models["llama.cpp"], 0, steps))
     for worker in workers.values():
         worker.close()
+    return rates
 
 
 def read_bandwidth():
@@ -77,12 +79,12 @@ def read_bandwidth():
 
 
 def bytes_per_step(path):
-    """What a decode step must read: on x86, each block costs 8 bytes beyond its codes."""
+    """What a decode step must read. On x86 a block costs 4 bytes beyond its codes, or 8 with a zero point."""
     total = 0
     for node in onnx.load(path, load_external_data=False).graph.node:
         if node.op_type == "MatMulNBits":
             size = {attribute.name: attribute.i for attribute in node.attribute}
-            total += size["N"] * size["K"] * (size["bits"] / 8 + 8 / size["block_size"])
+            total += size["N"] * size["K"] * (size["bits"] / 8 + (8 if node.input[3:] else 4) / size["block_size"])
     return total
 
 
@@ -106,7 +108,7 @@ def main():
     parser.add_argument("work", type=Path, help="a folder for this checkpoint's models; those already there are reused")
     parser.add_argument("--precision", choices=GGUF_TYPES, default="int4")
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, natively built in its build/ folder")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--depth", type=int, default=4096, help="the long context; 0 skips it")
     arguments = parser.parse_args()
     checkpoint, work, precision = arguments.checkpoint, arguments.work, arguments.precision
@@ -116,23 +118,25 @@ def main():
     if arguments.llama_cpp:
         models["llama.cpp"] = build_gguf(checkpoint, work, GGUF_TYPES[precision], arguments.llama_cpp)
 
-    samples, shares = defaultdict(lambda: defaultdict(list)), []
+    samples, bandwidths = defaultdict(lambda: defaultdict(list)), []
     for index in range(arguments.rounds):
         print(f"round {index + 1} of {arguments.rounds}", file=sys.stderr)
         for kind, path in list(models.items())[:: -1 if index % 2 else 1]:
-            figures = llama_round(arguments.llama_cpp, path) if kind == "llama.cpp" else python_round(kind, path)
+            if kind == "llama.cpp":
+                figures = {"prefill, tok/s": llama_rate(arguments.llama_cpp, path, PROMPT, 0)}
+            else:
+                figures = python_round(kind, path)
             for name, value in figures.items():
                 samples[name][kind].append(value)
-        shares.append((samples["decode, tok/s"]["ours"][-1] * bytes_per_step(models["ours"]), read_bandwidth()))
+        bandwidths.append(read_bandwidth())
+    samples["decode, tok/s"] = decode_rates(models, SHORT, 3 * arguments.rounds, arguments.llama_cpp)
     if arguments.depth:
-        deep_rounds(models, arguments.depth, arguments.rounds, samples)
+        samples[f"decode at {arguments.depth}, tok/s"] = decode_rates(models, arguments.depth, 2 * arguments.rounds)
     samples["files, MB"] = {kind: [file_megabytes(path)] for kind, path in models.items()}
 
     report = {name: summarize(by_contender) for name, by_contender in samples.items()}
-    report["read bandwidth, GB/s"] = {
-        "machine": statistics.median(limit for _, limit in shares) / 1e9,
-        "share that our decoding reaches": statistics.median(used / limit for used, limit in shares),
-    }
+    used, limit = report["decode, tok/s"]["ours"] * bytes_per_step(models["ours"]), statistics.median(bandwidths)
+    report["read bandwidth, GB/s"] = {"machine": limit / 1e9, "share that our decoding reaches": used / limit}
     (work / f"speed-{precision}.json").write_text(json.dumps(report, indent=2))
     for name, figures in report.items():
         print(f"{name:<26}" + "   ".join(f"{kind} {value:.4g}" for kind, value in figures.items()))

@@ -153,7 +153,9 @@ def test_other_formats(checkpoint, refused, name, remedy):
 
 def test_a_hub_model_is_refused_before_its_weights_are_fetched(checkpoint, refused, monkeypatch):
     asked = []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.extend(allow_patterns) or checkpoint)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.extend(allow_patterns) or checkpoint
+    )
     edit_json(checkpoint / "config.json", model_type="qwen3_moe")
     refused("someone/moe", "qwen3_moe")
     assert asked == ["*.json", "*.jinja"]

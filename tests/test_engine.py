@@ -124,7 +124,10 @@ def test_a_failing_request_harms_no_other(tiny, model):
 def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
     model = Model(tiny, context=64)
     monkeypatch.setattr("qwen_runtime.cache.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64))
-    steps, requests = spy_on_steps(model), [start(model, [seed], max_new_tokens=9, ignore_eos=True) for seed in range(5)]
+    steps, requests = (
+        spy_on_steps(model),
+        [start(model, [seed], max_new_tokens=9, ignore_eos=True) for seed in range(5)],
+    )
     assert [len(tokens) for tokens in finish(model, *requests)] == [9] * 5
     assert max(step.rows for step in steps) == 2
 

@@ -8,10 +8,10 @@ import pytest
 
 from checkpoints import TOKENIZER_SIZE, TURN_END, assert_close, edit_tensors, export, make_checkpoint, some_ids
 from qwen_runtime import InputError, Model
+from qwen_runtime.machine import usable_cores, usable_memory
 from qwen_runtime.modelfile import read_metadata
 from qwen_runtime.scheduler import PREFILL_CHUNK
 from qwen_runtime.session import Session
-from qwen_runtime.machine import usable_cores, usable_memory
 from scripted import script, spy_on_steps
 
 

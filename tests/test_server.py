@@ -52,7 +52,9 @@ def test_chat_whole_and_streamed_equals_the_python_api(server, model):
 
 
 def test_top_p_zero_is_greedy(server, model):
-    assert chat(server, top_p=0, temperature=1).choices[0].message.content == model.generate(HI, max_new_tokens=20).content
+    assert (
+        chat(server, top_p=0, temperature=1).choices[0].message.content == model.generate(HI, max_new_tokens=20).content
+    )
 
 
 def test_completions_with_several_prompts_choices_and_a_stop(server, model):

@@ -40,7 +40,7 @@ class Extent:
 class PackedExtents:
     codes: Extent
     scales: Extent
-    zeros: Extent
+    zeros: Extent | None
     bits: int
     block: int
     shape: tuple[int, int]
@@ -83,10 +83,12 @@ class DataWriter:
             dtype = ir.DataType.UINT4 if matrix.bits == 4 else ir.DataType.UINT8
             return replace(extent, dtype=dtype, shape=tuple(shape))
 
+        # DequantizeLinear, and CUDA's GatherBlockQuantized on 8-bit tables, need their zero points spelt out.
+        implied = self._recipe.graph == "fused" and matrix.bits == 4 and matrix.centred
         return PackedExtents(
             write_codes("codes", matrix.codes, matrix.shape),
             self._write(f"{name}.scales", matrix.scales, self._recipe.dtype),
-            write_codes("zeros", matrix.zeros, matrix.zeros.shape),
+            None if implied else write_codes("zeros", matrix.zeros, matrix.zeros.shape),
             matrix.bits,
             matrix.codes.shape[-1],
             matrix.shape,

@@ -61,7 +61,7 @@ class _Exportable(torch.nn.Module):
         self._qwen, self._stored = qwen, stored
         self.extents: dict[str, Extent] = {}
         for item in (item for stage in stored.values() for item in stage.values()):
-            for extent in [item] if isinstance(item, Extent) else [item.codes, item.scales, item.zeros]:
+            for extent in [item] if isinstance(item, Extent) else filter(None, [item.codes, item.scales, item.zeros]):
                 self.extents[_buffer_name(extent)] = extent
                 self.register_buffer(_buffer_name(extent), torch.empty(extent.shape, dtype=_TORCH_TYPES[extent.dtype]))
 
@@ -77,7 +77,8 @@ class _Exportable(torch.nn.Module):
         if isinstance(item, Extent):
             tensor = self.get_buffer(_buffer_name(item))
             return Transposed(tensor) if item.transposed else tensor
-        codes, scales, zeros = (self.get_buffer(_buffer_name(part)) for part in (item.codes, item.scales, item.zeros))
+        codes, scales = (self.get_buffer(_buffer_name(part)) for part in (item.codes, item.scales))
+        zeros = self.get_buffer(_buffer_name(item.zeros)) if item.zeros else None
         return Packed(codes, scales, zeros, item.bits, item.block, item.shape)
 
 

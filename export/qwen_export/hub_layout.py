@@ -34,7 +34,9 @@ def check_folder(folder: Path, recipe: Recipe, metadata: Metadata) -> None:
         try:
             read_metadata(graph)
         except InputError as error:
-            raise InputError(f"{folder}: holds another model or precision, which would be spoiled; pick a new folder") from error
+            raise InputError(
+                f"{folder}: holds another model or precision, which would be spoiled; pick a new folder"
+            ) from error
 
 
 def companion_files(source: Path, config: Config, recipe: Recipe, metadata: Metadata) -> dict[str, str]:

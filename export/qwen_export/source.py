@@ -54,7 +54,9 @@ def download(repository: str) -> Path:
         read_config(config)
     folder = _snapshot(repository, [*small, "model*.safetensors", "adapter_model.safetensors"])
     if not any(folder.glob("*.safetensors")):
-        raise InputError(f"{repository}: has no safetensors weights; GGUF and .bin are not supported, so use the original")
+        raise InputError(
+            f"{repository}: has no safetensors weights; GGUF and .bin are not supported, so use the original"
+        )
     return folder
 
 

@@ -12,8 +12,8 @@ import onnxruntime as ort
 from qwen_export.ops.portable import LABEL_PREFIX
 from qwen_runtime import contract
 from qwen_runtime.errors import QwenOnnxError
-from qwen_runtime.sampling import Floats
 from qwen_runtime.machine import usable_cores
+from qwen_runtime.sampling import Floats
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -38,7 +38,9 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
     steps, total = [], 0
     try:
         # Folding would hold every widened weight at once.
-        session = ort.InferenceSession(str(traced), options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"])
+        session = ort.InferenceSession(
+            str(traced), options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"]
+        )
         for chunk in chunks:
             total += len(chunk)
             feeds = {

@@ -23,6 +23,11 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1] * self.codes.shape[2]
 
+    @property
+    def centred(self) -> bool:
+        """Whether every zero point is the middle code, which is what MatMulNBits assumes when it is given none."""
+        return bool((self.zeros == 2 ** (self.bits - 1)).all())
+
     def __getitem__(self, rows: Tensor | slice) -> "Quantized":
         return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.bits)
 
@@ -44,7 +49,7 @@ class Packed:
 
     codes: Tensor
     scales: Tensor
-    zeros: Tensor
+    zeros: Tensor | None
     bits: int
     block: int
     shape: tuple[int, int]

@@ -96,7 +96,9 @@ class Grammars:
 
     def _call_rules(self, options: Options) -> list[str]:
         free_choice = options.tool_choice in (None, "auto", "required")
-        functions = [function for function in options.functions if free_choice or function["name"] == options.tool_choice]
+        functions = [
+            function for function in options.functions if free_choice or function["name"] == options.tool_choice
+        ]
         rules = [
             "calls: call" + (r' ("\n" call)*' if free_choice and options.parallel_tool_calls else ""),
             rf'call: {self._marker(CALL_START)} "\n" function "\n" {self._marker(CALL_END)}',

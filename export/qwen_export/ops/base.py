@@ -108,7 +108,7 @@ class Ops:
         return x
 
 
-def dense(weight: Weight) -> Tensor:
+def dense(weight: Weight | None) -> Tensor:
     assert isinstance(weight, Tensor)
     return weight
 

@@ -41,7 +41,7 @@ class FusedOps(PortableOps):
         # Reads MatMulNBits' layout, so that a tied table is stored once.
         blocks = node(
             "com.microsoft::GatherBlockQuantized",
-            [table.codes, ids, table.scales.unsqueeze(-1), table.zeros.unsqueeze(-1)],
+            [table.codes, ids, table.scales.unsqueeze(-1), dense(table.zeros).unsqueeze(-1)],
             (*leading, *table.codes.shape[1:]),
             table.scales.dtype,
             bits=table.bits,
@@ -57,7 +57,7 @@ class FusedOps(PortableOps):
         rows, columns = weight.shape
         return node(
             "com.microsoft::MatMulNBits",
-            [x, weight.codes, weight.scales, weight.zeros],
+            [x, weight.codes, weight.scales, *([] if weight.zeros is None else [weight.zeros])],
             (*x.shape[:-1], rows),
             x.dtype,
             N=rows,

@@ -31,7 +31,9 @@ class PortableOps(Ops):
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
         if not isinstance(table, Packed):
             return F.embedding(ids, dense(table))
-        codes, scales, zeros = (F.embedding(ids, part).float() for part in (table.codes, table.scales, table.zeros))
+        codes, scales, zeros = (
+            F.embedding(ids, part).float() for part in (table.codes, table.scales, dense(table.zeros))
+        )
         return self.merge_last((self.divide_last(codes, table.block) - zeros.unsqueeze(-1)) * scales.unsqueeze(-1))
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:

@@ -7,7 +7,7 @@ by the columns that are still free.
 import torch
 from torch import Tensor
 
-from qwen_export.quantize.rounding import search_grid, to_codes
+from qwen_export.quantize.rounding import search_scales, to_codes
 from qwen_export.weights import Quantized
 
 _DAMPING = 0.03
@@ -47,21 +47,19 @@ def round_with_feedback(matrix: Tensor, moments: Moments, bits: int, scale_type:
     for start in range(0, len(matrix), step):
         rows = slice(start, start + step)
         chunk = matrix[rows].float()
-        scales, zeros = search_grid(chunk.reshape(len(chunk), -1, block), importance, bits, scale_type)
+        scales = search_scales(chunk.reshape(len(chunk), -1, block), importance, bits, scale_type)
         errors = chunk.T[order]
-        codes = _round_columns(errors, feedback, scales.T.contiguous(), zeros.T.contiguous(), order // block, bits)
+        codes = _round_columns(errors, feedback, scales.T.contiguous(), order // block, bits)
         # Clipping shrinks a row a little. Rescale it by the factor that fits the outputs best.
         missed = moments.upper.T @ errors
         kept = moments.upper.T @ chunk.T[order] - missed
         correction = 1 + (missed * kept).sum(0) / kept.square().sum(0).clamp(min=1e-30)
         result.codes[rows] = codes[order.argsort()].T.reshape(len(chunk), -1, block)
-        result.scales[rows], result.zeros[rows] = (scales * correction.unsqueeze(1)).to(scale_type), zeros
+        result.scales[rows], result.zeros[rows] = (scales * correction.unsqueeze(1)).to(scale_type), 2 ** (bits - 1)
     return result
 
 
-def _round_columns(
-    columns: Tensor, feedback: Tensor, scales: Tensor, zeros: Tensor, blocks: Tensor, bits: int
-) -> Tensor:
+def _round_columns(columns: Tensor, feedback: Tensor, scales: Tensor, blocks: Tensor, bits: int) -> Tensor:
     """`columns` is [columns, rows]. Each is overwritten by its error once it is rounded."""
     codes = torch.empty(columns.shape, dtype=torch.uint8)
     for start in range(0, len(columns), _PANEL):
@@ -69,7 +67,7 @@ def _round_columns(
         targets = torch.addmm(columns[panel], feedback[:start, panel].T, columns[:start])
         for index, block in enumerate(blocks[panel].tolist(), start):
             target = torch.addmv(targets[index - start], columns[start:index].T, feedback[start:index, index])
-            scale, zero = scales[block], zeros[block]
+            scale, zero = scales[block], 2 ** (bits - 1)
             codes[index] = code = to_codes(target, scale, zero, bits)
             columns[index].addcmul_(code.sub_(zero), scale, value=-1)
     return codes

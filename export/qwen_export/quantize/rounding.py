@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qwen_export.weights import Quantized, block_size, row_chunks
 
-_SHRINKS = (1.0, 0.95, 0.91, 0.87, 0.83, 0.78)
+_STRETCHES = (1.06, 1.0, 0.95, 0.9, 0.85, 0.79)
 _CACHED_ELEMENTS = 2**17
 
 
@@ -17,29 +17,26 @@ def fit_grid(low: Tensor, high: Tensor, bits: int, scale_type: torch.dtype) -> t
     return scales, (-low / scales).round().clamp(0, top)
 
 
-def search_grid(blocks: Tensor, importance: Tensor, bits: int, scale_type: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For each block of [rows, blocks, block], the grid of least weighted error: clipping buys a finer step."""
-    best_scales, best_zeros = torch.empty(blocks.shape[:2]), torch.empty(blocks.shape[:2])
+def search_scales(blocks: Tensor, importance: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
+    """For each block of [rows, blocks, block], the scale of least weighted error on a grid centred on zero.
+
+    Such a grid needs no zero points, which cost a tenth of a decode step on AVX2. It has one more code below zero than
+    above, so a scale takes the sign that gives that code to the block's largest value.
+    """
+    middle, best = 2 ** (bits - 1), torch.empty(blocks.shape[:2])
+    stretches = torch.tensor(_STRETCHES).reshape(-1, 1, 1, 1)
     step = max(1, _CACHED_ELEMENTS // blocks[0].numel())
     for start in range(0, len(blocks), step):
         part = blocks[start : start + step]
-        shrink = torch.tensor(_SHRINKS).reshape(-1, 1, 1, 1)
-        scales, zeros = fit_grid(part.amin(-1, True) * shrink, part.amax(-1, True) * shrink, bits, scale_type)
-        errors = (
-            to_codes(part, scales, zeros, bits)
-            .sub_(zeros)
-            .mul_(scales)
-            .sub_(part)
-            .mul_(importance)
-            .norm(dim=-1, keepdim=True)
-        )
-        best = errors.argmin(0, keepdim=True)
-        best_scales[start : start + step] = scales.gather(0, best)[0, ..., 0]
-        best_zeros[start : start + step] = zeros.gather(0, best)[0, ..., 0]
-    return best_scales, best_zeros
+        low, high = part.aminmax(dim=-1, keepdim=True)
+        sizes = (torch.maximum(-low, high) / middle * stretches).clamp(min=1e-7).to(scale_type).float()
+        scales = torch.where(high > -low, -sizes, sizes)
+        errors = (part / scales).round_().clamp_(-middle, middle - 1).mul_(scales).sub_(part).mul_(importance)
+        best[start : start + step] = scales.gather(0, errors.norm(dim=-1, keepdim=True).argmin(0, True))[0, ..., 0]
+    return best
 
 
-def to_codes(values: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
+def to_codes(values: Tensor, scales: Tensor, zeros: Tensor | int, bits: int) -> Tensor:
     return (values / scales).round_().add_(zeros).clamp_(0, 2**bits - 1)
 
 
