@@ -20,7 +20,9 @@ class Slot:
     used_at: float = 0.0
 
     def unfed(self, limit: int) -> list[int]:
-        return self.request.tokens[len(self.fed) : len(self.fed) + limit] if self.request else []
+        """The next ids to feed; one over the limit rather than leave a prompt's last token alone."""
+        tokens, start = self.request.tokens if self.request else [], len(self.fed)
+        return tokens[start:] if len(tokens) - start <= limit + 1 else tokens[start : start + limit]
 
     @property
     def decoding(self) -> bool:
@@ -55,8 +57,9 @@ class Scheduler:
     def assign(self, slot: Slot, request: Request) -> None:
         if slot.index == len(self.slots):
             self.slots.append(slot)
-        # The last prompt token is always fed, since its logits are needed.
-        del slot.fed[common_prefix(slot.fed, request.tokens[:-1]) :]
+        # The last token's logits are needed. Fed alone it would take another attention kernel than in a cold run,
+        # and a quantized model turns that rounding difference into another answer for the same seed.
+        del slot.fed[common_prefix(slot.fed, request.tokens[:-2]) :]
         request.cached_tokens, request.started_at = len(slot.fed), time.perf_counter()
         slot.request, slot.prompt_tokens = request, request.prompt_tokens
 
