@@ -116,6 +116,12 @@ def test_a_key_that_cannot_matter_draws_only_a_notice(checkpoint, caplog):
     assert [record.args[1] for record in caplog.records] == ["trained_by"]
 
 
+def test_a_nan_is_refused_as_a_bad_number(checkpoint):
+    edit_json(checkpoint / "config.json", rms_norm_eps=float("nan"))
+    with pytest.raises(InputError, match="rms_norm_eps is nan: must be a number"):
+        read_config(checkpoint / "config.json")
+
+
 def test_yarn_extends_the_context(checkpoint):
     edit_json(checkpoint / "config.json", DERIVED, rope_scaling={"type": "yarn", "factor": 4.0})
     assert read_config(checkpoint / "config.json").max_positions == 4 * 2048

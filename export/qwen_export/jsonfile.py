@@ -38,6 +38,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result and result[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")
+        result[key] = value
     return result
