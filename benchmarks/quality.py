@@ -70,8 +70,9 @@ def plot(report, speed_folder, out):
             point = report[f"{kind} {precision}"]["kl"], speeds[kind]
             name = f"llama.cpp {gguf}" if kind == "llama.cpp" else f"{kind.replace('ours', 'qwen-onnx')} {precision}"
             axes.scatter(*point, color=COLOURS[kind], s=60, zorder=2)
-            axes.annotate(name, point, xytext=(8, -3), textcoords="offset points", color=COLOURS[kind])
-    axes.set(xscale="log", xlim=(0.001, 2), ylim=(0, None), title="Up and to the left is better")
+            offset, side = (-8, "right") if kind == "ours" else (8, "left")
+            axes.annotate(name, point, xytext=(offset, -3), textcoords="offset points", ha=side, color=COLOURS[kind])
+    axes.set(xscale="log", xlim=(0.0005, 2), ylim=(0, 1.1 * axes.get_ylim()[1]), title="Up and to the left is better")
     axes.set(
         xlabel="KL divergence from the original, nats", ylabel=f"decode, tokens a second ({speed_folder.name} shape)"
     )
