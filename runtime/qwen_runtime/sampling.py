@@ -1,7 +1,15 @@
-"""Logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p. Nothing is sorted."""
+"""Logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p. Nothing is sorted.
 
+A forward pass empties the processor's caches, so each different numpy routine costs about 10 microseconds however
+little it does. Hence few of them, and array methods over the functions that wrap them.
+"""
+
+import math
+from array import array
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +25,8 @@ _LEAST_TEMPERATURE = 1e-6  # below this, sampling is greedy and dividing overflo
 
 
 def check_finite(logits: Floats) -> None:
-    if not (np.isfinite(logits.max()) and np.isfinite(logits.min())):
+    # argmax finds a NaN too.
+    if not (math.isfinite(logits.item(logits.argmax())) and math.isfinite(logits.item(logits.argmin()))):
         raise QwenOnnxError(
             "the model gave non-finite logits (NaN or infinity): its weights are damaged, "
             "or it overflows fp16 and needs an export in bf16 or fp32"
@@ -37,7 +46,7 @@ class Sampler:
         self._options = options
         self._random = np.random.default_rng(options.seed)
         self._seen = set(prompt)
-        self._seen_ids = np.fromiter(self._seen, np.intp)
+        self._seen_ids = array("q", self._seen)
         self._counts = Counter[int]()  # of generated tokens alone, as in OpenAI's penalties
 
     def sample(self, logits: Floats) -> int:
@@ -47,14 +56,15 @@ class Sampler:
         self._counts[token] += 1
         if token not in self._seen:
             self._seen.add(token)
-            self._seen_ids = np.append(self._seen_ids, token)
+            self._seen_ids.append(token)
         return token
 
     def penalize(self, logits: Floats) -> None:
         if (penalty := self._options.repetition_penalty) != 1:
-            ids = self._seen_ids[self._seen_ids < len(logits)]
+            ids = np.array(self._seen_ids)
+            ids = ids[ids < len(logits)]
             scores = logits[ids]
-            logits[ids] = np.where(scores < 0, scores * penalty, scores / penalty)
+            logits[ids] = (np.minimum if penalty > 1 else np.maximum)(scores * penalty, scores / penalty)
         presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
         if (presence or frequency) and self._counts:
             logits[list(self._counts)] -= presence + frequency * np.fromiter(self._counts.values(), np.float32)
@@ -63,13 +73,13 @@ class Sampler:
         """The ids that top-k leaves (None for all) and their odds against the likeliest."""
         ids = top_ids(logits, self._options.top_k) if 0 < self._options.top_k < len(logits) else None
         weights = logits if ids is None else logits[ids]
-        weights -= weights.max()
+        weights -= weights.item(weights.argmax())
         weights *= 1 / self._options.temperature
         return ids, np.exp(weights, out=weights)
 
     def survives(self, weights: Floats, total: float, index: int) -> bool:
         """Whether min-p and top-p keep this entry: the likelier ones must not fill the nucleus."""
-        weight, top_p = weights[index], self._options.top_p
+        weight, top_p = weights.item(index), self._options.top_p
         if weight < self._options.min_p:
             return False
         return top_p == 1 or float((weights * (weights > weight)).sum()) < top_p * total
@@ -85,8 +95,8 @@ class Sampler:
     def _pick(self, weights: Floats) -> int:
         """An index with probability in proportion to its weight: first a group, then a member."""
         if len(weights) <= _GROUP:
-            running = np.cumsum(weights, dtype=np.float64)
-            return int(running.searchsorted(self._random.random() * running[-1], side="right"))
+            running = list(accumulate(weights.tolist()))
+            return bisect_right(running, self._random.random() * running[-1])
         start = _GROUP * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
         return start + self._pick(weights[start : start + _GROUP])
 
@@ -98,6 +108,12 @@ def top_ids(logits: Floats, k: int) -> Ids:
     if len(logits) >= 2 * columns:
         # The k-th highest column maximum is a floor for the k-th highest logit, found in one fast pass.
         pool = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
-    ids = np.flatnonzero(logits >= np.partition(pool, -k)[-k])
+    ids = (logits >= _kth_highest(pool, k)).nonzero()[0]
     scores = logits[ids]
-    return ids.compress(scores >= np.partition(scores, -k)[-k])
+    return ids[(scores >= _kth_highest(scores, k)).nonzero()[0]]
+
+
+def _kth_highest(values: Floats, k: int) -> float:
+    values = values.copy()
+    values.partition(-k)
+    return values.item(-k)

@@ -107,7 +107,6 @@ class Session:
             mask[row, :length] = 1
         binding.feed(contract.INPUT_IDS, np.array(tokens, np.int64), self._device)
         binding.feed(contract.ATTENTION_MASK, mask, self._device)
-        binding.feed(contract.LOGITS_TO_KEEP, np.array(keep, np.int64), "cpu")  # read by Slice, on the host
         cache.note_lengths(first_slot, lengths)
         logits, seconds = binding.run((rows, keep, self.metadata.vocab_size))
         self.busy_seconds += seconds
@@ -143,6 +142,7 @@ class _Binding:
             self._values[name] = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, self._device, 0)
             self.io.bind_ortvalue_output(name, self._values[name])
             self._shapes[name] = shape
+            self.feed(contract.LOGITS_TO_KEEP, np.array(shape[1], np.int64), "cpu")  # read by Slice, on the host
         started = time.perf_counter()
         try:
             self._session.run_with_iobinding(self.io, self._options)
