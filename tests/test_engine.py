@@ -50,7 +50,7 @@ def test_reuse_survives_the_cache_growing(tiny, model):
     warm, cold = (
         each.generate([*history, 5, 6], max_new_tokens=600, seed=0, **SAMPLED) for each in (model, Model(tiny))
     )
-    assert (warm.cached_tokens, warm.token_ids) == (209, cold.token_ids)
+    assert (warm.cached_tokens, warm.token_ids) == (208, cold.token_ids)
 
 
 @pytest.mark.parametrize("flags", [(), ("--graph", "portable")])
@@ -78,7 +78,7 @@ def test_an_idle_conversation_inside_a_batch_keeps_its_cache(tiny):
     requests = [start(model, ids, max_new_tokens=40, ignore_eos=True) for ids in (some_ids(4), history, some_ids(5, 2))]
     finish(model, *requests)
     warm, cold = (each.generate([*history, 7], max_new_tokens=1) for each in (model, Model(tiny)))
-    assert (warm.cached_tokens, warm.token_ids) == (61, cold.token_ids)
+    assert (warm.cached_tokens, warm.token_ids) == (60, cold.token_ids)
 
 
 def test_a_long_prefill_does_not_freeze_the_others(model):
@@ -133,12 +133,12 @@ def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
 
 
 def test_a_cancel_in_the_middle_of_a_step_keeps_the_cache(model):
-    session, prompt = model._loaded.engine.session, some_ids(30)
+    session, prompt = model._loaded.engine.session, some_ids(32)
     request, forward = start(model, prompt, ignore_eos=True), session.forward
     model._loaded.engine.step()
     session.forward = lambda *arguments: (request.cancel(), forward(*arguments))[1]
     model._loaded.engine.step()
-    assert model.generate([*prompt, 1, 2], max_new_tokens=1).cached_tokens == 30
+    assert model.generate([*prompt, 1, 2], max_new_tokens=1).cached_tokens == 32
 
 
 def test_a_conversation_finds_its_slot_after_a_long_answer_is_dropped(tiny):

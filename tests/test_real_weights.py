@@ -36,9 +36,10 @@ def test_int8_answers_sensibly(real_export, repository):
     assert "Paris" in model.generate(QUESTIONS[0], max_new_tokens=32, temperature=0, think=False).text
 
 
-def test_a_seed_repeats_on_a_quantized_model_with_a_warm_cache(real_export):
+@pytest.mark.parametrize("prompt", ["Tell me a story.", "Tell me a long story."], ids=["odd length", "even length"])
+def test_a_seed_repeats_on_a_quantized_model_with_a_warm_cache(real_export, prompt):
     model = Model(real_export(SMOL, "int8")[1])
-    cold, warm = (model.generate("Tell me a story.", max_new_tokens=40, temperature=0.8, seed=1) for _ in range(2))
+    cold, warm = (model.generate(prompt, max_new_tokens=40, temperature=0.8, seed=1) for _ in range(2))
     assert (warm.token_ids, cold.cached_tokens) == (cold.token_ids, 0)
     assert warm.cached_tokens > 0
 

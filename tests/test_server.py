@@ -48,7 +48,7 @@ def test_chat_whole_and_streamed_equals_the_python_api(server, model):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.content
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [expected.finish_reason]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
-    assert last.usage.prompt_tokens_details.cached_tokens == expected.prompt_tokens - 2
+    assert last.usage.prompt_tokens_details.cached_tokens == (expected.prompt_tokens - 2) // 4 * 4
 
 
 def test_top_p_zero_is_greedy(server, model):

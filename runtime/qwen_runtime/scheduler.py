@@ -8,6 +8,7 @@ from qwen_runtime.request import Request
 
 PREFILL_CHUNK = 256
 SHARED_PREFILL_CHUNK = 64  # while others are decoding, so that they do not freeze
+_ROW_TILE = 4  # quantized kernels take rows in groups, and sum a leftover row in another order
 _MAX_GAP = 2  # an idle row in a batch costs about a third of a separate pass
 
 
@@ -57,9 +58,9 @@ class Scheduler:
     def assign(self, slot: Slot, request: Request) -> None:
         if slot.index == len(self.slots):
             self.slots.append(slot)
-        # The last token's logits are needed. Fed alone it would take another attention kernel than in a cold run,
-        # and a quantized model turns that rounding difference into another answer for the same seed.
-        del slot.fed[common_prefix(slot.fed, request.tokens[:-2]) :]
+        # A quantized model turns any rounding difference from a cold run into another answer for the same seed.
+        # So resume on the edge of a row tile, and never with one token, which takes another attention kernel.
+        del slot.fed[common_prefix(slot.fed, request.tokens[:-2]) // _ROW_TILE * _ROW_TILE :]
         request.cached_tokens, request.started_at = len(slot.fed), time.perf_counter()
         slot.request, slot.prompt_tokens = request, request.prompt_tokens
 
