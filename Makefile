@@ -3,19 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ORT_CPP ?= build/onnxruntime-cpp
 READY := $(VENV)/.ready
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
+
+# Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-install test-hosts test-cuda
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==2.13.0 --editable ".[dev]"
 	touch $@
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,7 +35,7 @@ test-hosts: $(READY) $(ORT_CPP) build/ort-oldest examples/js/node_modules tests/
 	$(BIN)/pip install --quiet --constraint constraints.txt onnxruntime-genai
 	cmake -S examples/cpp -B build/cpp -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$(abspath $(ORT_CPP))"
 	cmake --build build/cpp
-	$(BIN)/pytest tests/hosts
+	$(PYTEST) --dist loadgroup tests/hosts
 
 build/onnxruntime-cpp:
 	micromamba create --quiet --yes --prefix "$(abspath $@)" --channel conda-forge 'onnxruntime-cpp>=1.24,<2[build=*cpu]'

@@ -20,6 +20,7 @@ from qwen_runtime.options import Options
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPORTS = ["smollm2 int8", "qwen3 fp32", "qwen2 int4"]
 PROMPT, COUNT = "What is the capital of France? <b>é</b>", 12
 
 
@@ -36,7 +37,7 @@ def least_margin(model, prompt):
     return (logits[:, -1] - logits[:, -2]).min() * (len(answer) == COUNT)
 
 
-@pytest.fixture(scope="module", params=["smollm2 int8", "qwen3 fp32", "qwen2 int4"])
+@pytest.fixture(scope="module", params=[pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in EXPORTS])
 def hub(request, tmp_path_factory):
     """One export serves every host: the hub layout holds the same two files under other names."""
     name, precision = request.param.split()
