@@ -64,6 +64,7 @@ class Sampler:
             ids = np.array(self._seen_ids)
             ids = ids[ids < len(logits)]
             scores = logits[ids]
+            # Negative scores are multiplied and positive ones divided: the lower of the two, if the penalty is over 1.
             logits[ids] = (np.minimum if penalty > 1 else np.maximum)(scores * penalty, scores / penalty)
         presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
         if (presence or frequency) and self._counts:
