@@ -1,0 +1,35 @@
+"""Files that a released exporter wrote open in this runtime, and give what they gave then."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qwen_runtime import Model
+
+# At the worst position. Processors differ in how their quantized kernels round.
+LIMITS = {"fp32.onnx": 1e-5, "portable.onnx": 1e-5, "int8.onnx": 0.02, "hub": 0.02}
+LIMITS |= {"int4.onnx": 0.03, "single.onnx": 0.03}
+
+
+@pytest.fixture(scope="module")
+def format1(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format1")
+    shutil.unpack_archive(Path(__file__).with_name("format1.zip"), folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_format_1_gives_its_logits_and_tokens(format1, name):
+    model, then = Model(format1 / name), np.load((format1 / name).with_suffix(".npz"))
+    prompt, tokens = then["prompt"].tolist(), then["tokens"].tolist()
+    errors = np.linalg.norm(model.logits(prompt + tokens[:-1]) - then["logits"], axis=1)
+    assert (errors < LIMITS[name] * np.linalg.norm(then["logits"], axis=1)).all()
+    assert model.generate(prompt, max_new_tokens=len(tokens), temperature=0, ignore_eos=True).token_ids == tokens
+    assert model.generate("hi", max_new_tokens=1).prompt_tokens == 21  # the template and tokenizer came too
+
+
+def test_format_1_still_opens_once_there_is_a_format_2(format1, monkeypatch):
+    monkeypatch.setattr("qwen_runtime.modelfile.FORMAT_VERSION", 2)
+    assert Model(format1 / "fp32.onnx").logits([1]).shape == (1, 272)
