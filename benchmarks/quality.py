@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
-from qwen_export.quality import cut_windows, original_logits, score
-from qwen_export.texts import tokenize_file
+from qwen_export.read.texts import tokenize_file
+from qwen_export.verify.quality import cut_windows, original_logits, score
 from qwen_runtime import Model
-from qwen_runtime.modelfile import read_metadata
+from qwen_runtime.format.modelfile import read_metadata
 
 WINDOWS, SIZE = 8, 512
 COLOURS = {"ours": "#1565c0", "genai": "#e65100", "llama.cpp": "#2e7d32"}

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from qwen_export.cli import main as export_onnx
-from qwen_export.source import download
+from qwen_export.read.source import download
 from qwen_runtime import InputError
 from qwen_runtime.cli.generate import main as ort_generate
 

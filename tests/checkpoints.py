@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qwen_export.cli import main as export_main
-from qwen_runtime import contract
-from qwen_runtime.modelfile import read_metadata
+from qwen_runtime.format import contract
+from qwen_runtime.format.modelfile import read_metadata
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

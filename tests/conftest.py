@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import qwen_runtime  # noqa: F401  (before onnxruntime, for its telemetry switch)
 from checkpoints import export, make_checkpoint
-from qwen_export.source import download
+from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,9 +2,9 @@
 
 import torch
 
-from qwen_export.checkpoint import Checkpoint
-from qwen_export.model import Qwen
-from qwen_export.ops.base import Cache, Ops
+from qwen_export.model.ops.base import Cache, Ops
+from qwen_export.model.qwen import Qwen
+from qwen_export.read.checkpoint import Checkpoint
 
 
 def eager_logits(source, chunks):

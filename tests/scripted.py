@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from checkpoints import TURN_END, byte_tokenizer
-from qwen_runtime.engine import Engine
+from qwen_runtime.engine.loop import Engine
 
 
 class Step(NamedTuple):

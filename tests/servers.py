@@ -16,7 +16,7 @@ KEY = "sesame"
 SLOWED = """
 import sys, time
 from qwen_runtime.cli.serve import main
-from qwen_runtime.session import Session
+from qwen_runtime.backend.session import Session
 forward = Session.forward
 Session.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
 sys.exit(main())

@@ -6,20 +6,21 @@ from pathlib import Path
 import onnx_ir as ir
 from torch import Tensor
 
-from qwen_export import bundle, hub_layout, rope
-from qwen_export.assets import read_assets
-from qwen_export.checkpoint import Checkpoint
-from qwen_export.datafile import DataWriter
-from qwen_export.graph import build_graph
+from qwen_export.model import rope
+from qwen_export.model.weights import Stage
 from qwen_export.progress import progress, say
 from qwen_export.quantize import samples
 from qwen_export.quantize.plan import Converter
+from qwen_export.read.assets import read_assets
+from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
-from qwen_export.single_file import check_fits
-from qwen_export.verify import Gate, summary
-from qwen_export.weights import Stage
-from qwen_runtime.contract import Metadata
+from qwen_export.verify.gate import Gate, summary
+from qwen_export.write import bundle, hub_layout
+from qwen_export.write.datafile import DataWriter
+from qwen_export.write.graph import build_graph
+from qwen_export.write.single_file import check_fits
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Metadata
 
 _SAMPLING_RECIPE = Recipe(precision="int8")  # nearly the original model, and quick to write and to run
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from qwen_export.config import Config
+from qwen_export.read.config import Config
 from qwen_runtime.errors import InputError
 
 _FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

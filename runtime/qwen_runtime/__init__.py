@@ -10,7 +10,7 @@ if importlib.util.find_spec("onnxruntime") is None:
 
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.model import Model
-from qwen_runtime.reply import Delta, ToolCall
 from qwen_runtime.result import Result
+from qwen_runtime.text.reply import Delta, ToolCall
 
 __all__ = ["Delta", "InputError", "Model", "QwenOnnxError", "Result", "ToolCall"]

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from qwen_runtime.constraint import Grammars
-from qwen_runtime.engine import Engine
+from qwen_runtime.backend.session import Session
+from qwen_runtime.engine.constraint import Grammars
+from qwen_runtime.engine.loop import Engine
+from qwen_runtime.engine.request import Piece, Request
 from qwen_runtime.errors import ContextFullError, InputError
-from qwen_runtime.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
 from qwen_runtime.options import Options
-from qwen_runtime.prompts import Prompt, PromptEncoder
-from qwen_runtime.request import Piece, Request
-from qwen_runtime.session import Session
-from qwen_runtime.text import TextStream
+from qwen_runtime.text.prompts import Prompt, PromptEncoder
+from qwen_runtime.text.stream import TextStream
 
 DEFAULT_SLOTS = 8
 

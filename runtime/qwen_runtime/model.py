@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from qwen_runtime.engine.sampling import Floats
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
-from qwen_runtime.prompts import Prompt
-from qwen_runtime.reply import Delta
 from qwen_runtime.result import Result, result_of
-from qwen_runtime.sampling import Floats
+from qwen_runtime.text.prompts import Prompt
+from qwen_runtime.text.reply import Delta
 
 
 class Model:

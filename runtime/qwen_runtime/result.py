@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from qwen_runtime.reply import ToolCall
-from qwen_runtime.request import Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.text.reply import ToolCall
 
 
 @dataclass(frozen=True)

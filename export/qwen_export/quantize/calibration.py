@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qwen_export.config import Config
-from qwen_export.model import Qwen, Stream
-from qwen_export.ops.base import Cache, Ops, Step, dense
+from qwen_export.model.ops.base import Cache, Ops, Step, dense
+from qwen_export.model.qwen import Qwen, Stream
+from qwen_export.model.staged import StagedRun
+from qwen_export.model.weights import Quantized, Stage, Weight, block_size
 from qwen_export.quantize.gptq import Moments, round_with_feedback
-from qwen_export.reference import StagedRun
-from qwen_export.weights import Quantized, Stage, Weight, block_size
+from qwen_export.read.config import Config
 
 _BITS = 4
 # A sequence's first token has huge activations. Left as they are, they would drown out every other token's.

@@ -7,8 +7,8 @@ by the columns that are still free.
 import torch
 from torch import Tensor
 
+from qwen_export.model.weights import Quantized
 from qwen_export.quantize.rounding import search_scales, to_codes
-from qwen_export.weights import Quantized
 
 _DAMPING = 0.03
 _PANEL = 64

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from qwen_export.config import Config
-from qwen_export.ops.base import dense
+from qwen_export.model.ops.base import dense
+from qwen_export.model.weights import Quantized, Stage, block_size
 from qwen_export.quantize.calibration import Calibrator
 from qwen_export.quantize.rotation import rotate
 from qwen_export.quantize.rounding import round_to_nearest
+from qwen_export.read.config import Config
 from qwen_export.recipe import Recipe
-from qwen_export.weights import Quantized, Stage, block_size
 
 TABLE_BITS = 8
 

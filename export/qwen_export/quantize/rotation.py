@@ -7,9 +7,9 @@ The rotation spreads them over all channels, and costs nothing at run time: it i
 import torch
 from torch import Tensor
 
-from qwen_export.config import Config
-from qwen_export.ops.base import dense
-from qwen_export.weights import Stage, row_chunks
+from qwen_export.model.ops.base import dense
+from qwen_export.model.weights import Stage, row_chunks
+from qwen_export.read.config import Config
 
 
 def turn(x: Tensor) -> Tensor:

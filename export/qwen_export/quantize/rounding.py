@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qwen_export.weights import Quantized, block_size, row_chunks
+from qwen_export.model.weights import Quantized, block_size, row_chunks
 
 _STRETCHES = (1.06, 1.0, 0.95, 0.9, 0.85, 0.79)
 _CACHED_ELEMENTS = 2**17

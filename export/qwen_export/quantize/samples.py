@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from qwen_export.progress import progress
-from qwen_export.texts import tokenize_file
-from qwen_runtime import chat
-from qwen_runtime.contract import Metadata
+from qwen_export.read.texts import tokenize_file
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Metadata
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.text import chat
 
 SEQUENCES, LENGTH = 32, 256
 _SLOTS = 16

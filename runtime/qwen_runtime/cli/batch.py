@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
-from qwen_runtime.request import Request
 from qwen_runtime.result import result_of
 
 MAX_LINE_BYTES = 2**23

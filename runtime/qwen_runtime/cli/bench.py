@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import psutil
 
+from qwen_runtime.backend.session import Session
 from qwen_runtime.cli.common import Parser, add_model_arguments, integers, model_arguments, run_command
+from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
-from qwen_runtime.request import Request
-from qwen_runtime.session import Session
 
 _PROFILED_STEPS = 8
 

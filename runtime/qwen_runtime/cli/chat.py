@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
 
+from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.loaded import LoadedModel
-from qwen_runtime.request import Request
 
 
 def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:

@@ -14,8 +14,8 @@ from qwen_runtime.cli.common import Parser, add_model_arguments, integers, model
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
 from qwen_runtime.options import DEFAULT_NEW_TOKENS, Options
-from qwen_runtime.prompts import MAX_PROMPT_CHARACTERS, Prompt
 from qwen_runtime.result import Result, result_of
+from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, Prompt
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,8 +6,8 @@ import time
 import uuid
 from typing import Any
 
+from qwen_runtime.engine.request import Piece, Request
 from qwen_runtime.loaded import LoadedModel
-from qwen_runtime.request import Piece, Request
 
 Json = dict[str, Any]
 

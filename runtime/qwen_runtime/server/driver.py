@@ -5,8 +5,8 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 
-from qwen_runtime.engine import Engine
-from qwen_runtime.request import Piece, Request
+from qwen_runtime.engine.loop import Engine
+from qwen_runtime.engine.request import Piece, Request
 
 
 class Driver:

@@ -10,10 +10,10 @@ from pathlib import Path
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from qwen_runtime.engine.request import Piece, Request
 from qwen_runtime.errors import ContextFullError
+from qwen_runtime.format.modelfile import find_graph, read_metadata
 from qwen_runtime.loaded import LoadedModel
-from qwen_runtime.modelfile import find_graph, read_metadata
-from qwen_runtime.request import Piece, Request
 from qwen_runtime.server.answers import ChatChoice, Choice, Json, envelope, usage
 from qwen_runtime.server.driver import Driver
 from qwen_runtime.server.metrics import Metrics

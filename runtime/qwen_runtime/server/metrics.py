@@ -2,8 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from qwen_runtime.request import Request
-from qwen_runtime.scheduler import Scheduler
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.scheduler import Scheduler
 
 
 class Metrics:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from qwen_runtime.prompts import Prompt
 from qwen_runtime.server.problems import Problem
+from qwen_runtime.text.prompts import Prompt
 
 _SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _SAME_NAME |= {"stop", "ignore_eos", "regex"}

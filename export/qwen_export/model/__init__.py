@@ -1,0 +1,1 @@
+"""The torch definition, and the forms that its weights and operators take."""

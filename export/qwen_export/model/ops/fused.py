@@ -1,0 +1,101 @@
+"""ONNX Runtime's fused operators, emitted directly."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from qwen_export.model import rope
+from qwen_export.model.ops.base import Cache, Step, dense
+from qwen_export.model.ops.portable import PortableOps, node, nodes
+from qwen_export.model.weights import Packed, Weight
+
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; x86 is fast at no other
+
+
+class FusedOps(PortableOps):
+    def begin(self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None) -> Step:
+        last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
+        shape = node("Shape", [attention_mask], (2,), torch.int64)
+        width = shape[1].to(torch.int32)
+        if stored_rope is not None:
+            return Step(last_positions, width, dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"]))
+        return Step(last_positions, width, *self._rope_for_step(input_ids, attention_mask))
+
+    def _rope_for_step(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""
+        positions = self.positions(input_ids, attention_mask).flatten()
+        cos, sin = rope.tables(positions, self.frequencies, self.config.rope.amplitude)
+        blank = torch.zeros(attention_mask.shape[1], self.config.head_dim // 2)
+        cos, sin = (
+            node("ScatterND", [blank, positions.unsqueeze(1), rows], blank.shape, blank.dtype) for rows in (cos, sin)
+        )
+        return cos, sin
+
+    def embedding(self, table: Weight, ids: Tensor) -> Tensor:
+        # No fused operator reads a batch or length from torch. Telling it 1 and 1 halves the time of tracing.
+        leading = (1, 1, *ids.shape[2:])
+        if not isinstance(table, Packed):
+            table = dense(table)
+            return node("Gather", [table, ids], (*leading, table.shape[1]), table.dtype)
+        # Reads MatMulNBits' layout, so that a tied table is stored once.
+        blocks = node(
+            "com.microsoft::GatherBlockQuantized",
+            [table.codes, ids, table.scales.unsqueeze(-1), dense(table.zeros).unsqueeze(-1)],
+            (*leading, *table.codes.shape[1:]),
+            table.scales.dtype,
+            bits=table.bits,
+            block_size=table.block,
+            gather_axis=0,
+            quantize_axis=2,
+        )
+        return self.merge_last(blocks)
+
+    def multiply(self, x: Tensor, weight: Weight) -> Tensor:
+        if not isinstance(weight, Packed):
+            return super().multiply(x, weight)
+        rows, columns = weight.shape
+        return node(
+            "com.microsoft::MatMulNBits",
+            [x, weight.codes, weight.scales, *([] if weight.zeros is None else [weight.zeros])],
+            (*x.shape[:-1], rows),
+            x.dtype,
+            N=rows,
+            K=columns,
+            bits=weight.bits,
+            block_size=weight.block,
+            accuracy_level=_INT8_ACTIVATIONS if x.dtype == torch.float32 else 0,
+        )
+
+    def rms_norm(self, x: Tensor, gain: Weight) -> Tensor:
+        epsilon = self.config.norm_epsilon
+        return node("SimplifiedLayerNormalization", [x, dense(gain)], x.shape, x.dtype, axis=-1, epsilon=epsilon)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor, gain: Weight) -> tuple[Tensor, Tensor]:
+        whole, statistic = (residual.shape, residual.dtype), ((*residual.shape[:-1], 1), torch.float32)
+        normed, _, _, total = nodes(
+            "com.microsoft::SkipSimplifiedLayerNormalization",
+            [residual, update, dense(gain)],
+            [whole, statistic, statistic, whole],
+            epsilon=self.config.norm_epsilon,
+        )
+        return normed, total
+
+    def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
+        config, dtype = self.config, past.key.dtype
+        cache = ((1, config.kv_heads, 1, config.head_dim), dtype)
+        attended, key, value = nodes(
+            "com.microsoft::GroupQueryAttention",
+            [*qkv, *[None] * (3 - len(qkv)), *past, *step],
+            [((1, 1, config.qkv_sizes[0]), dtype), cache, cache],
+            num_heads=config.heads,
+            kv_num_heads=config.kv_heads,
+            scale=config.head_dim**-0.5,
+            do_rotary=1,
+            rotary_interleaved=0,
+            local_window_size=window or -1,
+        )
+        return attended, Cache(key, value)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return node("com.microsoft::QuickGelu", [x], x.shape, x.dtype, alpha=1.0)

@@ -1,0 +1,109 @@
+"""The reference operators as they are exported with standard ONNX operators only."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwen_export.model.ops.base import Ops, dense
+from qwen_export.model.weights import Packed, Transposed, Weight
+from qwen_export.read.config import Config
+
+LABEL_PREFIX = "hidden."
+_END = 2**62
+
+
+class PortableOps(Ops):
+    """Overrides only what plain torch would export badly, or cannot express."""
+
+    def __init__(self, config: Config, rope_type: torch.dtype = torch.float32) -> None:
+        super().__init__(config, rope_type)
+        self._constants: dict[tuple[int, ...], Tensor] = {}
+
+    def integers(self, *values: int) -> Tensor:
+        """A constant, made once: tracing takes time for every node."""
+        if values not in self._constants:
+            self._constants[values] = node("Constant", [], (len(values),), torch.int64, value_ints=list(values))
+        return self._constants[values]
+
+    def embedding(self, table: Weight, ids: Tensor) -> Tensor:
+        if not isinstance(table, Packed):
+            return F.embedding(ids, dense(table))
+        codes, scales, zeros = (
+            F.embedding(ids, part).float() for part in (table.codes, table.scales, dense(table.zeros))
+        )
+        return self.merge_last((self.divide_last(codes, table.block) - zeros.unsqueeze(-1)) * scales.unsqueeze(-1))
+
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        y = self.multiply(x, weight)
+        # ONNX Runtime folds this Add into the product wherever its kernel takes a bias.
+        return y if bias is None else y + dense(bias)
+
+    def multiply(self, x: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, Transposed):
+            return node("MatMul", [x, weight.matrix], (*x.shape[:-1], weight.matrix.shape[1]), x.dtype)
+        if isinstance(weight, Packed):
+            inputs = [weight.codes, weight.scales, weight.zeros]
+            weight = node("DequantizeLinear", inputs, weight.shape, x.dtype, axis=1, block_size=weight.block)
+        # Gemm reads [rows, columns] as stored, so a tied table needs no transposed copy.
+        rows, columns = weight.shape
+        tokens = x.shape[0] * x.shape[1]
+        flat = node("Flatten", [x], (tokens, columns), x.dtype, axis=2)
+        y = node("Gemm", [flat, dense(weight)], (tokens, rows), x.dtype, transB=1)
+        shape = torch.cat([node("Shape", [x], (2,), torch.int64, end=2), self.integers(rows)])
+        return node("Reshape", [y, shape], (*x.shape[:2], rows), x.dtype)
+
+    def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+        return nodes("Split", [x, self.integers(*sizes)], [((*x.shape[:-1], size), x.dtype) for size in sizes], axis=-1)
+
+    # In Reshape, 0 copies a dimension. That spares each call a chain of shape arithmetic.
+    def divide_last(self, x: Tensor, size: int) -> Tensor:
+        tail = [x.shape[-1] // size, size]
+        return node("Reshape", [x, self.integers(*[0] * (x.dim() - 1), *tail)], (*x.shape[:-1], *tail), x.dtype)
+
+    def merge_last(self, x: Tensor) -> Tensor:
+        size = x.shape[-2] * x.shape[-1]
+        return node("Reshape", [x, self.integers(*[0] * (x.dim() - 2), size)], (*x.shape[:-2], size), x.dtype)
+
+    def top_indices(self, x: Tensor, count: int) -> Tensor:
+        shape = (*x.shape[:-1], count)
+        return nodes("TopK", [x, self.integers(count)], [(shape, x.dtype), (shape, torch.int64)], sorted=0)[1]
+
+    def dot_rows(self, rows: Tensor, x: Tensor) -> Tensor:
+        column = node("Unsqueeze", [x, self.integers(-1)], (*x.shape, 1), x.dtype)
+        return self.merge_last(node("MatMul", [rows, column], (*rows.shape[:-1], 1), x.dtype))
+
+    def replace_at(self, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        return node("ScatterElements", [x, indices, values], x.shape, x.dtype, axis=-1)
+
+    def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
+        # -count, by way of the length: ONNX Runtime keeps arithmetic on shapes on the host, where Slice reads it.
+        length = node("Shape", [x], (1,), torch.int64, start=1, end=2)
+        start = (length - count) - length
+        # torch is told that the length is unchanged, so what follows must not read it from a shape.
+        return node("Slice", [x, start, self.integers(_END), self.integers(1)], x.shape, x.dtype)
+
+    def label(self, x: Tensor, name: str) -> Tensor:
+        return torch.onnx.ops.symbolic(
+            "Identity", [x], dtype=x.dtype, shape=x.shape, metadata_props={"label": LABEL_PREFIX + name}
+        )
+
+
+def node(op: str, inputs: Sequence[Tensor | None], shape: Sequence[Any], dtype: torch.dtype, **attrs: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(op, inputs, attrs, dtype=dtype, shape=shape, version=_version(op))
+
+
+def nodes(
+    op: str, inputs: Sequence[Tensor | None], outputs: Sequence[tuple[Sequence[Any], torch.dtype]], **attrs: Any
+) -> Sequence[Tensor]:
+    """Emit one ONNX node with several outputs."""
+    shapes, dtypes = zip(*outputs, strict=True)
+    return torch.onnx.ops.symbolic_multi_out(op, inputs, attrs, dtypes=dtypes, shapes=shapes, version=_version(op))
+
+
+def _version(op: str) -> int | None:
+    if not torch.onnx.is_in_onnx_export():  # outside one, torch's symbolic operators return zeros
+        raise RuntimeError(f"{op} can only be exported, not run")
+    return 1 if "::" in op else None

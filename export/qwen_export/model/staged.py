@@ -1,0 +1,34 @@
+"""Run the torch definition one stage at a time, so that the whole model is never in memory."""
+
+import torch
+from torch import Tensor
+
+from qwen_export.model.ops.base import Cache, Ops
+from qwen_export.model.qwen import Qwen, Stream
+from qwen_export.model.weights import Stage
+
+
+class StagedRun:
+    """An uncached pass over input_ids, [batch, length]. Feed it the stages in order."""
+
+    def __init__(self, ops: Ops, input_ids: Tensor, record: bool = False) -> None:
+        config = ops.config
+        self.qwen = Qwen(config, ops)
+        self.stream = Stream(torch.empty(0))
+        self.logits = torch.empty(0)
+        self.outputs: dict[str, Tensor] = {}  # each stage's contribution to the stream, if recording
+        self._ids, self._record = input_ids, record
+        self._step = ops.begin(input_ids, torch.ones_like(input_ids))
+        nothing = torch.empty(len(input_ids), config.kv_heads, 0, config.head_dim)
+        self._no_past = Cache(nothing, nothing)
+
+    def advance(self, stage: Stage) -> None:
+        if stage.name == "head":
+            self.logits = self.qwen.head(stage.weights, self.stream)
+            return
+        if stage.layer is None:
+            self.stream = self.qwen.embed(stage.weights, self._ids)
+        else:
+            self.stream, _ = self.qwen.layer(stage.weights, stage.layer, self.stream, self._step, self._no_past)
+        if self._record:
+            self.outputs[stage.name] = self.stream.residual if self.stream.update is None else self.stream.update

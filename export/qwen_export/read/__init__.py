@@ -1,0 +1,1 @@
+"""From a source to its config, stages of weights, tokenizer and template."""

@@ -1,0 +1,168 @@
+"""Gather what travels in the file beside the graph: tokenizer, chat template, stop ids and sampling defaults."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import BPE
+
+from qwen_export.read.config import Config
+from qwen_export.read.jsonfile import is_present, read_optional_json, refuse_lfs_pointer
+from qwen_export.read.jsonobject import Settings
+from qwen_runtime.cli.common import read_text
+from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Metadata
+from qwen_runtime.options import Options
+from qwen_runtime.text.chat import compile_template
+
+_log = logging.getLogger("qwen_export")
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Settings of transformers' generate() that the runtime lacks, each with the value at which it does nothing.
+_NOT_APPLIED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0}
+_NOT_APPLIED |= dict.fromkeys(("bad_words_ids", "suppress_tokens", "sequence_bias", "stop_strings"), 0)
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def read_assets(folder: Path, config: Config) -> Metadata:
+    model, generation, tokenizer_config = (
+        Settings(read_optional_json(folder / name), str(folder / name))
+        for name in ("config.json", "generation_config.json", "tokenizer_config.json")
+    )
+    special_tokens = _special_tokens(tokenizer_config, read_optional_json(folder / "special_tokens_map.json"))
+    templates = _templates(folder, tokenizer_config)
+    metadata = Metadata(
+        layers=config.layers,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_positions=config.max_positions,
+        stop_ids=sorted(_stop_ids(model) | _stop_ids(generation)),
+        sampling=_sampling(generation if is_present(folder / "generation_config.json") else model),
+        special_tokens=special_tokens,
+        chat_template=templates.get("default", ""),
+        tool_chat_template=templates.get("tool_use", ""),
+    )
+    tokenizer = _tokenizer(folder, tokenizer_config)
+    if tokenizer is None:
+        return metadata
+    stop_ids = set(metadata.stop_ids)
+    if eos := special_tokens.get("eos_token"):
+        if (eos_id := tokenizer.token_to_id(eos)) is None:
+            tokenizer_config.refuse("eos_token", "tokenizer.json has no such token")
+        stop_ids.add(eos_id)
+    # The post-processor's BOS is kept apart, so that no host adds it on top of a template's own.
+    probe = tokenizer.encode("a")
+    bos_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+    tokenizer.post_processor = None
+    size = max(tokenizer.get_vocab().values()) + 1
+    if size > config.vocab_size:
+        _log.warning(
+            "the tokenizer has %d ids and the model %d; a prompt with the rest is refused", size, config.vocab_size
+        )
+    return replace(
+        metadata,
+        tokenizer=tokenizer.to_str(),
+        sampled_ids=min(size, config.vocab_size),
+        stop_ids=sorted(stop_ids),
+        bos_ids=bos_ids,
+    )
+
+
+def _tokenizer(folder: Path, settings: Settings) -> Tokenizer | None:
+    path = folder / "tokenizer.json"
+    if not is_present(path):
+        if any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
+            raise InputError(f"{path}: missing; load the tokenizer in transformers and call save_pretrained to make it")
+        _log.warning("%s is missing, so the export will take and give token ids only", path)
+        return None
+    text = _read_checkpoint_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"{path}: not a tokenizer ({error}); download it again") from error
+    # Training leaves these behind, and each would alter prompts in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, BPE):
+        tokenizer.model.dropout = None
+    _add_listed_tokens(tokenizer, settings)
+    return tokenizer
+
+
+def _read_checkpoint_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    return read_text(path)
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
+    """transformers adds the tokens that only tokenizer_config.json lists."""
+    key = "added_tokens_decoder"
+    try:
+        listed = sorted((int(number), token["content"], token) for number, token in settings.get(key, {}).items())
+    except (AttributeError, KeyError, TypeError, ValueError):
+        settings.refuse(key, "must map ids to tokens")
+    known = tokenizer.get_added_tokens_decoder()
+    for number, content, token in listed:
+        if number not in known and isinstance(content, str):
+            tokenizer.add_tokens([AddedToken(content, **{flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS})])
+        if tokenizer.id_to_token(number) != content:
+            raise InputError(f"{settings.origin}: {key} gives id {number} to {content!r}, but tokenizer.json does not")
+    for key in ("extra_special_tokens", "additional_special_tokens"):
+        extra = settings.get(key, [])
+        for token in extra.values() if isinstance(extra, dict) else extra:
+            if isinstance(token, str) and tokenizer.token_to_id(token) is None:
+                raise InputError(f"{settings.origin}: {key} has {token!r}, with no id; save the tokenizer again")
+
+
+def _special_tokens(settings: Settings, legacy: dict[str, Any]) -> dict[str, str]:
+    tokens = {}
+    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
+        token = settings.get(name) if name in settings else legacy.get(name)
+        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, str):
+            tokens[name] = token
+        elif token is not None:
+            settings.refuse(name, "must be a token's text")
+    return tokens
+
+
+def _templates(folder: Path, settings: Settings) -> dict[str, str]:
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    templates = {name: _read_checkpoint_text(path) for name, path in files.items() if is_present(path)}
+    if "default" not in templates and (listed := settings.get("chat_template")):
+        if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
+            listed = {item.get("name"): item.get("template") for item in listed}
+        named = listed if isinstance(listed, dict) else {"default": listed}
+        if "default" not in named or not all(isinstance(text, str) for text in named.values()):
+            settings.refuse("chat_template", "must be text, or a list of named templates with one named default")
+        templates = {name: named[name] for name in files if name in named} | templates
+    for text in templates.values():
+        compile_template(text)
+    return templates
+
+
+def _stop_ids(settings: Settings) -> set[int]:
+    value = settings.get("eos_token_id", [])
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(number) in (int, float) and number >= 0 and number % 1 == 0 for number in ids):
+        settings.refuse("eos_token_id", "must be a token id or a list of them")
+    return {int(number) for number in ids}
+
+
+def _sampling(settings: Settings) -> dict[str, Any]:
+    defaults = {name: value for name in _SAMPLING if (value := settings.get(name)) is not None}
+    if "top_k" in defaults:
+        defaults["top_k"] = max(0, settings.count("top_k", least=-1))  # vLLM's users write -1 for off
+    try:
+        Options(**defaults)
+    except InputError as error:
+        raise InputError(f"{settings.origin}: {error}") from error
+    defaults["temperature"] = defaults.get("temperature", 1.0) if settings.flag("do_sample") else 0.0
+    for key, neutral in _NOT_APPLIED.items():
+        if (settings.get(key) or neutral) != neutral:
+            _log.warning("%s: %s is not applied by the runtime", settings.origin, key)
+    return {name: value if name == "top_k" else float(value) for name, value in defaults.items()}

@@ -1,0 +1,116 @@
+"""From what the user typed to a folder and its safetensors files."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from qwen_export.read.config import read_config
+from qwen_export.read.jsonfile import is_present, read_json
+from qwen_runtime.errors import InputError
+
+_INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_PICKLE = "a pickle, which is never opened because it can run code; convert it to safetensors"
+_OTHER_FORMATS = {
+    ".bin": _PICKLE,
+    ".pt": _PICKLE,
+    ".pth": _PICKLE,
+    ".ckpt": _PICKLE,
+    ".gguf": "a GGUF file for llama.cpp; download the model's original safetensors",
+    ".onnx": "an ONNX file; SOURCE is the safetensors checkpoint, and comes first",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    files: list[Path]
+
+
+def locate(source: str) -> Source:
+    # Paths stay as typed: in a hub cache, resolving a link leaves the folder that has config.json.
+    path = Path(source).expanduser()
+    if not path.exists():
+        is_file_name = path.suffix in (".safetensors", ".json", *_OTHER_FORMATS)
+        if is_file_name or is_present(path) or not _HUB_ID.fullmatch(source):
+            raise InputError(f"{source}: no such file or folder, and not a hub id such as Qwen/Qwen3-0.6B")
+        path = download(source)
+    folder = path if path.is_dir() else path.parent
+    if (adapter := folder / "adapter_config.json").exists() or (
+        adapter := folder / "adapter_model.safetensors"
+    ).exists():
+        raise InputError(f"{adapter}: a LoRA adapter; merge it into its base model (peft's merge_and_unload) first")
+    files = _files_in(folder) if path.is_dir() or path.name == "config.json" else _files_named_by(path)
+    if not is_present(folder / "config.json"):
+        raise InputError(f"{folder / 'config.json'}: missing; download the model's config.json beside its weights")
+    return Source(folder, files)
+
+
+def download(repository: str) -> Path:
+    """Fetch the small files first, so that a model which would be refused costs no long download."""
+    small = ["*.json", "*.jinja"]
+    if (config := _snapshot(repository, small) / "config.json").exists():
+        read_config(config)
+    folder = _snapshot(repository, [*small, "model*.safetensors", "adapter_model.safetensors"])
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"{repository}: has no safetensors weights; GGUF and .bin are not supported, so use the original"
+        )
+    return folder
+
+
+def _snapshot(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises from several HTTP libraries
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{repository}: no such folder, and the hub did not serve it: {reason}") from error
+
+
+def _files_in(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", _INDEX):  # transformers' order
+        if is_present(folder / name):
+            return _files_named_by(folder / name)
+    found = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    if len(found) > 1 and not _SHARD.fullmatch(found[0].name):
+        raise InputError(f"{folder}: holds several safetensors files and no {_INDEX}; name the one to export")
+    found = found or sorted(
+        path for path in folder.iterdir() if path.suffix in _OTHER_FORMATS and path.suffix != ".onnx"
+    )
+    if not found:
+        raise InputError(f"{folder}: no safetensors file here; download the model's weights into it")
+    return _files_named_by(found[0])
+
+
+def _files_named_by(path: Path) -> list[Path]:
+    if path.suffix in _OTHER_FORMATS:
+        raise InputError(f"{path}: {_OTHER_FORMATS[path.suffix]}")
+    if path.name.endswith(".safetensors.index.json"):
+        return _shards(path)
+    index = path.parent / _INDEX
+    if _SHARD.fullmatch(path.name) and not index.exists():
+        raise InputError(f"{index}: missing, and {path.name} is only one shard; download the index")
+    if index.exists() and path.name in _shard_names(index):
+        return _shards(index)
+    return [path]
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(n, str) for n in weight_map.values()):
+        raise InputError(f"{index}: has no weight_map of tensor names to files; download it again")
+    return sorted(set(weight_map.values()))
+
+
+def _shards(index: Path) -> list[Path]:
+    names = _shard_names(index)
+    for name in names:
+        parsed = PureWindowsPath(name)  # knows both kinds of slash, and drive letters
+        if parsed.anchor or ".." in parsed.parts:
+            raise InputError(f"{index}: names the shard {name!r}, which is outside its folder; refused")
+        if not (index.parent / name).is_file():
+            raise InputError(f"{index.parent / name}: this shard is missing; download it")
+    return [index.parent / name for name in names]

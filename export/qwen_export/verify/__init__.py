@@ -1,0 +1,1 @@
+"""The gate, and what ort-eval measures."""

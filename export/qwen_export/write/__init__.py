@@ -1,0 +1,1 @@
+"""The data file, the graphs, the layouts, and publishing."""

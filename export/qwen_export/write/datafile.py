@@ -1,0 +1,107 @@
+"""Stream weights into the data file, in the layout that the graph's operators read."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qwen_export.model.weights import Quantized, Stage
+from qwen_export.quantize.packing import pack
+from qwen_export.recipe import Recipe
+from qwen_runtime.errors import InputError
+
+ALIGNMENT = 4096
+_WRITE_ELEMENTS = 2**22
+ONNX_TYPES = {
+    torch.float32: ir.DataType.FLOAT,
+    torch.float16: ir.DataType.FLOAT16,
+    torch.bfloat16: ir.DataType.BFLOAT16,
+    torch.uint8: ir.DataType.UINT8,
+}
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where one initializer lies in the data file."""
+
+    name: str
+    offset: int
+    length: int
+    dtype: ir.DataType
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class PackedExtents:
+    codes: Extent
+    scales: Extent
+    zeros: Extent | None
+    bits: int
+    block: int
+    shape: tuple[int, int]
+
+
+Stored = Extent | PackedExtents
+
+
+class DataWriter:
+    def __init__(self, file: BinaryIO, recipe: Recipe, tied: bool) -> None:
+        self._file, self._recipe, self._tied = file, recipe, tied
+        self._digest = hashlib.sha256()
+        self.stored: dict[str, dict[str, Stored]] = {}
+
+    def add(self, stage: Stage) -> None:
+        stored = self.stored[stage.name] = {}
+        for key, weight in stage.weights.items():
+            name = f"{stage.name}.{key}"
+            if name == "head.table" and self._tied:
+                stored[key] = self.stored["embedding"]["table"]
+            elif isinstance(weight, Quantized):
+                stored[key] = self._write_quantized(name, weight)
+            elif weight.dim() == 2 and not key.endswith("table"):
+                stored[key] = replace(self._write(name, weight.T, self._recipe.dtype), transposed=True)
+            else:
+                stored[key] = self._write(name, weight, self._recipe.dtype)
+
+    def finish(self) -> tuple[int, str]:
+        """End the file with its own digest, by which a graph knows it. Returns the size and the digest."""
+        digest = self._digest.hexdigest()
+        self._file.write(digest.encode())
+        return self._file.tell(), digest
+
+    def _write_quantized(self, name: str, matrix: Quantized) -> PackedExtents:
+        def write_codes(part: str, codes: Tensor, shape: Sequence[int]) -> Extent:
+            if self._recipe.graph == "fused":
+                return self._write(f"{name}.{part}", pack(codes, matrix.bits), torch.uint8)
+            # ONNX's own 4-bit type packs a whole tensor end to end, not row by row.
+            extent = self._write(f"{name}.{part}", pack(codes.flatten(), matrix.bits), torch.uint8)
+            dtype = ir.DataType.UINT4 if matrix.bits == 4 else ir.DataType.UINT8
+            return replace(extent, dtype=dtype, shape=tuple(shape))
+
+        # DequantizeLinear, and CUDA's GatherBlockQuantized on 8-bit tables, need their zero points spelt out.
+        implied = self._recipe.graph == "fused" and matrix.bits == 4 and matrix.centred
+        return PackedExtents(
+            write_codes("codes", matrix.codes, matrix.shape),
+            self._write(f"{name}.scales", matrix.scales, self._recipe.dtype),
+            None if implied else write_codes("zeros", matrix.zeros, matrix.zeros.shape),
+            matrix.bits,
+            matrix.codes.shape[-1],
+            matrix.shape,
+        )
+
+    def _write(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Extent:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        offset = self._file.tell()
+        for piece in tensor.flatten().split(_WRITE_ELEMENTS):
+            piece = piece.to(dtype).contiguous()
+            if dtype == torch.float16 and not piece.isfinite().all():
+                raise InputError(f"{name} has values too large for fp16; export in bf16")
+            data = piece.view(torch.uint8).numpy().data
+            self._digest.update(data)
+            self._file.write(data)
+        return Extent(name, offset, self._file.tell() - offset, ONNX_TYPES[dtype], tuple(tensor.shape))

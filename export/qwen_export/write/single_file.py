@@ -1,0 +1,42 @@
+"""Whether the weights fit inside the .onnx file, which protobuf limits to 2 GiB."""
+
+from dataclasses import replace
+
+from qwen_export.model.weights import block_size
+from qwen_export.quantize.plan import TABLE_BITS
+from qwen_export.read.checkpoint import Checkpoint
+from qwen_export.recipe import Recipe
+from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Metadata
+
+LIMIT = 2**31
+_GRAPH_BYTES_PER_LAYER = 2**15
+
+
+def check_fits(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) -> None:
+    size = estimate_size(checkpoint, recipe, metadata)
+    if size < LIMIT:
+        return
+    smaller = {
+        name: estimate_size(checkpoint, replace(recipe, precision=name, calibrate=False), metadata)
+        for name in ("int8", "int4")
+    }
+    fitting = [f"--precision {name} ({size / 2**30:.2f} GiB)" for name, size in smaller.items() if size < LIMIT]
+    remedy = f"{' or '.join(fitting)} would fit" if fitting else "no precision would fit; leave out --single-file"
+    raise InputError(f"a single file would take {size / 2**30:.2f} GiB, and ONNX allows 2 GiB; {remedy}")
+
+
+def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) -> int:
+    config, width = checkpoint.config, recipe.dtype.itemsize
+
+    def matrix(rows: int, columns: int, bits: int | None) -> float:
+        block = block_size(columns)
+        return rows * columns * (bits / 8 + (width + bits / 8) / block if bits and block else width)
+
+    hidden, inner, qkv = config.hidden_size, config.intermediate_size, sum(config.qkv_sizes)
+    shapes = [(qkv, hidden), (hidden, config.qkv_sizes[0]), (2 * inner, hidden), (hidden, inner)]
+    layer = sum(matrix(*shape, recipe.bits) for shape in shapes) + (4 * hidden + qkv + 2 * inner) * width
+    tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
+    tables += recipe.rescored * matrix(config.vocab_size, hidden, 4) + recipe.rotated * hidden * hidden * width
+    tables += (recipe.activations != "fp32") * config.max_positions * config.head_dim * width
+    return int(config.layers * (layer + _GRAPH_BYTES_PER_LAYER) + tables + len(metadata.tokenizer.encode()))

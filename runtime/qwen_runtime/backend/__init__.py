@@ -1,0 +1,1 @@
+"""All that touches ONNX Runtime: sessions, kernels and their caches."""

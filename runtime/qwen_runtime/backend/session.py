@@ -1,0 +1,201 @@
+"""One forward pass of the graph over the KV cache, on CPU or CUDA."""
+
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from qwen_runtime.backend.cache import KVCache, cache_bytes
+from qwen_runtime.backend.machine import usable_cores
+from qwen_runtime.errors import InputError, NoGpuError, QwenOnnxError
+from qwen_runtime.format import contract
+
+_CUDA = "CUDAExecutionProvider"
+_NO_GPU = "CUDA did not start; check the GPU with nvidia-smi, and that CUDA and cuDNN are installed"
+_NO_CAPTURE = -1
+_MAX_THREADS = 1024
+
+
+class Session:
+    """Owns the ONNX Runtime session and the cache. Not thread-safe: the engine runs one step at a time."""
+
+    def __init__(
+        self,
+        path: Path,
+        metadata: contract.Metadata,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        capture: bool = False,
+        profile_prefix: Path | None = None,
+    ) -> None:
+        self.metadata, self._device, self._capture = metadata, device, capture
+        self.threads = usable_cores() if threads is None else threads
+        if not isinstance(self.threads, int) or not 1 <= self.threads <= _MAX_THREADS:
+            raise InputError(f"threads must be from 1 to {_MAX_THREADS}, not {threads}")
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        options.log_severity_level = 4  # failures come back as exceptions
+        # A memory plan is kept per input shape, and the mask's shape changes at every step.
+        options.enable_mem_pattern = False
+        if metadata.graph == "portable":  # dequantize once, at load, and not at every step
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if profile_prefix is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+        self._linked_weights = _follow_link(path, metadata, options)
+        providers = _providers(path, metadata, device, capture)
+        if device == "cuda":
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        try:
+            self._session = ort.InferenceSession(str(path), options, providers, enable_fallback=0)
+        except Exception as error:
+            if re.search(r"CUDA failure (35|100)\b", str(error)):  # no driver; no device
+                raise NoGpuError(_NO_GPU) from error
+            raise QwenOnnxError(
+                f"{path}: ONNX Runtime {ort.__version__} cannot load it on {device}: {error}"
+            ) from error
+        if device == "cuda":
+            _check_on_gpu(self._session)
+        self.busy_seconds = 0.0  # spent inside ONNX Runtime
+        self._cache: KVCache | None = None
+        self._bindings: dict[tuple[int, int, bool], _Binding] = {}
+        self._graph_ids = itertools.count(1)
+
+    @property
+    def cache_bytes(self) -> int:
+        return cache_bytes(self.metadata, self._cache.slots, self._cache.capacity) if self._cache else 0
+
+    def reserve(self, slots: int, capacity: int) -> None:
+        """Make the cache at least this large, keeping what it holds."""
+        old = self._cache
+        if old is not None:
+            if slots <= old.slots and capacity <= old.capacity:
+                return
+            slots, capacity = max(slots, old.slots), max(capacity, old.capacity)
+        self._cache = KVCache(self.metadata, self._device, slots, capacity, old)
+        self._bindings.clear()
+
+    def forward(
+        self, first_slot: int, tokens: Sequence[Sequence[int]], cached: Sequence[int], keep: int = 1
+    ) -> NDArray[np.float32]:
+        """Feed row i after the first cached[i] tokens of slot first_slot + i.
+
+        Returns logits [rows, keep, vocabulary], valid until the next call.
+        """
+        cache = self._cache
+        rows, new = len(tokens), len(tokens[0])
+        lengths = [count + new for count in cached]
+        # CUDA's attention kernel clamps bad lengths without a word.
+        if cache is None or max(lengths) > cache.capacity or first_slot + rows > cache.slots:
+            raise QwenOnnxError(f"{max(lengths)} tokens in slot {first_slot + rows - 1} do not fit the cache")
+        # A captured step replays fixed addresses and shapes, so its mask is as wide as the cache.
+        captured = self._capture and new == 1
+        key = (first_slot, rows, captured)
+        if key not in self._bindings:
+            graph_id = next(self._graph_ids) if captured else _NO_CAPTURE
+            self._bindings[key] = _Binding(self._session, self._device, graph_id)
+            cache.bind(self._bindings[key].io, first_slot, rows)
+        binding = self._bindings[key]
+        mask = np.zeros((rows, cache.capacity if captured else max(lengths)), np.int64)
+        for row, length in enumerate(lengths):
+            mask[row, :length] = 1
+        binding.feed(contract.INPUT_IDS, np.array(tokens, np.int64), self._device)
+        binding.feed(contract.ATTENTION_MASK, mask, self._device)
+        cache.note_lengths(first_slot, lengths)
+        logits, seconds = binding.run((rows, keep, self.metadata.vocab_size))
+        self.busy_seconds += seconds
+        return logits
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+class _Binding:
+    """A step's inputs and logits. Each stays at its address for as long as its shape holds."""
+
+    def __init__(self, session: Any, device: str, graph_id: int) -> None:
+        self.io = session.io_binding()
+        self._session, self._device = session, device
+        self._values: dict[str, Any] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._options = ort.RunOptions()
+        self._options.log_severity_level = 4
+        self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
+
+    def feed(self, name: str, array: NDArray[np.int64], device: str) -> None:
+        if self._shapes.get(name) == array.shape:
+            self._values[name].update_inplace(array)
+        else:
+            self._values[name] = ort.OrtValue.ortvalue_from_numpy(array, device, 0)
+            self.io.bind_ortvalue_input(name, self._values[name])
+            self._shapes[name] = array.shape
+
+    def run(self, shape: tuple[int, int, int]) -> tuple[NDArray[np.float32], float]:
+        name = contract.LOGITS
+        if self._shapes.get(name) != shape:
+            self._values[name] = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, self._device, 0)
+            self.io.bind_ortvalue_output(name, self._values[name])
+            self._shapes[name] = shape
+            self.feed(contract.LOGITS_TO_KEEP, np.array(shape[1], np.int64), "cpu")  # read by Slice, on the host
+        started = time.perf_counter()
+        try:
+            self._session.run_with_iobinding(self.io, self._options)
+        except Exception as error:
+            raise QwenOnnxError(f"ONNX Runtime failed: {error}") from error
+        seconds = time.perf_counter() - started
+        return self._values[name].numpy(), seconds
+
+
+def _follow_link(path: Path, metadata: contract.Metadata, options: Any) -> NDArray[np.uint8] | None:
+    """ONNX Runtime will not follow a link from the model's folder to weights elsewhere, so hand it the bytes."""
+    data = path.parent / metadata.data_file
+    if not metadata.data_file or not data.is_symlink() or data.resolve().parent == path.resolve().parent:
+        return None
+    weights = np.memmap(data, np.uint8, "r")
+    options.add_external_initializers_from_files_in_memory([metadata.data_file], [weights], [len(weights)])
+    return weights
+
+
+def cuda_installed() -> bool:
+    return _CUDA in ort.get_available_providers()
+
+
+def _providers(path: Path, metadata: contract.Metadata, device: str, capture: bool) -> list[Any]:
+    if device == "cpu":
+        if metadata.cache_type == "bfloat16":
+            raise InputError(f"{path}: a bf16 graph runs only on CUDA; export it again with --device cpu")
+        return ["CPUExecutionProvider"]
+    if device != "cuda":
+        raise InputError(f"device must be cpu or cuda, not {device!r}")
+    if metadata.device != "cuda":
+        raise InputError(f"{path}: this graph is for the CPU; export it again with --device cuda")
+    if not cuda_installed():
+        raise InputError(
+            'this onnxruntime has no CUDA provider; pip uninstall onnxruntime, then pip install "./runtime[cuda]"'
+        )
+    ort.preload_dlls()
+    return [(_CUDA, {"enable_cuda_graph": int(capture)})]
+
+
+def _check_on_gpu(session: Any) -> None:
+    """ONNX Runtime falls back to the CPU in silence, for the whole graph or node by node."""
+    if _CUDA not in session.get_providers():
+        raise NoGpuError(_NO_GPU)
+    on_host = {
+        node.op_type
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name != _CUDA
+        for node in part.get_nodes()
+    }
+    # Arithmetic on shapes belongs on the host; the model's own operators do not.
+    if heavy := sorted(op for op in on_host if any(word in op for word in ("MatMul", "Gemm", "Attention", "Norm"))):
+        raise QwenOnnxError(
+            f"this onnxruntime has no CUDA kernel for {', '.join(heavy)} in this precision; "
+            "upgrade onnxruntime-gpu, or export in fp16"
+        )

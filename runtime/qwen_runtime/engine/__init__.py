@@ -1,0 +1,1 @@
+"""The generation loop, and what it does for each request."""

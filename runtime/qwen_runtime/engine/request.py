@@ -1,0 +1,99 @@
+"""One generation in progress: all the state that changes belongs here."""
+
+import time
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from qwen_runtime.engine.constraint import Constraint
+from qwen_runtime.engine.drafting import Drafter
+from qwen_runtime.engine.sampling import Floats, Sampler, check_finite, log_softmax, top_ids
+from qwen_runtime.options import Options
+from qwen_runtime.text.reply import ReplyParser
+from qwen_runtime.text.stream import TextStream
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A generated token, and the text that became final with it."""
+
+    token: int
+    text: str
+    logprob: float | None = None  # the model's own, before penalties, constraint and temperature
+    alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids, with theirs
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        text: TextStream,
+        stop_ids: Collection[int],
+        context: int,
+        constraint: Constraint | None = None,
+        inside_think: bool = False,
+    ) -> None:
+        self.inside_think = inside_think
+        self.logprobs: int | None = None  # how many alternatives each piece carries, if any logprobs are wanted
+        self.options = options
+        self.tokens = list(prompt)
+        self.prompt_tokens = len(prompt)
+        self.max_length = min(len(prompt) + options.max_new_tokens, context)
+        self.cached_tokens = 0
+        self.pieces: deque[Piece] = deque()
+        self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last piece
+        self.error: BaseException | None = None
+        self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
+        self._text, self._constraint = text, constraint
+        self.stop_ids = stop_ids
+        self._sampler = Sampler(options, prompt)
+        self._drafter = Drafter(self.tokens) if options.speculate else None
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[self.prompt_tokens :]
+
+    def draft(self) -> list[int]:
+        """Guesses at the tokens after the last one; none is a plain step."""
+        return self._drafter.propose(self.max_length - len(self.tokens) - 1) if self._drafter else []
+
+    def advance(self, logits: Floats) -> int:
+        """Sample the next token from these logits, which are overwritten, and commit it."""
+        check_finite(logits)
+        logprobs = log_softmax(logits) if self.logprobs is not None else None
+        if self._constraint is not None:
+            self._constraint.mask(logits)
+        token = self._sampler.sample(logits)
+        complete = self._constraint is not None and self._constraint.accept(token)
+        self.tokens.append(token)
+        if self._drafter is not None:
+            self._drafter.observe()
+        text = "" if token in self.stop_ids else self._text.push(token)
+        stopped = complete or token in self.stop_ids or self._text.stopped
+        ended = stopped or len(self.tokens) >= self.max_length
+        if ended:
+            text += self._text.finish()
+        self.last_token_at = time.perf_counter()
+        if len(self.tokens) == self.prompt_tokens + 1:
+            self.first_token_at = self.last_token_at
+        self.pieces.append(Piece(token, text) if logprobs is None else self._scored(token, text, logprobs))
+        if ended:
+            self.finish_reason = "stop" if stopped or self._text.stopped else "length"
+        return token
+
+    def _scored(self, token: int, text: str, logprobs: Floats) -> Piece:
+        best = top_ids(logprobs, self.logprobs).tolist() if self.logprobs else []
+        ranked = sorted(((other, float(logprobs[other])) for other in best), key=lambda pair: -pair[1])
+        return Piece(token, text, float(logprobs[token]), tuple(ranked[: self.logprobs]))
+
+    def reply_parser(self) -> ReplyParser:
+        return ReplyParser(self.inside_think, self.options.offers_tools)
+
+    def cancel(self) -> None:
+        """Safe from any thread; the slot is freed at the next step."""
+        self.finish_reason = self.finish_reason or "cancelled"
+
+    def fail(self, error: BaseException) -> None:
+        if self.finish_reason is None:
+            self.error, self.finish_reason = error, "error"

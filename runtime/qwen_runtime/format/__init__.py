@@ -1,0 +1,1 @@
+"""The file's contract and its reader. Standard library only."""

@@ -1,0 +1,93 @@
+"""Read an export's metadata, and check its data file, before ONNX Runtime sees either."""
+
+import json
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import FORMAT_VERSION, HUB_CONFIG, VERSION_KEY, Metadata
+
+_METADATA_FIELD = 14  # ModelProto.metadata_props
+
+
+def find_graph(path: Path) -> Path:
+    """The path itself or, for a folder written with --layout hub, the graph in it."""
+    if not (path / HUB_CONFIG).is_file():
+        return path
+    try:
+        return path / "onnx" / Path(json.loads((path / HUB_CONFIG).read_bytes())["model"]["decoder"]["filename"]).name
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path / HUB_CONFIG}: does not name a graph") from error
+
+
+def read_metadata(path: Path) -> Metadata:
+    """The metadata of a whole export of a known format, or an error that says what is wrong."""
+    if not path.is_file():
+        raise InputError(f"{path}: not a file; give the .onnx file that export-onnx wrote")
+    try:
+        entries = _metadata_entries(path)
+        version = int(entries.get(VERSION_KEY, 0))
+        metadata = Metadata.from_entries(entries) if 1 <= version <= FORMAT_VERSION else None
+    except (IndexError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: not an ONNX file, or cut short; copy or export it again") from error
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: format version {version} is newer than this runtime's {FORMAT_VERSION}; upgrade qwen-onnx"
+        )
+    if metadata is None:
+        raise InputError(f"{path}: not written by export-onnx (no {VERSION_KEY} in its metadata)")
+    return metadata
+
+
+def check_data_file(path: Path, metadata: Metadata) -> None:
+    if not metadata.data_file:
+        return
+    name = Path(metadata.data_file)
+    if name.is_absolute() or ".." in name.parts:
+        raise InputError(f"{path}: names a data file outside its folder ({name}); refused")
+    data = path.parent / name
+    if not data.is_file():
+        raise InputError(f"{data}: missing; it holds the weights, so copy it beside {path.name}")
+    size = data.stat().st_size
+    if size < metadata.data_bytes:
+        raise InputError(
+            f"{data}: cut short or from another export ({size} bytes of {metadata.data_bytes}); copy both files again"
+        )
+    with data.open("rb") as file:
+        file.seek(size - len(metadata.data_id))
+        if size != metadata.data_bytes or file.read() != metadata.data_id.encode():
+            raise InputError(f"{data}: from another export than {path.name}; copy both files again")
+
+
+def _metadata_entries(path: Path) -> dict[str, str]:
+    # Skipping over the graph takes microseconds; a protobuf library would load it, weights and all.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+        entries = {}
+        for number, start, end in _fields(buffer, 0, len(buffer)):
+            if number == _METADATA_FIELD:
+                pair = {part: buffer[low:high].decode() for part, low, high in _fields(buffer, start, end)}
+                entries[pair.get(1, "")] = pair.get(2, "")
+        return entries
+
+
+def _fields(buffer: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """Number, start and end of each length-delimited field of a protobuf message."""
+    while position < end:
+        tag, position = _varint(buffer, position)
+        value, position = _varint(buffer, position)
+        if tag & 7 == 2 and position + value <= end:
+            yield tag >> 3, position, position + value
+            position += value
+        elif tag & 7 != 0 or tag == 0:
+            raise ValueError("not a field of an ONNX model")
+
+
+def _varint(buffer: mmap.mmap, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        byte = buffer[position + index]
+        value |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("varint too long")

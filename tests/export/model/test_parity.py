@@ -1,0 +1,92 @@
+"""transformers, our eager model and the ONNX file agree at 1e-5."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from checkpoints import (
+    FAMILIES,
+    assert_close,
+    cut,
+    export,
+    growing_cache_logits,
+    load_transformers,
+    make_checkpoint,
+    some_ids,
+    transformers_logits,
+)
+from eager import eager_logits
+from qwen_export.model.ops.fused import FusedOps
+from qwen_export.read.checkpoint import Checkpoint
+from qwen_runtime import Model
+from qwen_runtime.backend.session import Session
+from qwen_runtime.format.modelfile import read_metadata
+
+IDS = some_ids(37)
+
+
+def shared_cache_logits(path, chunks, capacity=64, **options):
+    session = Session(path, read_metadata(path), **options)
+    session.reserve(1, capacity)
+    starts = np.cumsum([0, *map(len, chunks)]).tolist()
+    return np.concatenate(
+        [
+            session.forward(0, [chunk], [start], len(chunk))[0].copy()
+            for chunk, start in zip(chunks, starts, strict=False)
+        ]
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("size", [1, 2, 5, 17, len(IDS)])
+def test_all_three_agree_for_any_chunk_size(checkpoint_of, export_of, family, size):
+    expected, chunks = transformers_logits(checkpoint_of(family), IDS), cut(IDS, size)
+    assert_close(eager_logits(checkpoint_of(family), chunks), expected)
+    assert_close(shared_cache_logits(export_of(family), chunks), expected)
+    assert_close(growing_cache_logits(export_of(family), chunks), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_are_those_of_transformers(checkpoint_of, export_of, family):
+    expected = load_transformers(checkpoint_of(family)).generate(
+        torch.tensor([IDS]), max_new_tokens=20, do_sample=False, suppress_tokens=list(range(263, 320))
+    )
+    assert Model(export_of(family)).generate(IDS, max_new_tokens=20).token_ids == expected[0, len(IDS) :].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_checkpoints(tmp_path, dtype):
+    folder = make_checkpoint(tmp_path / "in", "qwen2", dtype, tie_word_embeddings=True)
+    assert_close(Model(export(folder, tmp_path / "out.onnx")).logits(IDS), transformers_logits(folder, IDS))
+
+
+def test_only_the_wanted_logits_are_computed(tiny, model):
+    session = Session(tiny, read_metadata(tiny))
+    session.reserve(1, 64)
+    assert_close(session.forward(0, [IDS], [0], keep=3)[0], model.logits(IDS)[-3:])
+
+
+def test_the_graph_is_fused_and_names_no_local_path(export_of):
+    path = export_of("qwen2")
+    graph = onnx.load(path, load_external_data=False).graph
+    kinds = [node.op_type for node in graph.node]
+    assert kinds.count("GroupQueryAttention") == 2
+    assert kinds.count("MatMul") == 2 * 4
+    assert kinds.count("SkipSimplifiedLayerNormalization") == 4
+    assert [value.name for value in graph.input][:5] == [
+        "input_ids",
+        "attention_mask",
+        "num_logits_to_keep",
+        "past_key_values.0.key",
+        "past_key_values.0.value",
+    ]
+    offsets = [int(e.value) for tensor in graph.initializer for e in tensor.external_data if e.key == "offset"]
+    assert offsets
+    assert all(offset % 4096 == 0 for offset in offsets)
+    assert b".py" not in path.read_bytes()
+
+
+def test_fused_operators_refuse_to_run_eagerly(checkpoint):
+    with pytest.raises(RuntimeError, match="only be exported"):
+        FusedOps(Checkpoint(str(checkpoint)).config).silu(torch.ones(3))

@@ -1,0 +1,137 @@
+"""config.json as people have it: right against transformers, or refused by name."""
+
+import json
+
+import pytest
+
+from checkpoints import assert_close, cut, edit_json, export, make_checkpoint, some_ids, transformers_logits
+from eager import eager_logits
+from qwen_export.read.config import read_config
+from qwen_runtime import InputError, Model
+
+IDS = some_ids(70)
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+SLIDING = {"sliding_window": 4, "use_sliding_window": True}
+DERIVED = ["rope_parameters", "layer_types"]
+
+
+def changed(folder, family="qwen3", drop=DERIVED, **changes):
+    edit_json(make_checkpoint(folder, family) / "config.json", drop, **changes)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_theta": 5e5},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_theta": 500000, "rope_parameters": {"rope_theta": 5e5}, "rope_scaling": None},
+        {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_scaling": {"rope_type": "linear", "factor": 3}},
+        {"rope_scaling": {"type": "yarn", **YARN}},
+        {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "yarn", **YARN, "beta_fast": 4, "beta_slow": 0.5, "truncate": False}},
+        {"rope_scaling": {"rope_type": "yarn", **YARN, "attention_factor": 1.5}},
+        {"rope_scaling": {"rope_type": "yarn", **YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 0},
+        {**SLIDING, "max_window_layers": 0},
+        {**SLIDING, "max_window_layers": 1},
+        {**SLIDING, "max_window_layers": 2},
+        {**SLIDING, "layer_types": ["sliding_attention", "full_attention"]},
+        {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0},
+        {"rms_norm_eps": 0.01},
+        {"dtype": "bfloat16"},
+        {"torch_dtype": "float16", "dtype": None},
+    ],
+    ids=json.dumps,
+)
+def test_settings_give_the_logits_of_transformers(tmp_path, changes):
+    folder = changed(tmp_path, **changes)
+    assert_close(eager_logits(folder, cut(IDS, 33)), transformers_logits(folder, IDS))
+
+
+@pytest.mark.parametrize("graph", ["fused", "portable"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", {**SLIDING, "max_window_layers": 1, "rope_scaling": {"rope_type": "yarn", **YARN}}),
+        ("qwen3", {**SLIDING, "layer_types": ["sliding_attention", "full_attention"], "attention_bias": True}),
+        ("llama", {"head_dim": 32, "mlp_bias": True, "rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
+    ],
+)
+def test_settings_reach_the_graph(tmp_path, family, settings, graph):
+    folder = make_checkpoint(tmp_path / "in", family, **json.loads(json.dumps(settings)))
+    engine = Model(export(folder, tmp_path / "out.onnx", "--graph", graph))._loaded.engine
+    expected = transformers_logits(folder, IDS)
+    for size in (1, 3, len(IDS)):
+        assert_close([row for part in engine.score(IDS, size) for row in part], expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_theta": 1e4, "rope_parameters": {"rope_theta": 1e6}}, "rope_theta.*conflicts"),
+        ({"rope_scaling": {"type": "linear", "rope_type": "yarn", "factor": 2}}, "conflicts"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"factor": 2}}, "factor"),
+        ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"layer_types": ["full_attention"]}, "layer_types"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "use_sliding_window"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen3_next"}, "qwen3_next"),
+        ({"num_experts": 8}, "num_experts"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"is_causal": False}, "is_causal"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps"),
+    ],
+)
+def test_what_is_not_understood_is_refused_by_name(checkpoint, changes, named):
+    edit_json(checkpoint / "config.json", DERIVED, **changes)
+    with pytest.raises(InputError, match=named):
+        read_config(checkpoint / "config.json")
+
+
+def test_a_key_that_cannot_matter_draws_only_a_notice(checkpoint, caplog):
+    clean = read_config(checkpoint / "config.json")
+    edit_json(checkpoint / "config.json", trained_by="us", unsloth_version="1", logit_scale=1.0, num_experts=0)
+    assert read_config(checkpoint / "config.json") == clean
+    assert [record.args[1] for record in caplog.records] == ["trained_by"]
+
+
+def test_a_nan_is_refused_as_a_bad_number(checkpoint):
+    edit_json(checkpoint / "config.json", rms_norm_eps=float("nan"))
+    with pytest.raises(InputError, match="rms_norm_eps is nan: must be a number"):
+        read_config(checkpoint / "config.json")
+
+
+def test_yarn_extends_the_context(checkpoint):
+    edit_json(checkpoint / "config.json", DERIVED, rope_scaling={"type": "yarn", "factor": 4.0})
+    assert read_config(checkpoint / "config.json").max_positions == 4 * 2048
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"a": 1,}', "line 1"), ("", "not valid JSON"), ("[]", "object"), ('{"a": 1, "a": 2}', "'a' is given twice")],
+)
+def test_broken_json_names_the_file_and_the_cause(checkpoint, text, cause):
+    (checkpoint / "config.json").write_text(text)
+    with pytest.raises(InputError, match=f"config.json.*{cause}"):
+        read_config(checkpoint / "config.json")

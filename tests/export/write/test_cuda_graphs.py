@@ -1,0 +1,142 @@
+"""All of the CUDA path that can be tested without a GPU. test_gpu.py has the rest."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from test_gate import dropped_bias
+from test_parity import shared_cache_logits
+
+from checkpoints import assert_close, cut, edit_tensors, some_ids, transformers_logits
+from qwen_export.cli import main
+from qwen_runtime import InputError, Model, QwenOnnxError
+from qwen_runtime.backend.session import Session, cuda_installed
+from qwen_runtime.format.modelfile import read_metadata
+
+pytestmark = pytest.mark.skipif(cuda_installed(), reason="these tests are for the CPU build of ONNX Runtime")
+
+IDS = some_ids(24)
+CUDA = ("--device", "cuda")
+FP16 = (*CUDA, "--precision", "fp16")
+INT4 = (*CUDA, "--precision", "int4")
+INT8_FP16 = (*CUDA, "--precision", "int8", "--activations", "fp16")
+HALF = {"FLOAT16", "BFLOAT16"}
+# Each operator's first input, from ONNX Runtime's docs/OperatorKernels.md and cuda_contrib_kernels.cc.
+CUDA_KERNELS = {
+    **dict.fromkeys(["Gemm", "MatMul", "MatMulNBits", "GroupQueryAttention", "QuickGelu"], HALF),
+    **dict.fromkeys(["SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "Flatten", "Split"], HALF),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Cast", "Concat", "Gather", "Reshape", "Shape", "Slice"], HALF | {"INT64"}),
+    "ReduceSum": {"INT64"},
+    "GatherBlockQuantized": {"UINT8"},
+    "Unsqueeze": HALF | {"UINT8"},
+}
+HOST_INPUTS = {"Reshape": {1}, "Slice": {1, 2, 3}, "Split": {1}, "ReduceSum": {1}, "GroupQueryAttention": {6}}
+
+
+@pytest.mark.parametrize("flags", [CUDA, FP16, INT4, INT8_FP16], ids=" ".join)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_every_node_has_a_cuda_kernel_and_nothing_crosses_to_the_host(export_of, family, flags):
+    graph = onnx.load(export_of(family, *flags), load_external_data=False).graph
+    name_of = onnx.TensorProto.DataType.Name
+    types = {tensor.name: name_of(tensor.data_type) for tensor in graph.initializer}
+    constants = set(types)
+    types |= {value.name: name_of(value.type.tensor_type.elem_type) for value in graph.input}
+    on_host = {"num_logits_to_keep"}
+    for node in graph.node:
+        first = types[node.input[0]]
+        assert first in CUDA_KERNELS[node.op_type], (node.op_type, first)
+        result = {"Shape": "INT64", "GatherBlockQuantized": types.get(node.input[min(2, len(node.input) - 1)])}
+        result["Cast"] = name_of(node.attribute[0].i) if node.op_type == "Cast" else None
+        types |= dict.fromkeys(node.output, result.get(node.op_type, first))
+        # Capture refuses a graph that copies between host and device.
+        variables = {index: name for index, name in enumerate(node.input) if name and name not in constants}
+        if node.op_type == "Shape" or (variables and set(variables.values()) <= on_host):
+            on_host |= set(node.output)
+        elif not variables:
+            constants |= set(node.output)
+        else:
+            wanted = HOST_INPUTS.get(node.op_type, set())
+            assert all((name in on_host) == (index in wanted) for index, name in variables.items()), node
+    assert types["logits"] == "FLOAT"
+
+
+@pytest.mark.parametrize(("flags", "limit"), [(FP16, 0.005), (INT8_FP16, 0.03)], ids=["fp16", "int8"])
+def test_half_precision_numbers_on_the_cpu_provider(checkpoint_of, export_of, flags, limit):
+    expected = transformers_logits(checkpoint_of("qwen3"), IDS)
+    logits = shared_cache_logits(export_of("qwen3", *flags), cut(IDS[:20], 10) + cut(IDS[20:], 1), capture=True)
+    assert np.linalg.norm(logits - expected) < limit * np.linalg.norm(expected)
+
+
+def test_captured_steps_keep_their_addresses_and_widths_and_can_be_repeated(tiny, model):
+    session = Session(tiny, read_metadata(tiny), capture=True)
+    session.reserve(1, 64)
+    session.forward(0, [IDS[:8]], [0])
+    layouts, expected = set(), model.logits(IDS)
+    for position in range(8, 16):
+        for _ in range(3):  # ONNX Runtime runs the first call three times
+            assert_close(session.forward(0, [[IDS[position]]], [position])[0, 0], expected[position])
+        values = session._bindings[0, 1, True]._values
+        layouts.add(tuple((name, value.data_ptr(), *value.shape()) for name, value in values.items()))
+        session.forward(0, [IDS[:3]], [0], 2)  # an uncaptured pass in between disturbs nothing
+    assert len(layouts) == 1
+    assert values["attention_mask"].shape() == [1, 64]
+    ids = {key[2]: binding._options.get_run_config_entry("gpu_graph_id") for key, binding in session._bindings.items()}
+    assert ids == {False: "-1", True: "1"}
+    with pytest.raises(QwenOnnxError, match="do not fit"):
+        session.forward(0, [[1]], [64])
+
+
+@pytest.mark.parametrize(("flags", "cache_type", "ran_on"), [(CUDA, "bfloat16", None), (FP16, "float16", "cpu")])
+def test_what_could_not_be_verified_is_recorded(export_of, flags, cache_type, ran_on):
+    metadata = read_metadata(export_of("qwen3", *flags))
+    assert (metadata.cache_type, metadata.verification["ran_on"]) == (cache_type, ran_on)
+    assert metadata.verification["verified_on_device"] is False
+    assert metadata.verification["exact_error"] < 1e-5
+
+
+def test_a_fault_in_a_bf16_graph_is_caught_without_a_gpu(checkpoint_of, tmp_path, monkeypatch, capsys):
+    dropped_bias(monkeypatch)
+    assert main([str(checkpoint_of("qwen2")), str(tmp_path / "out.onnx"), *CUDA]) == 1
+    assert "layer 1 is the first" in capsys.readouterr().err
+
+
+def test_a_model_that_overflows_fp16_is_refused(checkpoint, tmp_path, capsys):
+    edit_tensors(checkpoint, lambda t: t["model.layers.0.mlp.down_proj.weight"].mul_(1e5) is None)
+    assert main([str(checkpoint), str(tmp_path / "out.onnx"), *FP16]) == 1
+    assert "fp16" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_cuda_never_becomes_the_cpu_in_silence(tiny, export_of, monkeypatch):
+    with pytest.raises(InputError, match="export it again with --device cuda"):
+        Model(tiny, device="cuda")
+    for device in ("cuda", None):
+        with pytest.raises(InputError, match=r"runtime\[cuda\]"):
+            Model(export_of("qwen3", *FP16), device=device)
+    with pytest.raises(InputError, match="only on CUDA"):
+        Model(export_of("qwen3", *CUDA), device="cpu")
+
+    monkeypatch.setattr("qwen_runtime.backend.session.cuda_installed", lambda: True)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    on_host = SimpleNamespace(
+        ep_name="CPUExecutionProvider", get_nodes=lambda: [SimpleNamespace(op_type="MatMulNBits")]
+    )
+    for providers, message in ((["CPUExecutionProvider"], "nvidia-smi"), (["CUDAExecutionProvider"], "MatMulNBits")):
+        session = SimpleNamespace(get_providers=providers.copy, get_provider_graph_assignment_info=lambda: [on_host])
+        monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_, session=session, **__: session)
+        with pytest.raises(QwenOnnxError, match=message):
+            Model(export_of("qwen3", *FP16))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        (*CUDA, "--precision", "fp32"),
+        ("--precision", "bf16"),
+        (*CUDA, "--graph", "portable"),
+        ("--activations", "fp16"),
+    ],
+)
+def test_impossible_combinations_are_refused(checkpoint, tmp_path, flags):
+    assert main([str(checkpoint), str(tmp_path / "out.onnx"), *flags]) == 1

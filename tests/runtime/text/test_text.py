@@ -1,0 +1,61 @@
+"""A stream equals one-shot decoding, and no part of a stop string leaks."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from checkpoints import byte_tokenizer, data_file
+from qwen_runtime.text.stream import TextStream
+
+
+def merged_bytes():
+    """Byte-level, with tokens that end and begin inside a character."""
+    base = byte_tokenizer()
+    symbols = "".join(base.encode("ab é中🙂").tokens)
+    pieces = {symbols[start : start + size] for start in range(len(symbols)) for size in (1, 2, 3)}
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(sorted(pieces))}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_end|>"])
+    return tokenizer
+
+
+def sentencepiece():
+    pieces = ["▁", "▁a", "b", "ab", "▁▁", "é", "<0xE4>", "<0xB8>", "<0xAD>", "<0x61>"]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer
+
+
+def streamed(tokenizer, ids, stop=()):
+    """The pieces, and how many ids were consumed."""
+    stream, pieces = TextStream(tokenizer, stop), []
+    for token in ids:
+        pieces.append(stream.push(token))
+        if stream.stopped:
+            break
+    return [*pieces, stream.finish()], len(pieces)
+
+
+@pytest.mark.parametrize("tokenizer", [merged_bytes(), sentencepiece()], ids=["bytes", "sentencepiece"])
+@given(data=st.data(), stop=st.lists(st.text("ab é中", min_size=1, max_size=3), max_size=3))
+def test_a_stream_equals_one_shot_decoding(tokenizer, data, stop):
+    ids = data.draw(st.lists(st.integers(0, tokenizer.get_vocab_size() - 1), max_size=30))
+    assert "".join(streamed(tokenizer, ids)[0]) == tokenizer.decode(ids)
+    pieces, used = streamed(tokenizer, ids, stop)
+    whole = tokenizer.decode(ids[:used])
+    found = [whole.index(text) for text in stop if text in whole]
+    assert "".join(pieces) == whole[: min(found, default=len(whole))]
+    assert found or used == len(ids)
+
+
+def test_one_character_in_two_qwen_tokens():
+    tokenizer = Tokenizer.from_file(str(data_file("qwen-tokenizer/tokenizer.json")))
+    assert streamed(tokenizer, [51461, 117])[0] == [" ", "根", ""]
+
+
+def test_text_is_held_only_while_it_could_be_a_stop_string():
+    tokenizer = byte_tokenizer()
+    assert streamed(tokenizer, tokenizer.encode("aENxEND!").ids, ["END"])[0] == ["a", "", "", "ENx", "", "", "", ""]
