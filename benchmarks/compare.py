@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,14 +16,19 @@ import onnx
 
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
 
-PROMPT, STEPS, SHORT = 512, 32, 16
+PROMPT, STEPS, SHORT, BURSTS = 512, 32, 16, 5
 PAUSE = 0.1  # lets the last contender's threads stop spinning
 
 
 class Worker:
-    def __init__(self, kind, path):
+    """`release` is a checkout of another commit, whose runtime the contender of that name uses."""
+
+    def __init__(self, kind, path, release):
         command = [sys.executable, Path(__file__).with_name("worker.py"), kind, path]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        environment = os.environ | ({"PYTHONPATH": str(release / "runtime")} if kind == "release" else {})
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        )
 
     def ask(self, *command):
         print(json.dumps(command), file=self.process.stdin, flush=True)
@@ -32,39 +38,65 @@ class Worker:
         self.process.communicate()
 
 
-def python_round(kind, path):
-    started = time.perf_counter()
-    worker = Worker(kind, path)
-    worker.ask("first_token")
-    figures = {"start to first token, s": time.perf_counter() - started}
-    figures["prefill, tok/s"] = worker.ask("prefill", PROMPT, STEPS + 3)
-    worker.ask("decode", 4)
-    figures["peak memory, MB"] = worker.ask("memory") / 1e6
-    worker.close()
-    return figures
+class Race:
+    def __init__(self, models, llama_cpp, release):
+        self.models, self.llama_cpp, self.release = models, llama_cpp, release
+        self.samples = defaultdict(lambda: defaultdict(list))
 
+    def in_turn(self, index):
+        return list(self.models)[:: -1 if index % 2 else 1]
 
-def llama_rate(llama_cpp, path, prompt, steps):
-    sizes = ("-p", prompt, "-n", steps, "-r", 1, "-t", THREADS)
-    output = run(llama_cpp / "build/bin/llama-bench", "-m", path, *sizes, "-o", "jsonl")
-    return next(json.loads(line)["avg_ts"] for line in output.splitlines() if line.startswith("{"))
+    def llama_rates(self, prompt, steps, depth=0, repeats=1):
+        sizes = ("-p", prompt, "-n", steps, "-d", depth, "-r", repeats, "-t", THREADS)
+        output = run(self.llama_cpp / "build/bin/llama-bench", "-m", self.models["llama.cpp"], *sizes, "-o", "jsonl")
+        return next(json.loads(line)["samples_ts"] for line in output.splitlines() if line.startswith("{"))
 
+    def fresh_processes(self, index):
+        for kind in self.in_turn(index):
+            if kind == "llama.cpp":
+                self.samples[f"prefill of {PROMPT}, tok/s"][kind] += self.llama_rates(PROMPT, 0)
+                continue
+            started = time.perf_counter()
+            worker = Worker(kind, self.models[kind], self.release)
+            worker.ask("first_token")
+            self.samples["start to first token, s"][kind].append(time.perf_counter() - started)
+            self.samples[f"prefill of {PROMPT}, tok/s"][kind].append(worker.ask("prefill", PROMPT, STEPS + 3))
+            worker.ask("decode", 4)
+            self.samples["peak memory, MB"][kind].append(worker.ask("memory") / 1e6)
+            worker.close()
 
-def decode_rates(models, depth, rounds, llama_cpp=None):
-    """Many short bursts, close together: a noisy machine's speed drifts within seconds."""
-    workers = {kind: Worker(kind, models[kind]) for kind in ("ours", "genai")}
-    rates, steps = defaultdict(list), STEPS if depth == SHORT else STEPS // 4
-    for index in range(rounds):
-        for kind, worker in list(workers.items())[:: -1 if index % 2 else 1]:
-            time.sleep(PAUSE)
-            if depth == SHORT or index == 0:
-                worker.ask("prefill", depth, rounds * (steps + 1) + 2)
-            rates[kind].append(worker.ask("decode", steps))
-        if llama_cpp:
-            rates["llama.cpp"].append(llama_rate(llama_cpp, models["llama.cpp"], 0, steps))
-    for worker in workers.values():
-        worker.close()
-    return rates
+    def decode(self, rounds):
+        """Many short bursts, close together: a noisy machine's speed drifts within seconds."""
+        workers, rates = self.workers(), self.samples["decode, tok/s"]
+        for index in range(rounds):
+            for kind in self.in_turn(index):
+                time.sleep(PAUSE)
+                if kind == "llama.cpp":
+                    rates[kind] += self.llama_rates(0, STEPS)
+                else:
+                    workers[kind].ask("prefill", SHORT, STEPS + 3)
+                    rates[kind].append(workers[kind].ask("decode", STEPS))
+        for worker in workers.values():
+            worker.close()
+
+    def at_depth(self, depth, index):
+        """One long prefill each, then bursts of decoding after it."""
+        workers, steps = self.workers(), STEPS // 4
+        prefill, decode = self.samples[f"prefill of {depth}, tok/s"], self.samples[f"decode at {depth}, tok/s"]
+        for kind in filter(workers.get, self.in_turn(index)):
+            workers[kind].ask("first_token")
+            prefill[kind].append(workers[kind].ask("prefill", depth, BURSTS * (steps + 1) + 2))
+        if self.llama_cpp:  # it cannot pause between its bursts
+            decode["llama.cpp"] += self.llama_rates(0, steps, depth, BURSTS)
+        for burst in range(BURSTS):
+            for kind in filter(workers.get, self.in_turn(burst)):
+                time.sleep(PAUSE)
+                decode[kind].append(workers[kind].ask("decode", steps))
+        for worker in workers.values():
+            worker.close()
+
+    def workers(self):
+        return {kind: Worker(kind, path, self.release) for kind, path in self.models.items() if kind != "llama.cpp"}
 
 
 def read_bandwidth():
@@ -108,30 +140,31 @@ def main():
     parser.add_argument("work", type=Path, help="a folder for this checkpoint's models; those already there are reused")
     parser.add_argument("--precision", choices=GGUF_TYPES, default="int4")
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, natively built in its build/ folder")
+    parser.add_argument("--release", type=Path, help="a checkout of another commit, whose runtime races on our file")
+    parser.add_argument("--no-genai", action="store_true")
+    parser.add_argument("--deep-rounds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--depth", type=int, default=4096, help="the long context; 0 skips it")
     arguments = parser.parse_args()
     checkpoint, work, precision = arguments.checkpoint, arguments.work, arguments.precision
     work.mkdir(parents=True, exist_ok=True)
     models = {"ours": build_ours(checkpoint, work, precision)}
-    models["genai"] = build_genai(checkpoint, work, precision, "prune_lm_head=true")
+    if arguments.release:
+        models["release"] = models["ours"]
+    if not arguments.no_genai:
+        models["genai"] = build_genai(checkpoint, work, precision, "prune_lm_head=true")
     if arguments.llama_cpp:
         models["llama.cpp"] = build_gguf(checkpoint, work, GGUF_TYPES[precision], arguments.llama_cpp)
 
-    samples, bandwidths = defaultdict(lambda: defaultdict(list)), []
+    race, bandwidths = Race(models, arguments.llama_cpp, arguments.release), []
     for index in range(arguments.rounds):
         print(f"round {index + 1} of {arguments.rounds}", file=sys.stderr)
-        for kind, path in list(models.items())[:: -1 if index % 2 else 1]:
-            if kind == "llama.cpp":
-                figures = {"prefill, tok/s": llama_rate(arguments.llama_cpp, path, PROMPT, 0)}
-            else:
-                figures = python_round(kind, path)
-            for name, value in figures.items():
-                samples[name][kind].append(value)
+        race.fresh_processes(index)
         bandwidths.append(read_bandwidth())
-    samples["decode, tok/s"] = decode_rates(models, SHORT, 3 * arguments.rounds, arguments.llama_cpp)
-    if arguments.depth:
-        samples[f"decode at {arguments.depth}, tok/s"] = decode_rates(models, arguments.depth, 2 * arguments.rounds)
+    race.decode(3 * arguments.rounds)
+    for index in range(arguments.deep_rounds if arguments.depth else 0):
+        race.at_depth(arguments.depth, index)
+    samples = race.samples
     samples["files, MB"] = {kind: [file_megabytes(path)] for kind, path in models.items()}
 
     report = {name: summarize(by_contender) for name, by_contender in samples.items()}

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
-from qwen_export.read.texts import tokenize_file
 from qwen_export.verify.quality import cut_windows, original_logits, score
 from qwen_runtime import Model
+from qwen_runtime.for_export import tokenize_file
 from qwen_runtime.format.modelfile import read_metadata
 
 WINDOWS, SIZE = 8, 512

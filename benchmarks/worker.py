@@ -77,6 +77,6 @@ def answer(contender, command, count=0, room=0):
 
 if __name__ == "__main__":
     random.seed(0)
-    contender = {"ours": Ours, "genai": Genai}[sys.argv[1]](sys.argv[2])
+    contender = {"ours": Ours, "release": Ours, "genai": Genai}[sys.argv[1]](sys.argv[2])
     for line in sys.stdin:
         print(json.dumps(answer(contender, *json.loads(line))), flush=True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qwen_export.cli import main as export_main
+from qwen_runtime.backend.session import Session
 from qwen_runtime.format import contract
 from qwen_runtime.format.modelfile import read_metadata
 
@@ -126,3 +127,15 @@ def data_file(name):
     if "QWEN_ONNX_TEST_DATA" not in os.environ:
         pytest.skip("QWEN_ONNX_TEST_DATA does not name a folder with Qwen's tokenizer")
     return Path(os.environ["QWEN_ONNX_TEST_DATA"]) / name
+
+
+def shared_cache_logits(path, chunks, capacity=64, **options):
+    session = Session(path, read_metadata(path), **options)
+    session.reserve(1, capacity)
+    starts = np.cumsum([0, *map(len, chunks)]).tolist()
+    return np.concatenate(
+        [
+            session.forward(0, [chunk], [start], len(chunk))[0].copy()
+            for chunk, start in zip(chunks, starts, strict=False)
+        ]
+    )

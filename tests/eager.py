@@ -16,6 +16,7 @@ def eager_logits(source, chunks):
     for chunk in chunks:
         total += len(chunk)
         mask, keep = torch.ones(1, total, dtype=torch.int64), torch.tensor(len(chunk))
-        logits, past = Qwen(config, Ops(config)).forward(weights, torch.tensor([chunk]), mask, keep, past)
+        ids, ops = torch.tensor([chunk]), Ops(config)
+        logits, past = Qwen(config, ops).forward(weights, ids, ops.place(ids, mask), keep, past)
         rows.append(logits[0])
     return torch.cat(rows).numpy()

@@ -9,25 +9,35 @@ from qwen_runtime.engine.loop import Engine
 
 
 class Step(NamedTuple):
-    slot: int
-    rows: int
-    new: int
-    keep: int
+    spans: int
+    new: int  # tokens, over all spans
+    rows: int  # the most that a span wanted: over 1, it checked a draft
 
 
 def engine_of(model):
     return model if isinstance(model, Engine) else model._loaded.engine
 
 
+def start(model, prompt, **options):
+    request = model._loaded.request(prompt, options)
+    engine_of(model).submit(request)
+    return request
+
+
+def finish(model, *requests):
+    engine_of(model).run_until(lambda: all(request.finish_reason for request in requests))
+    return [request.generated for request in requests]
+
+
 def spy_on_steps(model):
-    session, steps = engine_of(model).session, []
-    forward = session.forward
+    backend, steps = engine_of(model).backend, []
+    forward = backend.forward
 
-    def spy(first_slot, tokens, cached, keep=1):
-        steps.append(Step(first_slot, len(tokens), len(tokens[0]), keep))
-        return forward(first_slot, tokens, cached, keep)
+    def spy(spans):
+        steps.append(Step(len(spans), sum(len(span.tokens) for span in spans), max(span.rows for span in spans)))
+        return forward(spans)
 
-    session.forward = spy
+    backend.forward = spy
     return steps
 
 
@@ -36,12 +46,12 @@ def script(model, parts):
     engine, tokenizer = engine_of(model), byte_tokenizer()
     answer = [token for part in parts for token in (tokenizer.encode(part).ids if isinstance(part, str) else [part])]
 
-    def forward(first_slot, tokens, cached, keep=1):
-        logits = np.zeros((len(tokens), keep, engine.session.metadata.vocab_size), np.float32)
-        for row, slot in enumerate(engine.scheduler.slots[first_slot : first_slot + len(tokens)]):
-            for column in range(keep if slot.request else 0):
-                position = cached[row] + len(tokens[row]) - keep + column + 1 - slot.request.prompt_tokens
-                logits[row, column, answer[position] if 0 <= position < len(answer) else TURN_END] = 50
+    def logits_for(span):
+        [request] = [job.request for job in engine.scheduler._jobs if job.sequence is span.sequence]
+        logits = np.zeros((span.rows, engine.backend.metadata.vocab_size), np.float32)
+        for row in range(span.rows):
+            position = span.start + len(span.tokens) - span.rows + row + 1 - request.prompt_tokens
+            logits[row, answer[position] if 0 <= position < len(answer) else TURN_END] = 50
         return logits
 
-    engine.session.forward = forward
+    engine.backend.forward = lambda spans: [logits_for(span) for span in spans]

@@ -14,7 +14,9 @@ from qwen_export.quantize.plan import Converter
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
-from qwen_export.verify.gate import Gate, summary
+from qwen_export.verify.gate import Gate
+from qwen_export.verify.limits import DEFAULT_MAX_KL
+from qwen_export.verify.report import summary
 from qwen_export.write import bundle, hub_layout
 from qwen_export.write.datafile import DataWriter
 from qwen_export.write.graph import build_graph
@@ -25,7 +27,9 @@ from qwen_runtime.format.contract import Metadata
 _SAMPLING_RECIPE = Recipe(precision="int8")  # nearly the original model, and quick to write and to run
 
 
-def export(source: str, out: Path, recipe: Recipe, verify: bool = True, verbose: bool = False) -> None:
+def export(
+    source: str, out: Path, recipe: Recipe, verify: bool = True, verbose: bool = False, max_kl: float = DEFAULT_MAX_KL
+) -> None:
     hub = recipe.layout == "hub"
     if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
@@ -41,12 +45,12 @@ def export(source: str, out: Path, recipe: Recipe, verify: bool = True, verbose:
     graph_path = hub_layout.graph_path(out, recipe) if hub else out
     calibration_ids = samples.from_file(recipe.calibration_text, metadata) if recipe.calibration_text else None
 
-    gate = Gate(config, recipe, metadata) if verify else None
+    gate = Gate(checkpoint, recipe, metadata, max_kl) if verify else None
     with bundle.staging(graph_path) as folder:
         if recipe.calibrate and calibration_ids is None:
             sampling_graph = "portable" if config.head_dim % 16 else "fused"
             _write(checkpoint, replace(_SAMPLING_RECIPE, graph=sampling_graph), metadata, folder)
-            calibration_ids = samples.from_model(folder / bundle.STAGED_GRAPH)
+            calibration_ids = samples.from_model(folder / bundle.STAGED_GRAPH, metadata)
         model, metadata = _write(checkpoint, recipe, metadata, folder, calibration_ids, gate)
         if gate is not None:
             say("verifying")
@@ -74,11 +78,13 @@ def _write(
         if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
             writer.add(Stage("rope", rope.whole_tables(config.rope, config.head_dim, config.max_positions)))
         for stage in progress(checkpoint.stages(), label, config.layers + 2):
-            converted = converter.convert(stage)
+            transformed = converter.transform(stage)
+            del stage
+            rounded = converter.round(transformed)
             if gate is not None:
-                gate.follow(stage, converted)
-            writer.add(converted)
-            del stage, converted  # or they would live on while the next is read
+                gate.follow(transformed, rounded)
+            writer.add(rounded)
+            del transformed, rounded  # or they would live on while the next is read
         size, digest = writer.finish()
     say("building the graph")
     model = build_graph(config, recipe, writer.stored, bundle.STAGED_DATA)

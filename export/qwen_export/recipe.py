@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from qwen_export.read.config import Config
+from qwen_export.model.config import Config
 from qwen_runtime.errors import InputError
 
 _FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -24,22 +24,18 @@ class Recipe:
     calibration_text: Path | None = None  # with none, the model writes its own
 
     def __post_init__(self) -> None:
-        conflicts = {
-            "CUDA's attention kernel takes no fp32; use --precision bf16, fp16, int8 or int4": (
-                self.device == "cuda" and self.activations == "fp32"
-            ),
-            "bf16 runs only on CUDA; add --device cuda": self.device == "cpu" and self.activations == "bf16",
-            "--activations applies to int8 and int4 only": self.bits is None and self.activations != self.precision,
-            "--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16": (
-                self.graph == "portable" and self.activations != "fp32"
-            ),
-            "--calibration applies to --precision int4 only": self.calibrate and self.bits != 4,
-            "transformers.js has no bf16; for --layout hub use fp16": self.layout == "hub"
-            and self.activations == "bf16",
-        }
-        for message, found in conflicts.items():
-            if found:
-                raise InputError(message)
+        if self.device == "cuda" and self.activations == "fp32":
+            raise InputError("CUDA's attention kernel takes no fp32; use --precision bf16, fp16, int8 or int4")
+        if self.device == "cpu" and self.activations == "bf16":
+            raise InputError("bf16 runs only on CUDA; add --device cuda")
+        if self.bits is None and self.activations != self.precision:
+            raise InputError("--activations applies to int8 and int4 only")
+        if self.graph == "portable" and self.activations != "fp32":
+            raise InputError("--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16")
+        if self.calibrate and self.bits != 4:
+            raise InputError("--calibration applies to --precision int4 only")
+        if self.layout == "hub" and self.activations == "bf16":
+            raise InputError("transformers.js has no bf16; for --layout hub use fp16")
 
     @property
     def bits(self) -> int | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.stock import StockBackend
 from qwen_runtime.engine.constraint import Grammars
 from qwen_runtime.engine.loop import Engine
 from qwen_runtime.engine.request import Piece, Request
@@ -28,6 +29,7 @@ class LoadedModel:
         context: int | None = None,
         slots: int = DEFAULT_SLOTS,
         cuda_graph: bool = True,
+        profile_prefix: Path | None = None,
     ) -> None:
         self.path = path = find_graph(path)
         self.metadata = metadata = read_metadata(path)
@@ -40,10 +42,17 @@ class LoadedModel:
         device = device or metadata.device
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes about as long to load as the weights
             encoder = pool.submit(PromptEncoder, metadata)
-            session = Session(path, metadata, device=device, threads=threads, capture=cuda_graph and device == "cuda")
+            session = Session(
+                path,
+                metadata,
+                device=device,
+                threads=threads,
+                capture=cuda_graph and device == "cuda",
+                profile_prefix=profile_prefix,
+            )
         self.encoder = encoder.result()
         self.grammars = Grammars(metadata, self.encoder.tokenizer)
-        self.engine = Engine(session, metadata.sampled_ids or metadata.vocab_size, slots, context)
+        self.engine = Engine(StockBackend(session, slots, context), slots)
 
     def request(self, prompt: Prompt, given: Mapping[str, Any]) -> Request:
         """Check everything that can be checked before any work is done."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qwen_runtime.engine.sampling import Floats
+from qwen_runtime.backend.base import Floats
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
 from qwen_runtime.result import Result, result_of

@@ -1,40 +1,69 @@
 """export-onnx"""
 
-import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
+import click
+
+from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_runtime.backend.machine import usable_cores
-from qwen_runtime.cli.common import Parser, run_command
+from qwen_runtime.cli.common import PATH, Command, refuse_together, topic
+
+_numbers = topic("Precision")
+_target = topic("Target")
+_gate = topic("Verification")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("export-onnx", "Export a Qwen2, Qwen3 or Llama checkpoint to a verified ONNX file.")
-    parser.add_argument("source", metavar="SOURCE", help="a safetensors file, a checkpoint folder or a hub id")
-    parser.add_argument("out", type=Path, metavar="OUT.onnx", help="the weights go beside it, in OUT.onnx.data")
-    precisions = ["fp32", "int8", "int4", "fp16", "bf16"]
-    parser.add_argument("--precision", choices=precisions, help="of the weights; default: fp32, or bf16 for cuda")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="whose kernels to write the graph for")
-    parser.add_argument("--activations", choices=["bf16", "fp16"], help="for int8 and int4 on cuda; default: bf16")
-    parser.add_argument("--graph", choices=["fused", "portable"], default="fused", help="portable: standard ONNX only")
-    parser.add_argument("--single-file", action="store_true", help="put the weights inside OUT.onnx (under 2 GiB)")
-    parser.add_argument(
-        "--layout", choices=["file", "hub"], default="file", help="hub: OUT is a folder for genai and transformers.js"
-    )
-    calibration = parser.add_mutually_exclusive_group()
-    calibration.add_argument(
-        "--calibration", type=Path, metavar="FILE", help="text to calibrate int4 on; default: the model writes its own"
-    )
-    calibration.add_argument("--no-calibration", action="store_true", help="round int4 to nearest: quick, but worse")
-    parser.add_argument("--no-verify", action="store_true", help="skip the comparison with the torch definition")
-    parser.add_argument("-v", "--verbose", action="store_true", help="print the error layer by layer")
-    return run_command(parser, _export, argv)
+@click.command("export-onnx", cls=Command)
+@click.argument("source", type=click.Path(readable=False))
+@click.argument("out", type=PATH, metavar="OUT.onnx")
+@_numbers(
+    "--precision",
+    type=click.Choice(["fp32", "int8", "int4", "fp16", "bf16"]),
+    help="of the weights; default: fp32, or bf16 for cuda",
+)
+@_numbers("--activations", type=click.Choice(["bf16", "fp16"]), help="for int8 and int4 on cuda; default: bf16")
+@_numbers(
+    "--calibration", type=PATH, metavar="FILE", help="text to calibrate int4 on; default: the model writes its own"
+)
+@_numbers("--no-calibration", is_flag=True, help="round int4 to nearest: quick, but worse")
+@_target("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="whose kernels to write the graph for")
+@_target("--graph", type=click.Choice(["fused", "portable"]), default="fused", help="portable: standard ONNX only")
+@_target("--single-file", is_flag=True, help="put the weights inside OUT.onnx (under 2 GiB)")
+@_target(
+    "--layout",
+    type=click.Choice(["file", "hub"]),
+    default="file",
+    help="hub: OUT is a folder for genai and transformers.js",
+)
+@_gate("--max-kl", type=float, metavar="X", help=f"refuse a KL from the original above X; default: {DEFAULT_MAX_KL:g}")
+@_gate("--no-verify", is_flag=True, help="skip the comparison with the checkpoint")
+@_gate("-v", "--verbose", is_flag=True, help="print the error layer by layer")
+def _command(
+    source: str,
+    out: Path,
+    precision: str | None,
+    activations: str | None,
+    calibration: Path | None,
+    no_calibration: bool,
+    device: str,
+    graph: str,
+    single_file: bool,
+    layout: str,
+    max_kl: float | None,
+    no_verify: bool,
+    verbose: bool,
+) -> None:
+    """Export a Qwen2, Qwen3 or Llama checkpoint to a verified ONNX file.
 
-
-def _export(arguments: argparse.Namespace) -> None:
+    SOURCE is a safetensors file, a checkpoint folder or a hub id. The weights go beside OUT.onnx, in OUT.onnx.data.
+    """
+    refuse_together({"--calibration": calibration, "--no-calibration": no_calibration or None})
+    refuse_together({"--max-kl": max_kl, "--no-verify": no_verify or None})
+    if max_kl is not None and not max_kl > 0:
+        raise click.UsageError(f"--max-kl must be above 0, not {max_kl:g}")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, which fault far less often
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     import torch
@@ -43,24 +72,27 @@ def _export(arguments: argparse.Namespace) -> None:
     from qwen_export.recipe import Recipe
 
     torch.set_num_threads(usable_cores())
-    device_type = "bf16" if arguments.device == "cuda" else "fp32"
-    precision = arguments.precision or device_type
+    device_type = "bf16" if device == "cuda" else "fp32"
+    precision = precision or device_type
     recipe = Recipe(
         precision=precision,
-        activations=arguments.activations or (device_type if precision.startswith("int") else precision),
-        device=arguments.device,
-        graph=arguments.graph,
-        layout=arguments.layout,
-        single_file=arguments.single_file,
-        calibrate=arguments.calibration is not None or (precision == "int4" and not arguments.no_calibration),
-        calibration_text=arguments.calibration,
+        activations=activations or (device_type if precision.startswith("int") else precision),
+        device=device,
+        graph=graph,
+        layout=layout,
+        single_file=single_file,
+        calibrate=calibration is not None or (precision == "int4" and not no_calibration),
+        calibration_text=calibration,
     )
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left
     try:
-        export(arguments.source, arguments.out, recipe, not arguments.no_verify, arguments.verbose)
+        export(source, out, recipe, not no_verify, verbose, max_kl or DEFAULT_MAX_KL)
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):  # how torch reports it
             raise MemoryError from error
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+main = _command.run

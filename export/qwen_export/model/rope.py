@@ -1,13 +1,10 @@
-"""Rotary position embedding: its settings, its frequencies, and the rotation."""
+"""Rotary position embedding: its frequencies, and the rotation."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from qwen_export.read.jsonobject import Settings
 
 
 @dataclass(frozen=True)
@@ -69,62 +66,3 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = heads.shape[-1] // 2
     first, second = heads[..., :half], heads[..., half:]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-def read_rope(config: Settings, max_positions: int) -> Rope:
-    settings = _gather(config)
-    kind = settings.get("rope_type", "default")
-    if kind not in ("default", "linear", "yarn", "llama3"):
-        settings.refuse("rope_type", "only default, linear, yarn and llama3 RoPE are supported")
-    if settings.positive("partial_rotary_factor", 1) != 1:
-        settings.refuse("partial_rotary_factor", "only whole heads can be rotated")
-    original = settings.count("original_max_position_embeddings", max_positions)
-    rope = Rope(settings.positive("rope_theta", 10000.0), kind, original_positions=original)
-    if rope.base <= 1:
-        settings.refuse("rope_theta", "must be above 1")
-    if kind == "linear":
-        rope = replace(rope, factor=settings.positive("factor"))
-    elif kind == "llama3":
-        fast, slow = settings.positive("high_freq_factor"), settings.positive("low_freq_factor")
-        if fast <= slow:
-            settings.refuse("high_freq_factor", "must be above low_freq_factor")
-        rope = replace(rope, factor=settings.positive("factor"), fast_turns=fast, slow_turns=slow)
-    elif kind == "yarn":
-        rope = _read_yarn(rope, settings, max_positions)
-    for key, value in settings.unread().items():
-        if value is not None:
-            settings.refuse(key, f"not a setting of {kind} RoPE")
-    return rope
-
-
-def _read_yarn(rope: Rope, settings: Settings, max_positions: int) -> Rope:
-    factor = settings.positive("factor", max_positions / rope.original_positions if "factor" in settings else None)
-    growth = 0.1 * math.log(max(factor, 1))
-    amplitude = 1 + growth
-    if all([settings.get("mscale"), settings.get("mscale_all_dim")]):
-        amplitude = (1 + growth * settings.positive("mscale")) / (1 + growth * settings.positive("mscale_all_dim"))
-    return replace(
-        rope,
-        factor=factor,
-        fast_turns=settings.positive("beta_fast", 32),
-        slow_turns=settings.positive("beta_slow", 1),
-        truncate=settings.flag("truncate", True),
-        amplitude=settings.positive("attention_factor", amplitude),
-    )
-
-
-def _gather(config: Settings) -> Settings:
-    """RoPE's settings have lived in three places; merge them, and refuse any that disagree."""
-    top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    merged: dict[str, Any] = {key: config.get(key) for key in top_level if config.get(key) is not None}
-    for place in ("rope_parameters", "rope_scaling"):
-        block = config.get(place, {})
-        if not isinstance(block, dict):
-            config.refuse(place, "must be an object or null")
-        for name, value in block.items():
-            key = "rope_type" if name == "type" else name
-            if merged.get(key) is None:
-                merged[key] = value
-            elif value is not None and value != merged[key]:
-                config.refuse(place, f"its {name}, {value}, conflicts with {key} {merged[key]}; keep one")
-    return Settings(merged, config.origin)

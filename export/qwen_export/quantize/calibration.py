@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qwen_export.model.ops.base import Cache, Ops, Step, dense
-from qwen_export.model.qwen import Qwen, Stream
+from qwen_export.model.config import Config
+from qwen_export.model.ops.base import Cache, MaskedPlace, Ops, Place, Stream, dense
+from qwen_export.model.qwen import Qwen
 from qwen_export.model.staged import StagedRun
 from qwen_export.model.weights import Quantized, Stage, Weight, block_size
 from qwen_export.quantize.gptq import Moments, round_with_feedback
-from qwen_export.read.config import Config
 
 _BITS = 4
 # A sequence's first token has huge activations. Left as they are, they would drown out every other token's.
@@ -61,10 +61,11 @@ class _QuantizingOps(Ops):
         y = y.reshape(*x.shape[:2], -1)
         return y if bias is None else y.add_(dense(bias))
 
-    def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
+    def attention(self, qkv: Sequence[Tensor], past: Cache, place: Place, window: int | None) -> tuple[Tensor, Cache]:
         """A sequence at a time, so that the scores stay in the processor's cache."""
         attend, no_past = super().attention, Cache(*(part[:1] for part in past))
-        first = Step(step.positions[:1], step.columns, step.cos[:1], step.sin[:1])
+        assert isinstance(place, MaskedPlace)
+        first = MaskedPlace(place.cos[:1], place.sin[:1], place.positions[:1], place.columns)
         rows = [attend([part[row : row + 1] for part in qkv], no_past, first, window)[0] for row in range(len(qkv[0]))]
         return torch.cat(rows), past
 

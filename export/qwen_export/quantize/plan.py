@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from qwen_export.model.config import Config
 from qwen_export.model.ops.base import dense
 from qwen_export.model.weights import Quantized, Stage, block_size
 from qwen_export.quantize.calibration import Calibrator
 from qwen_export.quantize.rotation import rotate
 from qwen_export.quantize.rounding import round_to_nearest
-from qwen_export.read.config import Config
 from qwen_export.recipe import Recipe
 
 TABLE_BITS = 8
@@ -22,9 +22,12 @@ class Converter:
         self._config, self._recipe = config, recipe
         self._calibrator = None if calibration_ids is None else Calibrator(config, calibration_ids, recipe.dtype)
 
-    def convert(self, stage: Stage) -> Stage:
-        if self._recipe.rotated:
-            stage = rotate(stage, self._config)
+    def transform(self, stage: Stage) -> Stage:
+        """The changes that keep the logits. The gate holds them to that."""
+        return rotate(stage, self._config) if self._recipe.rotated else stage
+
+    def round(self, stage: Stage) -> Stage:
+        """The changes that cost accuracy."""
         if self._calibrator is not None and stage.name != "head":
             stage = self._calibrator.advance(stage)
         weights = {name: self._round(name, weight) for name, weight in stage.weights.items()}

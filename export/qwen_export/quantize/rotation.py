@@ -7,9 +7,10 @@ The rotation spreads them over all channels, and costs nothing at run time: it i
 import torch
 from torch import Tensor
 
+from qwen_export.model.config import Config
 from qwen_export.model.ops.base import dense
+from qwen_export.model.table import layer_table
 from qwen_export.model.weights import Stage, row_chunks
-from qwen_export.read.config import Config
 
 
 def turn(x: Tensor) -> Tensor:
@@ -27,7 +28,8 @@ def turn(x: Tensor) -> Tensor:
 def rotate(stage: Stage, config: Config) -> Stage:
     w = {name: dense(weight) for name, weight in stage.weights.items()}
     if stage.layer is not None:
-        _rotate_layer(w, config)
+        _rotate_stream(w, config)
+        _rotate_values(w, config)
     else:
         w["table"] = turn(w["table"])
     if stage.name == "head":
@@ -37,16 +39,17 @@ def rotate(stage: Stage, config: Config) -> Stage:
     return Stage(stage.name, w, stage.layer)
 
 
-def _rotate_layer(w: dict[str, Tensor], config: Config) -> None:
-    # RMSNorm commutes with a rotation once its gain has moved into the next matrix.
-    for norm, reader in (("attention_norm", "qkv"), ("mlp_norm", "gate_up")):
-        w[reader] = turn(w[reader].float() * w[norm].float())
-        w[norm] = torch.ones(config.hidden_size)
-    for writer in ("out", "down"):
-        w[writer] = turn(w[writer].T).T.contiguous()
-        if (bias := f"{writer}_bias") in w:
-            w[bias] = turn(w[bias])
+def _rotate_stream(w: dict[str, Tensor], config: Config) -> None:
+    for name, entry in layer_table(config).items():
+        if (norm := entry.reads_through) is not None:
+            # RMSNorm commutes with a rotation once its gain has moved into the next matrix.
+            w[name] = turn(w[name].float() * w[norm].float())
+            w[norm] = torch.ones(config.hidden_size)
+        elif entry.writes:
+            w[name] = turn(w[name].t()).t().contiguous()
 
+
+def _rotate_values(w: dict[str, Tensor], config: Config) -> None:
     def turn_heads(x: Tensor) -> Tensor:
         return turn(x.reshape(-1, config.head_dim)).reshape(x.shape)
 

@@ -8,14 +8,13 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE
 
-from qwen_export.read.config import Config
+from qwen_export.model.config import Config
 from qwen_export.read.jsonfile import is_present, read_optional_json, refuse_lfs_pointer
-from qwen_export.read.jsonobject import Settings
-from qwen_runtime.cli.common import read_text
+from qwen_export.read.jsonobject import JsonObject
 from qwen_runtime.errors import InputError
+from qwen_runtime.for_export import check_sampling, check_template
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.options import Options
-from qwen_runtime.text.chat import compile_template
+from qwen_runtime.format.textfile import read_text
 
 _log = logging.getLogger("qwen_export")
 
@@ -28,7 +27,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def read_assets(folder: Path, config: Config) -> Metadata:
     model, generation, tokenizer_config = (
-        Settings(read_optional_json(folder / name), str(folder / name))
+        JsonObject(read_optional_json(folder / name), str(folder / name))
         for name in ("config.json", "generation_config.json", "tokenizer_config.json")
     )
     special_tokens = _special_tokens(tokenizer_config, read_optional_json(folder / "special_tokens_map.json"))
@@ -72,7 +71,7 @@ def read_assets(folder: Path, config: Config) -> Metadata:
     )
 
 
-def _tokenizer(folder: Path, settings: Settings) -> Tokenizer | None:
+def _tokenizer(folder: Path, entries: JsonObject) -> Tokenizer | None:
     path = folder / "tokenizer.json"
     if not is_present(path):
         if any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
@@ -89,7 +88,7 @@ def _tokenizer(folder: Path, settings: Settings) -> Tokenizer | None:
     tokenizer.no_padding()
     if isinstance(tokenizer.model, BPE):
         tokenizer.model.dropout = None
-    _add_listed_tokens(tokenizer, settings)
+    _add_listed_tokens(tokenizer, entries)
     return tokenizer
 
 
@@ -98,71 +97,71 @@ def _read_checkpoint_text(path: Path) -> str:
     return read_text(path)
 
 
-def _add_listed_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
+def _add_listed_tokens(tokenizer: Tokenizer, entries: JsonObject) -> None:
     """transformers adds the tokens that only tokenizer_config.json lists."""
     key = "added_tokens_decoder"
     try:
-        listed = sorted((int(number), token["content"], token) for number, token in settings.get(key, {}).items())
+        listed = sorted((int(number), token["content"], token) for number, token in entries.get(key, {}).items())
     except (AttributeError, KeyError, TypeError, ValueError):
-        settings.refuse(key, "must map ids to tokens")
+        entries.refuse(key, "must map ids to tokens")
     known = tokenizer.get_added_tokens_decoder()
     for number, content, token in listed:
         if number not in known and isinstance(content, str):
             tokenizer.add_tokens([AddedToken(content, **{flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS})])
         if tokenizer.id_to_token(number) != content:
-            raise InputError(f"{settings.origin}: {key} gives id {number} to {content!r}, but tokenizer.json does not")
+            raise InputError(f"{entries.origin}: {key} gives id {number} to {content!r}, but tokenizer.json does not")
     for key in ("extra_special_tokens", "additional_special_tokens"):
-        extra = settings.get(key, [])
+        extra = entries.get(key, [])
         for token in extra.values() if isinstance(extra, dict) else extra:
             if isinstance(token, str) and tokenizer.token_to_id(token) is None:
-                raise InputError(f"{settings.origin}: {key} has {token!r}, with no id; save the tokenizer again")
+                raise InputError(f"{entries.origin}: {key} has {token!r}, with no id; save the tokenizer again")
 
 
-def _special_tokens(settings: Settings, legacy: dict[str, Any]) -> dict[str, str]:
+def _special_tokens(entries: JsonObject, legacy: dict[str, Any]) -> dict[str, str]:
     tokens = {}
     for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
-        token = settings.get(name) if name in settings else legacy.get(name)
+        token = entries.get(name) if name in entries else legacy.get(name)
         token = token.get("content") if isinstance(token, dict) else token
         if isinstance(token, str):
             tokens[name] = token
         elif token is not None:
-            settings.refuse(name, "must be a token's text")
+            entries.refuse(name, "must be a token's text")
     return tokens
 
 
-def _templates(folder: Path, settings: Settings) -> dict[str, str]:
+def _templates(folder: Path, entries: JsonObject) -> dict[str, str]:
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     templates = {name: _read_checkpoint_text(path) for name, path in files.items() if is_present(path)}
-    if "default" not in templates and (listed := settings.get("chat_template")):
+    if "default" not in templates and (listed := entries.get("chat_template")):
         if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
             listed = {item.get("name"): item.get("template") for item in listed}
         named = listed if isinstance(listed, dict) else {"default": listed}
         if "default" not in named or not all(isinstance(text, str) for text in named.values()):
-            settings.refuse("chat_template", "must be text, or a list of named templates with one named default")
+            entries.refuse("chat_template", "must be text, or a list of named templates with one named default")
         templates = {name: named[name] for name in files if name in named} | templates
     for text in templates.values():
-        compile_template(text)
+        check_template(text)
     return templates
 
 
-def _stop_ids(settings: Settings) -> set[int]:
-    value = settings.get("eos_token_id", [])
+def _stop_ids(entries: JsonObject) -> set[int]:
+    value = entries.get("eos_token_id", [])
     ids = value if isinstance(value, list) else [value]
     if not all(type(number) in (int, float) and number >= 0 and number % 1 == 0 for number in ids):
-        settings.refuse("eos_token_id", "must be a token id or a list of them")
+        entries.refuse("eos_token_id", "must be a token id or a list of them")
     return {int(number) for number in ids}
 
 
-def _sampling(settings: Settings) -> dict[str, Any]:
-    defaults = {name: value for name in _SAMPLING if (value := settings.get(name)) is not None}
+def _sampling(entries: JsonObject) -> dict[str, Any]:
+    defaults = {name: value for name in _SAMPLING if (value := entries.get(name)) is not None}
     if "top_k" in defaults:
-        defaults["top_k"] = max(0, settings.count("top_k", least=-1))  # vLLM's users write -1 for off
+        defaults["top_k"] = max(0, entries.count("top_k", least=-1))  # vLLM's users write -1 for off
     try:
-        Options(**defaults)
+        check_sampling(defaults)
     except InputError as error:
-        raise InputError(f"{settings.origin}: {error}") from error
-    defaults["temperature"] = defaults.get("temperature", 1.0) if settings.flag("do_sample") else 0.0
+        raise InputError(f"{entries.origin}: {error}") from error
+    defaults["temperature"] = defaults.get("temperature", 1.0) if entries.flag("do_sample") else 0.0
     for key, neutral in _NOT_APPLIED.items():
-        if (settings.get(key) or neutral) != neutral:
-            _log.warning("%s: %s is not applied by the runtime", settings.origin, key)
+        if (entries.get(key) or neutral) != neutral:
+            _log.warning("%s: %s is not applied by the runtime", entries.origin, key)
     return {name: value if name == "top_k" else float(value) for name, value in defaults.items()}

@@ -8,18 +8,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from qwen_export.model.table import Shape, layer_table
 from qwen_export.model.weights import Stage
-from qwen_export.read.config import Config, read_config
+from qwen_export.read.config import read_config
 from qwen_export.read.jsonfile import refuse_lfs_pointer
 from qwen_export.read.source import locate
 from qwen_runtime.errors import InputError
 
 _EMBEDDING, _HEAD, _NORM = "embed_tokens.weight", "lm_head.weight", "norm.weight"
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Header:
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -38,22 +38,21 @@ class Checkpoint:
                     self._entries.setdefault(name, self._entries[other])
         self._check_against_config()
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
-        self.tied = self._entries[_HEAD] == self._entries[_EMBEDDING] or _equal(
-            self._read(_HEAD), self._read(_EMBEDDING)
-        )
+        self.tied = self._entries[_HEAD] == self._entries[_EMBEDDING] or _equal(self.read(_HEAD), self.read(_EMBEDDING))
 
     def stages(self) -> Iterator[Stage]:
         """The weights under the model's own names, in their stored type, with QKV and gate/up packed."""
-        yield Stage("embedding", {"table": self._read(_EMBEDDING)})
+        yield Stage("embedding", {"table": self.read(_EMBEDDING)})
         for index in range(self.config.layers):
             weights = {
-                name: torch.cat([self._read(f"layers.{index}.{part}") for part in parts])
-                for name, parts in _layer_layout(self.config).items()
+                name: torch.cat([self.read(f"layers.{index}.{part}") for part in entry.parts])
+                for name, entry in layer_table(self.config).items()
             }
             yield Stage(f"layers.{index}", weights, index)
-        yield Stage("head", {"norm": self._read(_NORM), "table": self._read(_HEAD)})
+        yield Stage("head", {"norm": self.read(_NORM), "table": self.read(_HEAD)})
 
-    def _read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Tensor:
+        """One tensor, by its name in the checkpoint less any prefix."""
         entry = self._entries[name]
         # Opened anew each time, so that the pages of tensors already read are let go.
         with safe_open(entry.file, "pt") as file:
@@ -65,8 +64,8 @@ class Checkpoint:
     def _check_against_config(self) -> None:
         config = self.config
         table = (config.vocab_size, config.hidden_size)
-        expected: Shapes = {_EMBEDDING: table, _HEAD: table, _NORM: (config.hidden_size,)}
-        for parts in _layer_layout(config).values():
+        expected: dict[str, Shape] = {_EMBEDDING: table, _HEAD: table, _NORM: (config.hidden_size,)}
+        for parts in (weight.parts for weight in layer_table(config).values()):
             expected |= {f"layers.{n}.{part}": shape for n in range(config.layers) for part, shape in parts.items()}
         for name, entry in self._entries.items():
             if entry.dtype not in ("BF16", "F16", "F32"):
@@ -87,31 +86,8 @@ class Checkpoint:
             raise InputError(f"{self.folder}: the tensors do not match config.json; {'; '.join(faults)}{hint}")
 
 
-def _layer_layout(config: Config) -> dict[str, Shapes]:
-    """Each of a layer's weights, and the checkpoint tensors whose rows make it up."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, k, v = config.qkv_sizes
-    matrices = {
-        "qkv": ({"self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v}, hidden, config.qkv_bias),
-        "out": ({"self_attn.o_proj": hidden}, q, config.out_bias),
-        "gate_up": ({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, config.mlp_bias),
-        "down": ({"mlp.down_proj": hidden}, inner, config.mlp_bias),
-    }
-    layout: dict[str, Shapes] = {
-        "attention_norm": {"input_layernorm.weight": (hidden,)},
-        "mlp_norm": {"post_attention_layernorm.weight": (hidden,)},
-    }
-    for name, (parts, columns, has_bias) in matrices.items():
-        layout[name] = {f"{part}.weight": (rows, columns) for part, rows in parts.items()}
-        if has_bias:
-            layout[f"{name}_bias"] = {f"{part}.bias": (rows,) for part, rows in parts.items()}
-    if config.qk_norm:
-        layout |= {name: {f"self_attn.{name}.weight": (config.head_dim,)} for name in ("q_norm", "k_norm")}
-    return layout
-
-
-def _read_headers(files: list[Path]) -> dict[str, _Entry]:
-    entries: dict[str, _Entry] = {}
+def _read_headers(files: list[Path]) -> dict[str, _Header]:
+    entries: dict[str, _Header] = {}
     for path in files:
         refuse_lfs_pointer(path)
         try:
@@ -122,7 +98,7 @@ def _read_headers(files: list[Path]) -> dict[str, _Entry]:
                             f"{path}: {key} is also in {entries[key].file.name}; download the shards again"
                         )
                     header = file.get_slice(key)
-                    entries[key] = _Entry(path, key, tuple(header.get_shape()), header.get_dtype())
+                    entries[key] = _Header(path, key, tuple(header.get_shape()), header.get_dtype())
         except SafetensorError as error:
             raise InputError(f"{path}: cut short, or not a safetensors file ({error}); download it again") from error
     if lora := next((entry for key, entry in entries.items() if ".lora_" in key), None):
@@ -130,7 +106,7 @@ def _read_headers(files: list[Path]) -> dict[str, _Entry]:
     return entries
 
 
-def _without_prefix(entries: dict[str, _Entry]) -> dict[str, _Entry]:
+def _without_prefix(entries: dict[str, _Header]) -> dict[str, _Header]:
     """Key the tensors by their names inside the model, whatever wrapped it when it was saved."""
     prefix = next((key.partition("layers.")[0] for key in entries if key.endswith(".input_layernorm.weight")), "")
     head = next((key for key in entries if key.endswith(_HEAD) and prefix.startswith(key.removesuffix(_HEAD))), None)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from qwen_runtime.errors import InputError
 
 
-class Settings:
+class JsonObject:
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self._values, self.origin = values, origin
         self._read: set[str] = set()

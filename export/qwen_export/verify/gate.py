@@ -1,177 +1,158 @@
-"""The parity gate: the written file against the torch definition."""
+"""The gate: a chain of checks from the untouched checkpoint to the written file, as the runtime runs it."""
 
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from tokenizers import Tokenizer
+from torch import Tensor
 
-from qwen_export.model.ops.base import Ops
+from qwen_export.model.ops.base import Ops, dense
 from qwen_export.model.staged import StagedRun
-from qwen_export.model.weights import Stage
+from qwen_export.model.weights import Quantized, Stage
 from qwen_export.progress import say
-from qwen_export.read.config import Config
+from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
+from qwen_export.verify import limits
+from qwen_export.verify.errors import describe, forgive_ties, overall_error, refuse, rounding_steps, worst_error
+from qwen_export.verify.original import run_original
+from qwen_export.verify.probe import probe_ids, run_probe
 from qwen_export.verify.quality import divergence
 from qwen_export.verify.trace import trace
+from qwen_runtime.backend.base import Backend, Floats, check_finite
 from qwen_runtime.backend.session import Session, cuda_installed
-from qwen_runtime.engine.sampling import Floats, check_finite
-from qwen_runtime.errors import NoGpuError, QwenOnnxError
-from qwen_runtime.format import contract
+from qwen_runtime.backend.stock import StockBackend
+from qwen_runtime.errors import NoGpuError
+from qwen_runtime.format.contract import LOGITS, Metadata
 
-# Errors are relative: the size of the difference over the size of the reference.
-EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic
-KERNEL_TOLERANCE = 0.2  # over all positions, with kernels that round activations to 8 or 16 bits
-
-_PROBE_TOKENS = 128
-_PROBE = (
-    "The harbour town woke early. By six the boats were in, and the market smelled of salt and diesel. "
-    "A teacher on her way to school stopped to ask what the catch had been: 412 crates, mostly herring, "
-    "a third less than last year. Nobody was sure why. Some blamed the warm spring; others said that the "
-    "fish had simply moved north.\n\ndef mean(values):\n    return sum(values) / len(values)\n\n"
-    "Question: What is the capital of France?\nAnswer: The capital of France is Paris, which lies on the Seine."
-)
+Figures = dict[str, Any]
 
 
 class Gate:
     """Follows the stream of weights with torch, then holds the finished file to what it saw."""
 
-    def __init__(self, config: Config, recipe: Recipe, metadata: contract.Metadata) -> None:
-        self._recipe = recipe
-        self._ids = _probe_ids(metadata)
-        ids = torch.tensor([self._ids])
-        self._expected = StagedRun(Ops(config, recipe.dtype), ids, record=True)
-        self._original = StagedRun(Ops(config), ids) if recipe.precision != "fp32" else None
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata, max_kl: float) -> None:
+        self._recipe, self._max_kl = recipe, max_kl
+        self._ids = probe_ids(metadata)
+        self._original, self._original_logits = run_original(checkpoint, self._ids)
+        check_finite(self._original_logits.numpy())
+        config, ids = checkpoint.config, torch.tensor([self._ids])
+        self._unrounded = StagedRun(Ops(config), ids, record=True)
+        self._exact = recipe.precision == "fp32"
+        self._expected = self._unrounded if self._exact else StagedRun(Ops(config, recipe.dtype), ids, record=True)
+        self._rounding_steps = 0.0
 
-    def follow(self, original: Stage, converted: Stage) -> None:
-        self._expected.advance(converted)
-        if self._original is not None:
-            self._original.advance(original)
+    def follow(self, transformed: Stage, rounded: Stage) -> None:
+        """Takes each stage before rounding and after."""
+        self._unrounded.advance(transformed)
+        self._check_transform(transformed)
+        if not self._exact:
+            self._check_rounding(transformed, rounded)
+            self._expected.advance(rounded)
 
-    def check(self, path: Path, metadata: contract.Metadata, verbose: bool) -> dict[str, Any]:
+    def check(self, path: Path, metadata: Metadata, verbose: bool) -> Figures:
         """The figures to store in the file. Raises, naming the first stage that diverges, if it fails."""
-        expected = self._expected.logits[0].numpy()
-        check_finite(expected)
-        exact = self._recipe.precision == "fp32"
-        figures: dict[str, Any] = {"passed": True, "positions": len(self._ids)}
-        if not exact:
-            figures["exact_error"], logits = self._check_stages(path, metadata, verbose)
+        check_finite(self._expected.logits[0].numpy())
+        figures: Figures = {"passed": True, "positions": len(self._ids)}
+        if not self._exact:
+            figures["exact_error"], logits = self._check_graph(path, metadata, verbose)
         elif verbose:
-            self._check_stages(path, metadata, verbose)
-        session, figures["ran_on"] = _open(path, metadata)
-        if session is not None:
-            logits = self._run(session)
-            del session
-            error = _worst_error(logits, expected) if exact else _overall_error(logits, expected)
-            tolerance = EXACT_TOLERANCE if exact else KERNEL_TOLERANCE
-            if not error <= tolerance:
-                if exact:
-                    self._check_stages(path, metadata, verbose=False)
-                check_finite(logits)
-                raise QwenOnnxError(
-                    f"verification failed: every layer is right in plain arithmetic, but the runtime's logits are off "
-                    f"by {error:.2g} (limit {tolerance:g}) with this machine's kernels. Nothing was written"
-                )
-            largest = float(abs(logits - expected).max())
-            figures |= {"relative_error": error, "tolerance": tolerance, "max_abs_error": largest}
+            self._check_graph(path, metadata, verbose)
+        backend, figures["ran_on"] = _open(path, metadata)
+        if backend is not None:
+            positions, logits = run_probe(backend, self._ids)
+            del backend
+            if self._exact and not worst_error(logits, self._expected_at(positions)) <= limits.EXACT_TOLERANCE:
+                self._check_graph(path, metadata, verbose=False)  # to name the layer, if one is at fault
+            figures |= self._check_kernels(positions, logits, "this machine's kernels")
         figures["verified_on_device"] = figures["ran_on"] == metadata.device
-        if self._original is not None:
-            kl, agrees = divergence(self._original.logits[0], torch.from_numpy(logits))
-            figures |= {"kl": float(kl.mean()), "top_token_agreement": float(agrees.float().mean())}
+        if not self._exact:
+            figures |= self._check_loss(logits) | {"rounding_steps": self._rounding_steps}
         return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in figures.items()}
 
-    def _run(self, session: Session) -> Floats:
-        """A prefill, a second chunk on top of it, then single steps, all on the shared cache."""
-        count = len(self._ids)
-        session.reserve(1, count)
-        first_step = max(count // 2, count - 8)
-        starts = sorted({0, first_step * 3 // 4, *range(first_step, count)})
-        return np.concatenate(
-            [
-                session.forward(0, [self._ids[start:end]], [start], end - start)[0].copy()
-                for start, end in zip(starts, [*starts[1:], count], strict=True)
-            ]
-        )
+    def _check_transform(self, stage: Stage) -> None:
+        if stage.name == "head":
+            actual, original = self._unrounded.logits[0], self._original_logits
+        else:
+            # A rotation changes the stream's coordinates, but not its products with the embedding's rows.
+            actual = _against_embedding({name: rows[0] for name, rows in self._unrounded.outputs.items()}, stage.name)
+            original = _against_embedding(self._original, stage.name)
+        if not (error := worst_error(actual.numpy(), original.numpy())) <= limits.EXACT_TOLERANCE:
+            refuse(
+                f"before any rounding, {describe(stage.name)} is the first to diverge from the checkpoint "
+                f"(relative error {error:.2g}, limit {limits.EXACT_TOLERANCE:g})"
+            )
 
-    def _check_stages(self, path: Path, metadata: contract.Metadata, verbose: bool) -> tuple[float, Floats]:
-        """The worst stage's error, and the logits."""
-        expected = self._expected.outputs | {contract.LOGITS: self._expected.logits}
+    def _check_rounding(self, transformed: Stage, rounded: Stage) -> None:
+        for name, weight in rounded.weights.items():
+            if isinstance(weight, Quantized):
+                steps = rounding_steps(dense(transformed.weights[name.removeprefix("coarse_")]), weight)
+                limit = limits.CALIBRATED_STEPS if self._recipe.calibrate and weight.bits == 4 else limits.NEAREST_STEPS
+                if not steps <= limit:
+                    refuse(
+                        f"rounding moved {name} of {describe(rounded.name)} by {steps:.2g} steps of its grid "
+                        f"(limit {limit:g})" + ("; try more varied --calibration text" * self._recipe.calibrate)
+                    )
+                self._rounding_steps = max(self._rounding_steps, steps)
+
+    def _check_graph(self, path: Path, metadata: Metadata, verbose: bool) -> tuple[float, Floats]:
+        """The worst stage's error in exact arithmetic, and the logits."""
         traced = trace(path, metadata, [self._ids[:-1], self._ids[-1:]])
-        logits = self._expected.logits[0].numpy()
-        errors = {name: _worst_error(traced[name], value[0].numpy()) for name, value in expected.items()}
-        if self._recipe.rescored:
-            errors[contract.LOGITS] = _worst_error(_forgive_ties(traced[contract.LOGITS], logits), logits)
+        return self._check_stages(traced, "the torch definition", verbose), traced[LOGITS]
+
+    def _check_stages(self, traced: dict[str, Floats], against: str, verbose: bool) -> float:
+        errors = {name: worst_error(traced[name], rows[0].numpy()) for name, rows in self._expected.outputs.items()}
+        expected = self._expected.logits[0].numpy()
+        logits = forgive_ties(traced[LOGITS], expected) if self._recipe.rescored else traced[LOGITS]
+        errors[LOGITS] = worst_error(logits, expected)
         if verbose:
-            say("\n".join(f"  {_describe(name):<12} {error:.1e}" for name, error in errors.items()))
+            say("\n".join(f"  {describe(name):<12} {error:.1e}" for name, error in errors.items()))
         for name, error in errors.items():
-            if not error <= EXACT_TOLERANCE:
-                raise QwenOnnxError(
-                    f"verification failed: {_describe(name)} is the first to diverge from the torch definition "
-                    f"(relative error {error:.2g}, limit {EXACT_TOLERANCE:g}). Nothing was written"
+            if not error <= limits.EXACT_TOLERANCE:
+                refuse(
+                    f"{describe(name)} is the first to diverge from {against} "
+                    f"(relative error {error:.2g}, limit {limits.EXACT_TOLERANCE:g})"
                 )
-        return max(errors.values()), traced[contract.LOGITS]
+        return max(errors.values())
+
+    def _check_kernels(self, positions: list[int], logits: Floats, kernels: str) -> Figures:
+        check_finite(logits)
+        expected = self._expected_at(positions)
+        overall, worst = overall_error(logits, expected), worst_error(logits, expected)
+        limit = limits.EXACT_TOLERANCE if self._exact else limits.KERNEL_TOLERANCE
+        worst_limit = limits.EXACT_TOLERANCE if self._exact else limits.WORST_KERNEL_TOLERANCE
+        if not (overall <= limit and worst <= worst_limit):
+            refuse(
+                f"every layer is right in plain arithmetic, but with {kernels} the runtime's logits are off by "
+                f"{overall:.2g} (limit {limit:g}), and by {worst:.2g} at the worst position (limit {worst_limit:g})"
+            )
+        figures = {"relative_error": overall, "tolerance": limit, "worst_error": worst, "worst_tolerance": worst_limit}
+        return figures | {"max_abs_error": float(abs(logits - expected).max())}
+
+    def _check_loss(self, logits: Floats) -> Figures:
+        kl, agrees = divergence(self._original_logits, torch.from_numpy(logits[: len(self._ids)]))
+        if not (loss := float(kl.mean())) <= self._max_kl:
+            uncalibrated = self._recipe.bits == 4 and not self._recipe.calibrate
+            refuse(
+                f"the file's KL from the original is {loss:.3g}, and the limit is {self._max_kl:g}; "
+                f"{'leave out --no-calibration, ' * uncalibrated}use a higher --precision, or raise --max-kl"
+            )
+        return {"kl": loss, "top_token_agreement": float(agrees.float().mean())}
+
+    def _expected_at(self, positions: list[int]) -> Floats:
+        return self._expected.logits[0, positions].numpy()
 
 
-def _open(path: Path, metadata: contract.Metadata) -> tuple[Session | None, str | None]:
-    """A session on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
+def _against_embedding(outputs: dict[str, Tensor], stage: str) -> Tensor:
+    return outputs[stage] @ outputs["embedding"].T
+
+
+def _open(path: Path, metadata: Metadata) -> tuple[Backend | None, str | None]:
+    """A backend on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
     if metadata.device == "cuda" and cuda_installed():
         try:
-            return Session(path, metadata, device="cuda", capture=True), "cuda"
+            return StockBackend(Session(path, metadata, device="cuda", capture=True), max_slots=2), "cuda"
         except NoGpuError as error:
             say(str(error))
-    return (None, None) if metadata.cache_type == "bfloat16" else (Session(path, metadata), "cpu")
-
-
-def summary(figures: dict[str, Any]) -> str:
-    lines = []
-    if not figures["verified_on_device"]:
-        instead = (
-            "it ran on the CPU provider" if figures["ran_on"] else "the CPU cannot run bf16, so it ran widened to fp32"
-        )
-        lines.append(f"NOT verified on CUDA, which this machine lacks: {instead}. The file records this")
-    if figures["ran_on"]:
-        lines.append(
-            f"verified on {figures['positions']} positions, prefill and cached: logits within "
-            f"{figures['relative_error']:.1e} of torch (limit {figures['tolerance']:g}; "
-            f"largest difference {figures['max_abs_error']:.2g})"
-        )
-    if "exact_error" in figures:
-        lines.append(
-            f"in exact arithmetic, every layer is within {figures['exact_error']:.1e} (limit {EXACT_TOLERANCE:g})"
-        )
-    if "kl" in figures:
-        lines.append(
-            f"loss against the original, on those positions: KL {figures['kl']:.3g}, "
-            f"same top token {figures['top_token_agreement']:.0%}"
-        )
-    return "\n".join(lines)
-
-
-def _probe_ids(metadata: contract.Metadata) -> list[int]:
-    count = min(_PROBE_TOKENS, metadata.max_positions)
-    ids = metadata.bos_ids + (Tokenizer.from_str(metadata.tokenizer).encode(_PROBE).ids if metadata.tokenizer else [])
-    if len(ids) < 16:
-        ids = np.random.default_rng(0).integers(metadata.vocab_size, size=count).tolist()
-    return [token % metadata.vocab_size for token in ids[:count]]
-
-
-def _worst_error(actual: Floats, expected: Floats) -> float:
-    sizes = np.linalg.norm(expected, axis=-1)
-    return float((np.linalg.norm(actual - expected, axis=-1) / np.maximum(sizes, 1e-20)).max())
-
-
-def _forgive_ties(actual: Floats, expected: Floats) -> Floats:
-    """A near tie for the last rescored place may fall either way, which changes two logits of that position."""
-    worst = np.argpartition(abs(actual - expected), -2)[:, -2:]
-    forgiven = actual.copy()
-    np.put_along_axis(forgiven, worst, np.take_along_axis(expected, worst, -1), -1)
-    return forgiven
-
-
-def _overall_error(actual: Floats, expected: Floats) -> float:
-    return _worst_error(actual.reshape(1, -1), expected.reshape(1, -1))
-
-
-def _describe(stage: str) -> str:
-    return {"embedding": "the embedding", contract.LOGITS: "the head"}.get(stage, stage.replace("layers.", "layer "))
+    if metadata.cache_type == "bfloat16":
+        return None, None
+    return StockBackend(Session(path, metadata), max_slots=2), "cpu"

@@ -11,7 +11,7 @@ from qwen_export.model.ops.base import Ops
 from qwen_export.model.staged import StagedRun
 from qwen_export.progress import progress
 from qwen_export.read.checkpoint import Checkpoint
-from qwen_runtime.engine.sampling import Floats
+from qwen_runtime.backend.base import Floats
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from qwen_export.model.ops.portable import LABEL_PREFIX
+from qwen_runtime.backend.base import Floats
 from qwen_runtime.backend.machine import usable_cores
-from qwen_runtime.engine.sampling import Floats
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
 

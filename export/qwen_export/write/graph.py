@@ -11,12 +11,12 @@ from onnx_ir.passes import common
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from qwen_export.model.config import Config
 from qwen_export.model.ops.base import Cache
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.model.ops.portable import PortableOps
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.weights import Packed, Transposed, Weight
-from qwen_export.read.config import Config
 from qwen_export.recipe import Recipe
 from qwen_export.write.datafile import ONNX_TYPES, Extent, Stored
 from qwen_runtime.format import contract
@@ -70,7 +70,8 @@ class _Exportable(torch.nn.Module):
             name: {key: self._weight(item) for key, item in stage.items()} for name, stage in self._stored.items()
         }
         caches = [Cache(key, value) for key, value in zip(past[::2], past[1::2], strict=True)]
-        logits, present = self._qwen.forward(weights, input_ids, attention_mask, keep, caches)
+        place = self._qwen.ops.place(input_ids, attention_mask, weights.get("rope"))
+        logits, present = self._qwen.forward(weights, input_ids, place, keep, caches)
         return [logits, *(part for cache in present for part in cache)]
 
     def _weight(self, item: Stored) -> Weight:

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
-from qwen_export.read.config import Config
+from qwen_export.model.config import Config
 from qwen_export.read.jsonfile import read_json, read_optional_json
 from qwen_export.recipe import Recipe
 from qwen_runtime.errors import InputError

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from qwen_export.model.table import layer_table
 from qwen_export.model.weights import block_size
 from qwen_export.quantize.plan import TABLE_BITS
 from qwen_export.read.checkpoint import Checkpoint
@@ -33,9 +34,8 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
         block = block_size(columns)
         return rows * columns * (bits / 8 + (width + bits / 8) / block if bits and block else width)
 
-    hidden, inner, qkv = config.hidden_size, config.intermediate_size, sum(config.qkv_sizes)
-    shapes = [(qkv, hidden), (hidden, config.qkv_sizes[0]), (2 * inner, hidden), (hidden, inner)]
-    layer = sum(matrix(*shape, recipe.bits) for shape in shapes) + (4 * hidden + qkv + 2 * inner) * width
+    hidden, shapes = config.hidden_size, [entry.shape for entry in layer_table(config).values()]
+    layer = sum(matrix(shape[0], shape[1], recipe.bits) if len(shape) == 2 else shape[0] * width for shape in shapes)
     tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
     tables += recipe.rescored * matrix(config.vocab_size, hidden, 4) + recipe.rotated * hidden * hidden * width
     tables += (recipe.activations != "fp32") * config.max_positions * config.head_dim * width

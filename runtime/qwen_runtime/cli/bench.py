@@ -1,21 +1,20 @@
 """ort-bench"""
 
-import argparse
 import json
 import re
 import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 import psutil
 
-from qwen_runtime.backend.session import Session
-from qwen_runtime.cli.common import Parser, add_model_arguments, integers, model_arguments, run_command
+from qwen_runtime.backend.base import Backend, Span
+from qwen_runtime.cli.common import Command, Integers, loads_model, model_option, topic
 from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
@@ -23,51 +22,53 @@ from qwen_runtime.loaded import LoadedModel
 _PROFILED_STEPS = 8
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("ort-bench", "Measure an exported model on random prompts, with speculation off.")
-    add_model_arguments(parser)
-    parser.add_argument("--depths", type=integers, metavar="16,512", help="prompt lengths to prefill and decode after")
-    parser.add_argument("--new-tokens", type=int, default=32, metavar="N", help="decode steps per run; default: 32")
-    parser.add_argument("--runs", type=int, default=3, metavar="N", help="the median is reported; default: 3")
-    parser.add_argument("--context", type=int, metavar="N", help="the cache's capacity; default: what the runs need")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    return run_command(parser, _bench, argv)
+_runs = topic("Runs")
 
 
-def _bench(arguments: argparse.Namespace) -> None:
-    if min(arguments.new_tokens, arguments.runs, *(arguments.depths or [])) < 1:
+@click.command("ort-bench", cls=Command)
+@loads_model
+@model_option("--context", type=int, metavar="N", help="the longest sequence; default: what the runs need")
+@_runs("--depths", type=Integers(), metavar="16,512", help="prompt lengths to prefill and decode after")
+@_runs("--new-tokens", type=int, default=32, metavar="N", help="decode steps per run; default: 32")
+@_runs("--runs", type=int, default=3, metavar="N", help="the median is reported; default: 3")
+@_runs("--json", "as_json", is_flag=True, help="print one JSON object")
+def _command(model: Path, depths: list[int] | None, new_tokens: int, runs: int, as_json: bool, **loading: Any) -> None:
+    """Measure a file written by export-onnx on random prompts, with speculation off."""
+    if min(new_tokens, runs, *(depths or [])) < 1:
         raise InputError("--depths, --new-tokens and --runs must be 1 or more")
     started = time.perf_counter()
-    model = LoadedModel(arguments.model, context=arguments.context, **model_arguments(arguments))
-    report: dict[str, Any] = {"load_seconds": time.perf_counter() - started, "threads": model.engine.session.threads}
-    room = model.context - arguments.new_tokens - 1
-    depths = arguments.depths or sorted({max(1, min(depth, room)) for depth in (16, 512)})
+    loaded = LoadedModel(model, **loading)
+    report: dict[str, Any] = {"load_seconds": time.perf_counter() - started, "threads": loaded.engine.backend.threads}
+    room = loaded.context - new_tokens - 1
+    depths = depths or sorted({max(1, min(depth, room)) for depth in (16, 512)})
     if max(depths) > room:
-        raise InputError(f"{max(depths)} + {arguments.new_tokens + 1} tokens do not fit a context of {model.context}")
+        raise InputError(f"{max(depths)} + {new_tokens + 1} tokens do not fit a context of {loaded.context}")
     random = np.random.default_rng(0)
 
     def run(depth: int) -> dict[str, float]:
-        return _measure(model, random.integers(model.metadata.vocab_size, size=depth).tolist(), arguments.new_tokens)
+        return _measure(loaded, random.integers(loaded.metadata.vocab_size, size=depth).tolist(), new_tokens)
 
     report["first_token_seconds"] = run(depths[0])["first_token_seconds"]  # cold, as a user's first request is
     report["depths"] = []
     for depth in depths:
-        runs = [run(depth) for _ in range(arguments.runs)]
-        report["depths"].append({"depth": depth} | {key: statistics.median(r[key] for r in runs) for key in runs[0]})
+        samples = [run(depth) for _ in range(runs)]
+        medians = {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
+        report["depths"].append({"depth": depth} | medians)
     report["peak_memory_bytes"] = peak_memory()
-    device = arguments.device or model.metadata.device
     with tempfile.TemporaryDirectory() as folder:
-        profiled = Session(
-            model.path, model.metadata, device=device, threads=arguments.threads, profile_prefix=Path(folder, "p")
-        )
-        report["operators"] = _profile(profiled, min(depths[-1], 512), min(_PROFILED_STEPS, arguments.new_tokens))
-    print(json.dumps(report) if arguments.json else _table(report))
+        loading["cuda_graph"] = False  # a replayed step has no operators to time
+        profiled = LoadedModel(model, **loading, profile_prefix=Path(folder, "profile"))
+        report["operators"] = _profile(profiled.engine.backend, min(depths[-1], 512), min(_PROFILED_STEPS, new_tokens))
+    print(json.dumps(report) if as_json else _table(report))
+
+
+main = _command.run
 
 
 def _measure(model: LoadedModel, prompt: list[int], steps: int) -> dict[str, float]:
     options = {"max_new_tokens": steps + 1, "ignore_eos": True, "speculate": False, "seed": 0}
     request: Request = model.request(prompt, options | {"temperature": model.metadata.sampling.get("temperature") or 1})
-    busy = [model.engine.session.busy_seconds for _ in model.pieces(request)]
+    busy = [model.engine.backend.busy_seconds for _ in model.pieces(request)]
     prefill, decode = request.first_token_at - request.started_at, request.last_token_at - request.first_token_at
     return {
         "first_token_seconds": prefill,
@@ -77,17 +78,19 @@ def _measure(model: LoadedModel, prompt: list[int], steps: int) -> dict[str, flo
     }
 
 
-def _profile(session: Session, depth: int, steps: int) -> dict[str, dict[str, float]]:
+def _profile(backend: Backend, depth: int, steps: int) -> dict[str, dict[str, float]]:
     """Milliseconds by operator, for one prefill and for a decode step after it."""
-    session.reserve(1, depth + steps)
-    session.forward(0, [[0] * depth], [0])
+    sequence = backend.open([0] * (depth + steps), depth + steps, reuse=False)
+    assert sequence is not None
+    backend.forward([Span(sequence, 0, [0] * depth, 1)])
     for step in range(steps):
-        session.forward(0, [[0]], [depth + step])
-    events = json.loads(session.end_profiling().read_bytes())
-    decoding_from = sorted(event["ts"] for event in events if event["name"] == "model_run")[1]
+        backend.forward([Span(sequence, depth + step, [0], 1)])
+    events = json.loads(backend.end_profiling().read_bytes())
+    starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
+    prefill_from, decoding_from = starts[-steps - 1], starts[-steps]
     prefill, decode = Counter[str](), Counter[str]()
     for event in events:
-        if event["name"].endswith("_kernel_time"):
+        if event["name"].endswith("_kernel_time") and event["ts"] >= prefill_from:
             (decode if event["ts"] >= decoding_from else prefill)[event["args"]["op_name"]] += event["dur"]
     return {op: {"prefill_ms": prefill[op] / 1e3, "decode_ms": us / 1e3 / steps} for op, us in decode.most_common()}
 

@@ -1,77 +1,129 @@
-"""What every command shares: one-line errors, safe output, and the flags that load a model."""
+"""What every command shares: help by topic, one-line errors, safe output, and the flags that load a model."""
 
-import argparse
 import io
 import logging
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from qwen_runtime.errors import InputError, QwenOnnxError
+import click
 
+from qwen_runtime.errors import QwenOnnxError
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        super().__init__(prog=prog, description=description, allow_abbrev=False)
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+PATH = click.Path(path_type=Path, readable=False)  # completes file names; whoever opens the file reports on it
+_OTHER = "Other"
 
 
-def run_command(parser: Parser, command: Callable[[argparse.Namespace], int | None], argv: Sequence[str] | None) -> int:
-    """Run a command, and turn every failure that a user can cause into one line and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    logging.basicConfig(format=f"{parser.prog}: %(message)s")
-    arguments = parser.parse_args(argv)
-    try:
-        status = command(arguments)
-        sys.stdout.flush()
-        return status or 0
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        return 141
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
-    except MemoryError:
-        message = "out of memory"
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except QwenOnnxError as error:
-        message = str(error)
-    print(f"{parser.prog}: error: {' '.join(message.split())}", file=sys.stderr)
-    return 1
+class _Option(click.Option):
+    def __init__(self, *arguments: Any, topic: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.topic = topic
 
 
-def add_model_arguments(parser: Parser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="a file written by export-onnx")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the one that it was exported for")
-    parser.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
-    parser.add_argument(
-        "--cuda-graph", action=argparse.BooleanOptionalAction, default=True, help="capture the decode step on CUDA"
-    )
+def topic(title: str) -> Callable[..., Decorator]:
+    """click.option, for options that --help lists under this title."""
+    return lambda *names, **settings: click.option(*names, cls=_Option, topic=title, **settings)
 
 
-def model_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"device": arguments.device, "threads": arguments.threads, "cuda_graph": arguments.cuda_graph}
+class Command(click.Command):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.context_settings["help_option_names"] = ["-h", "--help"]
+        click.option(
+            "--version",
+            is_flag=True,
+            is_eager=True,
+            expose_value=False,
+            callback=_show_version,
+            help="Show the version and exit.",
+        )(self)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                topics[parameter.topic if isinstance(parameter, _Option) else _OTHER].append(record)
+        for title, records in topics.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+    def invoke(self, ctx: click.Context) -> int:
+        """Turn every failure that a user can cause into one line and an exit status."""
+        try:
+            status: int | None = super().invoke(ctx)
+            sys.stdout.flush()
+            return status or 0
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+            return 141
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            return 130
+        except MemoryError:
+            self._report("out of memory")
+        except OSError as error:
+            self._report(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        except QwenOnnxError as error:
+            self._report(str(error))
+        return 1
+
+    def run(self, argv: Sequence[str] | None = None) -> int:
+        """The entry point: returns the exit status."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        logging.basicConfig(format=f"{self.name}: %(message)s")
+        try:
+            status: int = self.main(argv, self.name, standalone_mode=False, windows_expand_args=False)
+        except click.UsageError as error:
+            self._report(f"{error.format_message()} (see --help)")
+            return 2
+        return status
+
+    def _report(self, message: str) -> None:
+        print(f"{self.name}: error: {' '.join(message.split())}", file=sys.stderr)
 
 
-def read_text(path: Path | None, limit: int = -1) -> str:
-    """Up to `limit` characters of a UTF-8 file, or of standard input, with any line ends as \\n."""
-    name = path or "standard input"
-    try:
-        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=path is not None) as file:
-            text = file.read(limit)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"{name}: has NUL bytes, so it is binary or UTF-16; save it as UTF-8")
-    return text
+class Integers(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4
+    name = "integers"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        try:
+            return [int(part) for part in value.replace(",", " ").split()]
+        except ValueError:
+            self.fail(f"{value!r:.60} is not a list of whole numbers", param, ctx)
 
 
-def integers(text: str) -> list[int]:
-    return [int(part) for part in text.replace(",", " ").split()]
+model_option = topic("Model")
+_LOADING_OPTIONS = [
+    click.argument("model", type=PATH, metavar="MODEL.onnx"),
+    model_option("--device", type=click.Choice(["cpu", "cuda"]), help="default: the one that it was exported for"),
+    model_option("--threads", type=int, metavar="N", help="default: the cores that this process may use"),
+    model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture the decode step on CUDA; default: on"),
+]
+
+
+def loads_model(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds MODEL.onnx, and options under the names of Model's arguments."""
+    for option in reversed(_LOADING_OPTIONS):
+        function = option(function)
+    return function
+
+
+def refuse_together(given: dict[str, object]) -> None:
+    """Takes flags and their values, with None for those that are absent."""
+    if len(flags := [flag for flag, value in given.items() if value is not None]) > 1:
+        raise click.UsageError(f"{flags[0]} cannot go with {flags[1]}")
+
+
+def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked and not ctx.resilient_parsing:
+        # The runtime comes in either of two distributions.
+        installed = [*metadata.distributions(name="qwen-onnx"), *metadata.distributions(name="qwen-onnx-runtime")]
+        print(ctx.info_name, installed[0].version if installed else "(not installed)")
+        ctx.exit()

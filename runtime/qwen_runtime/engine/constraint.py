@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from qwen_runtime.engine.sampling import Floats
+from qwen_runtime.backend.base import Floats
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.options import Options

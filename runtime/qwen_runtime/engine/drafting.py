@@ -3,8 +3,6 @@
 _NGRAMS = (4, 2)
 _LONGEST_MATCH = 16
 _MAX_DRAFT = 15
-# Checking one more position costs about a third of a step, so a guess must be likelier than that.
-_BREAK_EVEN = 0.45
 _LEARNING_RATE = 0.12
 
 
@@ -36,12 +34,13 @@ class Drafter:
         self._source = max(sources, key=self._match_before, default=0)
         self._match = self._match_before(self._source)
 
-    def propose(self, limit: int) -> list[int]:
+    def propose(self, limit: int, cost: float) -> list[int]:
+        """Guesses for as long as the chance that all are right is above the cost of checking one more."""
         tokens, chance = self._tokens, float(self._match > 0)
         draft: list[int] = []
         for offset in range(min(limit, _MAX_DRAFT)):
             chance *= self._chance[min(self._match + offset, _LONGEST_MATCH).bit_length()]
-            if chance < _BREAK_EVEN:
+            if chance < cost:
                 break
             draft.append(tokens[self._source + offset % (len(tokens) - self._source)])  # a loop runs on into itself
         return draft

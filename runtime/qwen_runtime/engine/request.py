@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from qwen_runtime.backend.base import Floats, check_finite
 from qwen_runtime.engine.constraint import Constraint
 from qwen_runtime.engine.drafting import Drafter
-from qwen_runtime.engine.sampling import Floats, Sampler, check_finite, log_softmax, top_ids
+from qwen_runtime.engine.sampling import Sampler, log_softmax, top_ids
 from qwen_runtime.options import Options
 from qwen_runtime.text.reply import ReplyParser
 from qwen_runtime.text.stream import TextStream
@@ -54,9 +55,12 @@ class Request:
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_tokens :]
 
-    def draft(self) -> list[int]:
-        """Guesses at the tokens after the last one; none is a plain step."""
-        return self._drafter.propose(self.max_length - len(self.tokens) - 1) if self._drafter else []
+    def start(self, cached_tokens: int) -> None:
+        self.cached_tokens, self.started_at = cached_tokens, time.perf_counter()
+
+    def draft(self, cost: float) -> list[int]:
+        """Guesses at the tokens after the last one, as far as they are worth their cost. None is a plain step."""
+        return self._drafter.propose(self.max_length - len(self.tokens) - 1, cost) if self._drafter else []
 
     def advance(self, logits: Floats) -> int:
         """Sample the next token from these logits, which are overwritten, and commit it."""

@@ -4,7 +4,6 @@ A forward pass empties the processor's caches, so each different numpy routine c
 little it does. Hence few of them, and array methods over the functions that wrap them.
 """
 
-import math
 from array import array
 from bisect import bisect_right
 from collections import Counter
@@ -14,23 +13,13 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.backend.base import Floats
 from qwen_runtime.options import Options
 
-Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 _GROUP = 512
 _LEAST_TEMPERATURE = 1e-6  # below this, sampling is greedy and dividing overflows
-
-
-def check_finite(logits: Floats) -> None:
-    # argmax finds a NaN too.
-    if not (math.isfinite(logits.item(logits.argmax())) and math.isfinite(logits.item(logits.argmin()))):
-        raise QwenOnnxError(
-            "the model gave non-finite logits (NaN or infinity): its weights are damaged, "
-            "or it overflows fp16 and needs an export in bf16 or fp32"
-        )
 
 
 def log_softmax(logits: Floats) -> Floats:

@@ -1,89 +1,102 @@
-"""Decide which request gets which cache slot, and what the next step feeds. Touches no tensors."""
+"""Decide which requests run, and what the next step feeds. Touches no tensors."""
 
-import time
+import itertools
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from qwen_runtime.backend.base import Backend, Pace, Sequence, Span
 from qwen_runtime.engine.request import Request
-
-PREFILL_CHUNK = 256
-SHARED_PREFILL_CHUNK = 64  # while others are decoding, so that they do not freeze
-_ROW_TILE = 4  # quantized kernels take rows in groups, and sum a leftover row in another order
-_MAX_GAP = 2  # an idle row in a batch costs about a third of a separate pass
+from qwen_runtime.errors import QwenOnnxError
 
 
-@dataclass
-class Slot:
-    index: int
-    fed: list[int] = field(default_factory=list)  # the ids whose keys and values the cache holds
-    request: Request | None = None
-    prompt_tokens: int = 0  # of the latest request
-    used_at: float = 0.0
+@dataclass(eq=False)
+class Job:
+    """A request that is running."""
 
-    def unfed(self, limit: int) -> list[int]:
-        """The next ids to feed; one over the limit rather than leave a prompt's last token alone."""
-        tokens, start = self.request.tokens if self.request else [], len(self.fed)
-        return tokens[start:] if len(tokens) - start <= limit + 1 else tokens[start : start + limit]
+    request: Request
+    sequence: Sequence
+    last_turn: int = 0  # at prefilling
 
     @property
-    def decoding(self) -> bool:
-        return self.request is not None and len(self.request.tokens) == len(self.fed) + 1
+    def missing(self) -> int:
+        """How many of its tokens are not in the cache: one, while it decodes."""
+        return len(self.request.tokens) - len(self.sequence.cached)
+
+
+class Feed(NamedTuple):
+    """A job's part of a step."""
+
+    job: Job
+    tokens: list[int]
+    draft: list[int]
+
+    def span(self) -> Span:
+        sequence = self.job.sequence
+        rows = 1 + len(self.draft) if len(self.tokens) == self.job.missing else 0
+        return Span(sequence, len(sequence.cached), self.tokens + self.draft, rows)
 
 
 class Scheduler:
-    def __init__(self, max_slots: int) -> None:
+    def __init__(self, backend: Backend, max_slots: int) -> None:
         self.max_slots = max_slots
-        self.slots: list[Slot] = []
         self.waiting: deque[Request] = deque()
+        self._backend = backend
+        self._jobs: list[Job] = []  # oldest first
+        self._turns = itertools.count(1)
 
     @property
     def running(self) -> int:
-        return sum(slot.request is not None for slot in self.slots)
+        return len(self._jobs)
+
+    def plan(self) -> list[Feed]:
+        self.release_finished()
+        self._admit()
+        decoding = [job for job in self._jobs if job.missing == 1]
+        pace = self._backend.pace(len(decoding))
+        feeds = [Feed(job, job.request.tokens[-1:], job.request.draft(pace.draft_cost)) for job in decoding]
+        return feeds + self._prompt_chunks(pace)
 
     def release_finished(self) -> None:
-        for slot in self.slots:
-            if slot.request is not None and slot.request.finish_reason is not None:
-                slot.request, slot.used_at = None, time.perf_counter()
+        for job in [job for job in self._jobs if job.request.finish_reason is not None]:
+            self._jobs.remove(job)
+            self._backend.close(job.sequence, forget=job.request.error is not None)
 
-    def free_slot(self, prompt: list[int]) -> Slot | None:
-        """The slot to serve this prompt from: a new one past the end only if all are busy."""
-        free = [slot for slot in self.slots if slot.request is None]
-        if not free:
-            return Slot(len(self.slots)) if len(self.slots) < self.max_slots else None
-        shared, best = max(((common_prefix(slot.fed, prompt), slot) for slot in free), key=lambda pair: pair[0])
-        # A shared system prompt is no reason to overwrite someone's long conversation.
-        # The last answer does not count, since templates drop its think block.
-        return best if 2 * shared > min(best.prompt_tokens, len(best.fed)) else min(free, key=lambda slot: slot.used_at)
+    def _admit(self) -> None:
+        full = False
+        for request in list(self.waiting):
+            if request.finish_reason is None:
+                full = full or not self._start(request)
+                if full:
+                    continue
+            self.waiting.remove(request)
 
-    def assign(self, slot: Slot, request: Request) -> None:
-        if slot.index == len(self.slots):
-            self.slots.append(slot)
-        # A quantized model turns any rounding difference from a cold run into another answer for the same seed.
-        # So resume on the edge of a row tile, and never with one token, which takes another attention kernel.
-        del slot.fed[common_prefix(slot.fed, request.tokens[:-2]) // _ROW_TILE * _ROW_TILE :]
-        request.cached_tokens, request.started_at = len(slot.fed), time.perf_counter()
-        slot.request, slot.prompt_tokens = request, request.prompt_tokens
+    def _start(self, request: Request) -> bool:
+        """False if the request has to go on waiting."""
+        if self.running == self.max_slots:
+            return False
+        try:
+            sequence = self._backend.open(request.tokens, request.max_length)
+        except QwenOnnxError as error:
+            request.fail(error)
+            return True
+        if sequence is None:
+            return False
+        request.start(len(sequence.cached))
+        self._jobs.append(Job(request, sequence))
+        return True
 
-    def decode_batches(self) -> list[list[Slot]]:
-        """Runs of adjacent slots that cover all which are decoding. A run may hold a few that are not."""
-        runs: list[list[int]] = []
-        for slot in self.slots:
-            if slot.decoding:
-                if runs and slot.index - runs[-1][1] <= _MAX_GAP:
-                    runs[-1][1] = slot.index + 1
-                else:
-                    runs.append([slot.index, slot.index + 1])
-        return [self.slots[start:end] for start, end in runs]
-
-    def next_prefill(self) -> Slot | None:
+    def _prompt_chunks(self, pace: Pace) -> list[Feed]:
         """Prompts take turns, so a short one does not wait for the whole of a long one."""
-        pending = [slot for slot in self.slots if slot.request is not None and not slot.decoding]
-        slot = min(pending, key=lambda slot: slot.used_at, default=None)
-        if slot is not None:
-            slot.used_at = time.perf_counter()
-        return slot
-
-
-def common_prefix(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+        feeds, budget = [], pace.prompt_tokens
+        pending = sorted((job for job in self._jobs if job.missing > 1), key=lambda job: job.last_turn)
+        for job in pending[: pace.prompts]:
+            if budget <= 0:
+                break
+            # One over the budget, rather than leave a prompt's last token a pass of its own.
+            count = job.missing if job.missing <= budget + 1 else budget
+            start = len(job.sequence.cached)
+            feeds.append(Feed(job, job.request.tokens[start : start + count], []))
+            job.last_turn = next(self._turns)
+            budget -= count
+        return feeds

@@ -1,6 +1,5 @@
 """transformers, our eager model and the ONNX file agree at 1e-5."""
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -13,6 +12,7 @@ from checkpoints import (
     growing_cache_logits,
     load_transformers,
     make_checkpoint,
+    shared_cache_logits,
     some_ids,
     transformers_logits,
 )
@@ -24,18 +24,6 @@ from qwen_runtime.backend.session import Session
 from qwen_runtime.format.modelfile import read_metadata
 
 IDS = some_ids(37)
-
-
-def shared_cache_logits(path, chunks, capacity=64, **options):
-    session = Session(path, read_metadata(path), **options)
-    session.reserve(1, capacity)
-    starts = np.cumsum([0, *map(len, chunks)]).tolist()
-    return np.concatenate(
-        [
-            session.forward(0, [chunk], [start], len(chunk))[0].copy()
-            for chunk, start in zip(chunks, starts, strict=False)
-        ]
-    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from test_parity import shared_cache_logits
 
 from checkpoints import (
     FAMILIES,
@@ -12,6 +11,7 @@ from checkpoints import (
     export,
     growing_cache_logits,
     make_checkpoint,
+    shared_cache_logits,
     some_ids,
     transformers_logits,
 )

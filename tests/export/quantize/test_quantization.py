@@ -9,8 +9,7 @@ import torch
 from checkpoints import FAMILIES, export, make_checkpoint, some_ids, transformers_logits
 from qwen_export.cli import main
 from qwen_export.cli.evaluate import main as evaluate
-from qwen_export.model.ops.base import Ops
-from qwen_export.model.qwen import RESCORED_TOKENS
+from qwen_export.model.ops.base import RESCORED_TOKENS, Ops
 from qwen_export.model.staged import StagedRun
 from qwen_export.quantize.gptq import Moments, round_with_feedback
 from qwen_export.quantize.rotation import rotate

@@ -1,73 +1,73 @@
-"""The parity gate passes good files, and fails bad ones by the layer."""
+"""The gate passes good files, and refuses bad ones by the layer."""
 
-import dataclasses
+import shutil
 
 import pytest
 
-from checkpoints import export
+import mutations
+from checkpoints import edit_tensors, export
 from qwen_export.cli import main
-from qwen_export.model.ops.fused import FusedOps
-from qwen_export.write import datafile
-from qwen_export.write.datafile import DataWriter
 from qwen_runtime.format.modelfile import read_metadata
 
-
-def spoil_weight(monkeypatch, key, spoil):
-    add = DataWriter.add
-
-    def spoiled_add(self, stage):
-        if stage.layer == 1:
-            weights = {name: spoil(value) if name == key else value for name, value in stage.weights.items()}
-            stage = dataclasses.replace(stage, weights={k: v for k, v in weights.items() if v is not None})
-        add(self, stage)
-
-    monkeypatch.setattr(DataWriter, "add", spoiled_add)
-
-
-def transposed_matrix(monkeypatch):
-    spoil_weight(monkeypatch, "out", lambda matrix: matrix.T)
-
-
-def dropped_bias(monkeypatch):
-    spoil_weight(monkeypatch, "qkv_bias", lambda bias: None)
-
-
-def backward_rope(monkeypatch):
-    begin = FusedOps.begin
-
-    def backward(*arguments):
-        step = begin(*arguments)
-        return step._replace(sin=-step.sin)
-
-    monkeypatch.setattr(FusedOps, "begin", backward)
-
-
-def swapped_nibbles(monkeypatch):
-    pack = datafile.pack
-    monkeypatch.setattr(datafile, "pack", lambda c, bits: pack(c, bits) if bits == 8 else _swap(pack(c, bits)))
-
-
-def _swap(packed):
-    return (packed >> 4) | (packed << 4)
-
-
-@pytest.mark.parametrize(
-    ("fault", "precision", "layer"),
-    [
-        (transposed_matrix, "fp32", 1),
-        (dropped_bias, "fp32", 1),
-        (dropped_bias, "int8", 1),
-        (backward_rope, "fp32", 0),
-        (swapped_nibbles, "int4", 0),
-    ],
+FP32, INT8, INT4 = "--precision fp32", "--precision int8", "--precision int4"
+NEAREST = f"{INT4} --no-calibration"
+CHECKPOINT, DEFINITION = (
+    "is the first to diverge from the checkpoint",
+    "is the first to diverge from the torch definition",
 )
-def test_a_fault_is_caught_and_nothing_is_published(
-    checkpoint_of, tmp_path, monkeypatch, capsys, fault, precision, layer
+MUTATIONS = [
+    (mutations.gate_and_up_swapped, FP32, f"layer 1 {CHECKPOINT}"),
+    (mutations.bias_not_read, INT8, f"layer 1 {CHECKPOINT}"),
+    (mutations.norm_gain_off_by_one, NEAREST, f"layer 1 {CHECKPOINT}"),
+    (mutations.gelu_for_silu, f"{FP32} --graph portable", f"layer 0 {CHECKPOINT}"),
+    (mutations.gate_up_left_unrotated, INT8, f"layer 1 {CHECKPOINT}"),
+    (mutations.value_bias_left_unrotated, INT8, f"layer 1 {CHECKPOINT}"),
+    (mutations.final_gain_lost, INT8, f"the head {CHECKPOINT}"),
+    (mutations.rotation_not_orthogonal, INT8, f"the embedding {CHECKPOINT}"),
+    (mutations.codes_rounded_down_a_step, INT8, "rounding moved table of the embedding"),
+    (mutations.grid_too_narrow, NEAREST, "rounding moved table of the embedding"),
+    (mutations.calibrated_scales_lose_their_signs, INT4, "rounding moved qkv of layer 0"),
+    (mutations.swapped_nibbles, NEAREST, f"layer 0 {DEFINITION}"),
+    (mutations.zero_points_left_out, NEAREST, f"layer 0 {DEFINITION}"),
+    (mutations.transposed_matrix, FP32, f"layer 1 {DEFINITION}"),
+    (mutations.dropped_bias, INT8, f"layer 1 {DEFINITION}"),
+    (mutations.backward_rope_in_the_graph, FP32, f"layer 0 {DEFINITION}"),
+    (mutations.backward_rope_everywhere, FP32, f"layer 0 {CHECKPOINT}"),
+    (mutations.interleaved_rope, INT8, f"layer 0 {DEFINITION}"),
+    (mutations.wrong_attention_scale, NEAREST, f"layer 0 {DEFINITION}"),
+    (mutations.unwanted_window, FP32, f"layer 0 {DEFINITION}"),
+    (mutations.some_cached_steps_give_zeros, INT8, "by 1 at the worst position"),
+    (mutations.one_cached_step_gives_zeros, NEAREST, "by 1 at the worst position"),
+    (mutations.steps_one_position_early, FP32, "at the worst position"),
+    (mutations.batch_rows_crossed, INT8, "at the worst position"),
+]
+
+
+@pytest.mark.parametrize(("fault", "flags", "words"), MUTATIONS, ids=[fault.__name__ for fault, *_ in MUTATIONS])
+def test_a_mutation_is_refused_and_the_earlier_export_stays_whole(
+    checkpoint_of, tiny, tmp_path, monkeypatch, capsys, fault, flags, words
 ):
+    folder = shutil.copytree(tiny.parent, tmp_path / "out")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
     fault(monkeypatch)
-    assert main([str(checkpoint_of("qwen2")), str(tmp_path / "out.onnx"), "--precision", precision]) == 1
-    assert f"layer {layer} is the first to diverge" in capsys.readouterr().err
-    assert list(tmp_path.iterdir()) == []
+    assert main([str(checkpoint_of("qwen2")), str(folder / tiny.name), *flags.split()]) == 1
+    assert words in capsys.readouterr().err.splitlines()[-1]
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_model_that_sound_rounding_wrecks_is_refused_with_the_remedy(checkpoint, tmp_path, capsys):
+    edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].mul_(40) is None)  # so sure of itself
+    arguments = [str(checkpoint), str(tmp_path / "out.onnx"), *NEAREST.split()]
+    assert main(arguments) == 1
+    assert "the limit is 1; leave out --no-calibration, use a higher --precision" in capsys.readouterr().err
+    assert not (tmp_path / "out.onnx").exists()
+    assert main([*arguments, "--max-kl", "50"]) == 0
+
+
+@pytest.mark.parametrize(("flags", "status"), [("1e-9", 1), ("0", 2), ("nan", 2), ("1 --no-verify", 2)])
+def test_max_kl(checkpoint, tmp_path, capsys, flags, status):
+    assert main([str(checkpoint), str(tmp_path / "out.onnx"), *INT8.split(), "--max-kl", *flags.split()]) == status
+    assert "--max-kl" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_figures_are_printed_and_stored(checkpoint, tmp_path, capsys):

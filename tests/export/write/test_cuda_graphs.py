@@ -6,10 +6,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from test_gate import dropped_bias
-from test_parity import shared_cache_logits
 
-from checkpoints import assert_close, cut, edit_tensors, some_ids, transformers_logits
+from checkpoints import assert_close, cut, edit_tensors, shared_cache_logits, some_ids, transformers_logits
+from mutations import dropped_bias
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model, QwenOnnxError
 from qwen_runtime.backend.session import Session, cuda_installed

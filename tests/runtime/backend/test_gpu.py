@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from test_parity import shared_cache_logits
 
-from checkpoints import cut, export, some_ids, transformers_logits
+from checkpoints import cut, export, shared_cache_logits, some_ids, transformers_logits
 from qwen_runtime import Model
 from qwen_runtime.backend.session import cuda_installed
 from qwen_runtime.format.modelfile import read_metadata

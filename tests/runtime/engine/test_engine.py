@@ -8,22 +8,11 @@ import pytest
 from checkpoints import some_ids
 from qwen_runtime import Model, QwenOnnxError
 from qwen_runtime.backend.cache import cache_bytes
-from qwen_runtime.engine.scheduler import SHARED_PREFILL_CHUNK
-from scripted import spy_on_steps
+from qwen_runtime.backend.stock import SHARED_PREFILL_CHUNK
+from scripted import finish, spy_on_steps, start
 
 QUESTION = {"role": "user", "content": "Tell me a story about the sea."}
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1, "ignore_eos": True}
-
-
-def start(model, prompt, **options):
-    request = model._loaded.request(prompt, options)
-    model._loaded.engine.submit(request)
-    return request
-
-
-def finish(model, *requests):
-    model._loaded.engine.run_until(lambda: all(request.finish_reason for request in requests))
-    return [request.generated for request in requests]
 
 
 @pytest.mark.parametrize("ending", ["stop", "length", "cancel", "think dropped"])
@@ -70,7 +59,7 @@ def test_requests_that_join_and_leave_equal_their_solo_runs(export_of, flags):
         for _ in range(random.integers(3)):
             model._loaded.engine.step()
     assert finish(model, *requests) == [solo.generate(prompt, **options).token_ids for prompt, options in jobs]
-    assert max(step.rows for step in steps) == 5
+    assert max(step.spans for step in steps) == 5
 
 
 def test_an_idle_conversation_inside_a_batch_keeps_its_cache(tiny):
@@ -111,7 +100,7 @@ def test_two_open_streams_in_one_thread_with_one_slot(tiny):
 def test_a_failing_request_harms_no_other(tiny, model):
     good, bad = (start(model, some_ids(4, seed), max_new_tokens=20, ignore_eos=True) for seed in (0, 1))
     model._loaded.engine.run_until(lambda: len(bad.generated) > 2)
-    for buffer in model._loaded.engine.session._cache._buffers:
+    for buffer in model._loaded.engine.backend.session._cache._buffers:
         buffer.numpy()[1] = 0x7FC00000  # NaN
     assert (
         finish(model, good, bad)[0] == Model(tiny).generate(some_ids(4), max_new_tokens=20, ignore_eos=True).token_ids
@@ -129,11 +118,11 @@ def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
         [start(model, [seed], max_new_tokens=9, ignore_eos=True) for seed in range(5)],
     )
     assert [len(tokens) for tokens in finish(model, *requests)] == [9] * 5
-    assert max(step.rows for step in steps) == 2
+    assert max(step.spans for step in steps) == 2
 
 
 def test_a_cancel_in_the_middle_of_a_step_keeps_the_cache(model):
-    session, prompt = model._loaded.engine.session, some_ids(32)
+    session, prompt = model._loaded.engine.backend.session, some_ids(32)
     request, forward = start(model, prompt, ignore_eos=True), session.forward
     model._loaded.engine.step()
     session.forward = lambda *arguments: (request.cancel(), forward(*arguments))[1]

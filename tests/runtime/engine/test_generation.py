@@ -10,7 +10,7 @@ from checkpoints import TOKENIZER_SIZE, TURN_END, assert_close, edit_tensors, ex
 from qwen_runtime import InputError, Model
 from qwen_runtime.backend.machine import usable_cores, usable_memory
 from qwen_runtime.backend.session import Session
-from qwen_runtime.engine.scheduler import PREFILL_CHUNK
+from qwen_runtime.backend.stock import PREFILL_CHUNK
 from qwen_runtime.format.modelfile import read_metadata
 from scripted import script, spy_on_steps
 
@@ -68,7 +68,7 @@ def test_cache_and_rope_follow_the_need_not_the_maximum(tmp_path, tiny):
     out = export(folder, tmp_path / "out.onnx")
     model = Model(out)
     model.generate("hi", max_new_tokens=8)
-    assert model._loaded.engine.session._cache.capacity == 256
+    assert model._loaded.engine.backend.session._cache.capacity == 256
     assert read_metadata(out).data_bytes == read_metadata(tiny).data_bytes
     assert out.stat().st_size < tiny.stat().st_size + 100
 
@@ -78,7 +78,7 @@ def test_a_long_prompt_is_chunked_with_logits_for_one_position(model):
     expected = model.logits(ids)[-1, :TOKENIZER_SIZE].argmax()
     steps = spy_on_steps(model)
     assert model.generate(ids, max_new_tokens=1).token_ids == [expected]
-    assert [(step.new, step.keep) for step in steps] == [(PREFILL_CHUNK, 1)] * 5 + [(220, 1)]
+    assert [(step.new, step.rows) for step in steps] == [(PREFILL_CHUNK, 0)] * 5 + [(220, 1)]
 
 
 def test_the_cache_is_written_in_place_and_survives_growth(tiny, model):

@@ -1,4 +1,4 @@
-"""Prompt lookup saves steps and never changes the output."""
+"""Prompt lookup saves steps, and in fp32 leaves the output as it was."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def test_the_output_is_the_same_with_and_without(model, sampling):
         prompt = some_ids(12, seed) * 3
         plain = model.generate(prompt, speculate=False, **options)
         assert model.generate(prompt, **options).token_ids == plain.token_ids
-    assert any(step.keep > 1 for step in steps)
+    assert any(step.rows > 1 for step in steps)
 
 
 def test_copying_takes_few_steps(model):
@@ -32,7 +32,9 @@ def test_copying_takes_few_steps(model):
 )
 def test_an_end_inside_an_accepted_draft(model, options, text):
     script(model, [PASSAGE])
+    steps = spy_on_steps(model)
     assert model.generate(PASSAGE, **options).text == text
+    assert steps[-1].rows > 1
 
 
 def test_drafts_back_off_when_they_miss_and_come_back_when_they_would_hit():
@@ -44,13 +46,13 @@ def test_drafts_back_off_when_they_miss_and_come_back_when_they_would_hit():
         for token in more:
             tokens.append(token)
             drafter.observe()
-            total += len(drafter.propose(99))
+            total += len(drafter.propose(99, 0.45))
         return total
 
     def misled_by(ends):
         for end in ends:
             drafted_during([end, 1, 2, 3, 4])
-        return bool(drafter.propose(99))
+        return bool(drafter.propose(99, 0.45))
 
     assert misled_by([100, 101])
     assert not misled_by([102, 103])

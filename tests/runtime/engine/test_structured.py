@@ -11,22 +11,10 @@ from hypothesis import strategies as st
 from qwen_runtime import InputError, ToolCall
 from qwen_runtime.cli.generate import main
 from qwen_runtime.text.reply import ReplyParser
-from scripted import script
+from schemas import CALL, SCHEMA, TOOLS, fits_schema
+from scripted import script, spy_on_steps
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Paris", "北京"]}, "days": {"$ref": "#/$defs/days"}},
-    "required": ["city", "days"],
-    "additionalProperties": False,
-    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 9}},
-}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("weather", "hotel")]
-CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "</tool_call>"}}\n</tool_call>'
 PARSED = ToolCall("weather", {"city": "</tool_call>"})
-
-
-def fits_schema(value):
-    return value.keys() == {"city", "days"} and value["city"] in ("Paris", "北京") and value["days"] in range(1, 10)
 
 
 def fields(pieces, **state):
@@ -46,7 +34,10 @@ def test_random_weights_obey_a_schema_and_a_regex(model, seed):
 
 def test_a_constraint_and_speculation_work_together(model):
     options = {"regex": "((abc|abd)-0123456789){12}", "temperature": 1, "seed": 0}
-    assert model.generate("hi", **options).token_ids == model.generate("hi", speculate=False, **options).token_ids
+    plain, steps = model.generate("hi", speculate=False, **options), spy_on_steps(model)
+    assert model.generate("hi", **options).token_ids == plain.token_ids
+    assert any(step.rows > 1 for step in steps)
+    assert len(steps) < 0.7 * len(plain.token_ids)
 
 
 def test_thinking_comes_before_a_constrained_answer(model):

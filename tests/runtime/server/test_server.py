@@ -9,11 +9,11 @@ import numpy as np
 import openai
 import pytest
 from starlette.testclient import TestClient
-from test_structured import CALL, SCHEMA, TOOLS, fits_schema
 
 from checkpoints import TOKENIZER_SIZE
 from qwen_runtime.server.app import create_app
 from qwen_runtime.server.settings import Settings
+from schemas import CALL, SCHEMA, TOOLS, fits_schema
 from scripted import script
 from servers import serve, wait_until
 
@@ -93,9 +93,10 @@ def test_response_format_and_a_forced_tool(server):
 
 
 def test_thinking_and_tool_calls_stream_as_fields(tiny, monkeypatch):
+    answer = f"<think>hm</think>Ok{CALL}{CALL}"
     monkeypatch.setattr(
         "qwen_runtime.engine.loop.Engine.preallocate",
-        lambda engine: script(engine, [f"<think>hm</think>Ok{CALL}{CALL}"]),
+        lambda engine: script(engine, [answer]),
     )
     with TestClient(create_app(Settings(tiny))) as http:
         text = http.post("/v1/chat/completions", json={"messages": HI, "tools": TOOLS, "stream": True}).text

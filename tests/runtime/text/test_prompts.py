@@ -9,8 +9,9 @@ from tokenizers import Tokenizer, processors
 from checkpoints import END_OF_TEXT, TOKENIZER_SIZE, TURN_END, TURN_START, data_file, edit_json
 from qwen_export.read.assets import read_assets
 from qwen_export.read.config import read_config
-from qwen_runtime import InputError, chat
+from qwen_runtime import InputError
 from qwen_runtime.options import Options
+from qwen_runtime.text import chat
 from qwen_runtime.text.prompts import PromptEncoder
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -1,6 +1,7 @@
-"""Plain-torch operators: the eager reference, and the base of both exported forms."""
+"""Plain-torch operators: the eager reference, and the base of every exported form."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model import rope
+from qwen_export.model.config import Config
 from qwen_export.model.weights import Quantized, Weight, row_chunks
-from qwen_export.read.config import Config
+
+RESCORED_TOKENS = 64
+
+
+class Stream(NamedTuple):
+    """The residual stream, with its latest addition left pending so that it fuses with the next norm."""
+
+    residual: Tensor
+    update: Tensor | None = None
 
 
 class Cache(NamedTuple):
@@ -17,27 +27,72 @@ class Cache(NamedTuple):
     value: Tensor
 
 
-class Step(NamedTuple):
-    """What every layer needs to know about where the new tokens stand."""
+@dataclass(frozen=True)
+class Place:
+    """Where the new tokens stand. Each form of attention adds what it needs to know."""
 
-    positions: Tensor  # of the new tokens; the fused kernel takes only each row's last
-    columns: Tensor  # the attention mask's column numbers; the fused kernel takes their count
     cos: Tensor
     sin: Tensor
 
 
+@dataclass(frozen=True)
+class MaskedPlace(Place):
+    positions: Tensor  # [batch, new]
+    columns: Tensor  # the attention mask's column numbers
+
+
 class Ops:
-    """Each method's boundary lies where ONNX Runtime's fused kernel has it."""
+    """The first methods are fused operators, made of the later ones, whose boundaries are those of stock kernels."""
 
     def __init__(self, config: Config, rope_type: torch.dtype = torch.float32) -> None:
         self.config = config
         self.rope_type = rope_type
         self.frequencies = config.rope.frequencies(config.head_dim)
 
-    def begin(self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None) -> Step:
+    def norm(self, stream: Stream, gain: Weight) -> tuple[Tensor, Tensor]:
+        """The stream's norm, and the stream with its update added."""
+        if stream.update is None:
+            return self.rms_norm(stream.residual, gain), stream.residual
+        return self.add_rms_norm(stream.residual, stream.update, gain)
+
+    def normed_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+        hidden, residual = self.norm(stream, gain)
+        return self.linear(hidden, weight, bias), residual
+
+    def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+        """The first half of the outputs gates the second."""
+        both, residual = self.normed_linear(stream, gain, weight, bias)
+        gate, up = self.split(both, [self.config.intermediate_size] * 2)
+        return self.silu(gate) * up, residual
+
+    def normed_attention(
+        self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Cache, place: Place, layer: int
+    ) -> tuple[Tensor, Cache]:
+        """`gains` are those of the norms on each query head and key head, if the model has them."""
+        parts = [qkv]
+        if gains is not None:
+            q, k, v = self.split(qkv, self.config.qkv_sizes)
+            parts = [self._norm_heads(q, gains[0]), self._norm_heads(k, gains[1]), v]
+        return self.attention(parts, past, place, self.config.windows[layer])
+
+    def logits(self, hidden: Tensor, table: Weight, coarse_table: Weight | None) -> Tensor:
+        if coarse_table is None:
+            return self.linear(hidden, table).float()
+        # A 4-bit table is half the reading. It picks the likely tokens, and the fine table gives their logits.
+        coarse = self.linear(hidden, coarse_table)
+        likely = self.top_indices(coarse, min(RESCORED_TOKENS, self.config.vocab_size))
+        return self.replace_at(coarse, likely, self.dot_rows(self.embedding(table, likely), hidden))
+
+    def _norm_heads(self, heads: Tensor, gain: Weight) -> Tensor:
+        return self.merge_last(self.rms_norm(self.divide_last(heads, self.config.head_dim), gain))
+
+    def place(
+        self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None
+    ) -> Place:
         positions = self.positions(input_ids, attention_mask)
         cos, sin = rope.tables(positions.unsqueeze(1), self.frequencies, self.config.rope.amplitude)
-        return Step(positions, torch.arange(attention_mask.shape[1]), cos.to(self.rope_type), sin.to(self.rope_type))
+        columns = torch.arange(attention_mask.shape[1])
+        return MaskedPlace(cos.to(self.rope_type), sin.to(self.rope_type), positions, columns)
 
     def positions(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[batch, new]. The mask counts past and new tokens; a first prompt may be padded on the right."""
@@ -63,17 +118,18 @@ class Ops:
         total = residual + update
         return self.rms_norm(total, gain), total
 
-    def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
+    def attention(self, qkv: Sequence[Tensor], past: Cache, place: Place, window: int | None) -> tuple[Tensor, Cache]:
         """RoPE, the cache write and causal grouped-query attention. Q, K and V come packed or apart."""
+        assert isinstance(place, MaskedPlace)
         config = self.config
         parts = self.split(qkv[0], config.qkv_sizes) if len(qkv) == 1 else qkv
         q, k, v = (self.divide_last(part, config.head_dim).transpose(1, 2) for part in parts)
-        q, k = rope.rotate(q, step.cos, step.sin), rope.rotate(k, step.cos, step.sin)
-        present = Cache(_write(past.key, k, step), _write(past.value, v, step))
+        q, k = rope.rotate(q, place.cos, place.sin), rope.rotate(k, place.cos, place.sin)
+        present = Cache(_write(past.key, k, place), _write(past.value, v, place))
 
-        keys, values = (part.index_select(2, step.columns).unsqueeze(2) for part in present)
+        keys, values = (part.index_select(2, place.columns).unsqueeze(2) for part in present)
         scores = (q * config.head_dim**-0.5).unflatten(1, (config.kv_heads, -1)) @ keys.transpose(-1, -2)
-        distance = step.positions[:, None, None, :, None] - step.columns
+        distance = place.positions[:, None, None, :, None] - place.columns
         hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
         attended = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values
         return self.merge_last(attended.flatten(1, 2).transpose(1, 2)), present
@@ -113,7 +169,7 @@ def dense(weight: Weight | None) -> Tensor:
     return weight
 
 
-def _write(past: Tensor, new: Tensor, step: Step) -> Tensor:
+def _write(past: Tensor, new: Tensor, place: MaskedPlace) -> Tensor:
     """Write by position, growing the cache only if it is too short: one rule serves both cache modes."""
-    shortfall = torch.sym_max(step.columns.shape[0] - past.shape[2], 0)
-    return F.pad(past, (0, 0, 0, shortfall)).scatter(2, step.positions[:, None, :, None].expand_as(new), new)
+    shortfall = torch.sym_max(place.columns.shape[0] - past.shape[2], 0)
+    return F.pad(past, (0, 0, 0, shortfall)).scatter(2, place.positions[:, None, :, None].expand_as(new), new)

@@ -1,26 +1,35 @@
 """ONNX Runtime's fused operators, emitted directly."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qwen_export.model import rope
-from qwen_export.model.ops.base import Cache, Step, dense
+from qwen_export.model.ops.base import Cache, Place, dense
 from qwen_export.model.ops.portable import PortableOps, node, nodes
 from qwen_export.model.weights import Packed, Weight
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; x86 is fast at no other
 
 
+@dataclass(frozen=True)
+class _KernelPlace(Place):
+    last_positions: Tensor  # [batch]
+    total_length: Tensor  # the attention mask's width
+
+
 class FusedOps(PortableOps):
-    def begin(self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None) -> Step:
+    def place(
+        self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None
+    ) -> Place:
         last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
         shape = node("Shape", [attention_mask], (2,), torch.int64)
         width = shape[1].to(torch.int32)
         if stored_rope is not None:
-            return Step(last_positions, width, dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"]))
-        return Step(last_positions, width, *self._rope_for_step(input_ids, attention_mask))
+            return _KernelPlace(dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"]), last_positions, width)
+        return _KernelPlace(*self._rope_for_step(input_ids, attention_mask), last_positions, width)
 
     def _rope_for_step(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""
@@ -81,12 +90,13 @@ class FusedOps(PortableOps):
         )
         return normed, total
 
-    def attention(self, qkv: Sequence[Tensor], past: Cache, step: Step, window: int | None) -> tuple[Tensor, Cache]:
+    def attention(self, qkv: Sequence[Tensor], past: Cache, place: Place, window: int | None) -> tuple[Tensor, Cache]:
+        assert isinstance(place, _KernelPlace)
         config, dtype = self.config, past.key.dtype
         cache = ((1, config.kv_heads, 1, config.head_dim), dtype)
         attended, key, value = nodes(
             "com.microsoft::GroupQueryAttention",
-            [*qkv, *[None] * (3 - len(qkv)), *past, *step],
+            [*qkv, *[None] * (3 - len(qkv)), *past, place.last_positions, place.total_length, place.cos, place.sin],
             [((1, 1, config.qkv_sizes[0]), dtype), cache, cache],
             num_heads=config.heads,
             kv_num_heads=config.kv_heads,

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwen_export.model.config import Config
 from qwen_export.model.ops.base import Ops, dense
 from qwen_export.model.weights import Packed, Transposed, Weight
-from qwen_export.read.config import Config
 
 LABEL_PREFIX = "hidden."
 _END = 2**62

@@ -1,0 +1,67 @@
+"""RoPE's settings, from any of the places that config.json has had for them."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from qwen_export.model.rope import Rope
+from qwen_export.read.jsonobject import JsonObject
+
+
+def read_rope(config: JsonObject, max_positions: int) -> Rope:
+    entries = _gather(config)
+    kind = entries.get("rope_type", "default")
+    if kind not in ("default", "linear", "yarn", "llama3"):
+        entries.refuse("rope_type", "only default, linear, yarn and llama3 RoPE are supported")
+    if entries.positive("partial_rotary_factor", 1) != 1:
+        entries.refuse("partial_rotary_factor", "only whole heads can be rotated")
+    original = entries.count("original_max_position_embeddings", max_positions)
+    rope = Rope(entries.positive("rope_theta", 10000.0), kind, original_positions=original)
+    if rope.base <= 1:
+        entries.refuse("rope_theta", "must be above 1")
+    if kind == "linear":
+        rope = replace(rope, factor=entries.positive("factor"))
+    elif kind == "llama3":
+        fast, slow = entries.positive("high_freq_factor"), entries.positive("low_freq_factor")
+        if fast <= slow:
+            entries.refuse("high_freq_factor", "must be above low_freq_factor")
+        rope = replace(rope, factor=entries.positive("factor"), fast_turns=fast, slow_turns=slow)
+    elif kind == "yarn":
+        rope = _read_yarn(rope, entries, max_positions)
+    for key, value in entries.unread().items():
+        if value is not None:
+            entries.refuse(key, f"not a setting of {kind} RoPE")
+    return rope
+
+
+def _read_yarn(rope: Rope, entries: JsonObject, max_positions: int) -> Rope:
+    factor = entries.positive("factor", max_positions / rope.original_positions if "factor" in entries else None)
+    growth = 0.1 * math.log(max(factor, 1))
+    amplitude = 1 + growth
+    if all([entries.get("mscale"), entries.get("mscale_all_dim")]):
+        amplitude = (1 + growth * entries.positive("mscale")) / (1 + growth * entries.positive("mscale_all_dim"))
+    return replace(
+        rope,
+        factor=factor,
+        fast_turns=entries.positive("beta_fast", 32),
+        slow_turns=entries.positive("beta_slow", 1),
+        truncate=entries.flag("truncate", True),
+        amplitude=entries.positive("attention_factor", amplitude),
+    )
+
+
+def _gather(config: JsonObject) -> JsonObject:
+    """RoPE's settings have lived in three places; merge them, and refuse any that disagree."""
+    top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    merged: dict[str, Any] = {key: config.get(key) for key in top_level if config.get(key) is not None}
+    for place in ("rope_parameters", "rope_scaling"):
+        block = config.get(place, {})
+        if not isinstance(block, dict):
+            config.refuse(place, "must be an object or null")
+        for name, value in block.items():
+            key = "rope_type" if name == "type" else name
+            if merged.get(key) is None:
+                merged[key] = value
+            elif value is not None and value != merged[key]:
+                config.refuse(place, f"its {name}, {value}, conflicts with {key} {merged[key]}; keep one")
+    return JsonObject(merged, config.origin)

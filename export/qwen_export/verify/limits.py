@@ -1,0 +1,12 @@
+"""What the gate allows. docs/exporting.md gives what sound exports measure."""
+
+# Errors are relative: the size of the difference over the size of the reference.
+EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic
+KERNEL_TOLERANCE = 0.2  # over all positions, with kernels that round activations to 8 or 16 bits
+WORST_KERNEL_TOLERANCE = 0.6  # the same, at the worst position
+
+# A matrix's root-mean-square error, in steps of the finest even grid that spans each block.
+NEAREST_STEPS = 0.6
+CALIBRATED_STEPS = 2.0  # calibration moves weights on purpose, to make up for earlier errors
+
+DEFAULT_MAX_KL = 1.0  # nats

@@ -1,0 +1,52 @@
+"""The tokens that the gate tries, and the steps in which it feeds them."""
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from qwen_runtime.backend.base import Backend, Floats, Sequence, Span
+from qwen_runtime.format.contract import Metadata
+
+_CACHED_STEPS = 8
+_PROBE_TOKENS = 128
+_PROBE = (
+    "The harbour town woke early. By six the boats were in, and the market smelled of salt and diesel. "
+    "A teacher on her way to school stopped to ask what the catch had been: 412 crates, mostly herring, "
+    "a third less than last year. Nobody was sure why. Some blamed the warm spring; others said that the "
+    "fish had simply moved north.\n\ndef mean(values):\n    return sum(values) / len(values)\n\n"
+    "Question: What is the capital of France?\nAnswer: The capital of France is Paris, which lies on the Seine."
+)
+
+
+def probe_ids(metadata: Metadata) -> list[int]:
+    count = min(_PROBE_TOKENS, metadata.max_positions)
+    ids = metadata.bos_ids + (Tokenizer.from_str(metadata.tokenizer).encode(_PROBE).ids if metadata.tokenizer else [])
+    if len(ids) < 16:
+        ids = np.random.default_rng(0).integers(metadata.vocab_size, size=count).tolist()
+    return [token % metadata.vocab_size for token in ids[:count]]
+
+
+def run_probe(backend: Backend, ids: list[int]) -> tuple[list[int], Floats]:
+    """Positions, and the logits there: first every position in order, then the earlier ones again.
+
+    One sequence takes a prefill, a second chunk on top of it, and single steps. A second, which is not as far on,
+    takes those steps in the same batch.
+    """
+    count = len(ids)
+    first_step = max(count // 2, count - _CACHED_STEPS)
+    second_chunk, behind = first_step * 3 // 4, first_step // 2
+    leader, follower = (backend.open(ids, count, reuse=False) for _ in range(2))
+    assert leader is not None and follower is not None
+    rows: dict[Sequence, list[Floats]] = {leader: [], follower: []}
+
+    def step(*ends: tuple[Sequence, int]) -> None:
+        feeds = [(sequence, ids[len(sequence.cached) : end]) for sequence, end in ends]
+        spans = [Span(sequence, len(sequence.cached), tokens, len(tokens)) for sequence, tokens in feeds if tokens]
+        for span, logits in zip(spans, backend.forward(spans) if spans else [], strict=True):
+            rows[span.sequence].append(logits.copy())
+            backend.commit(span.sequence, span.tokens)
+
+    step((leader, second_chunk))
+    step((leader, first_step), (follower, behind))
+    for done in range(1, count - first_step + 1):
+        step((leader, first_step + done), (follower, behind + done))
+    return [*range(count), *range(len(follower.cached))], np.concatenate(rows[leader] + rows[follower])

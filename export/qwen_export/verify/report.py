@@ -1,0 +1,30 @@
+"""The gate's figures, in words."""
+
+from typing import Any
+
+from qwen_export.verify.limits import EXACT_TOLERANCE
+
+
+def summary(figures: dict[str, Any]) -> str:
+    lines = []
+    if not figures["verified_on_device"]:
+        instead = (
+            "it ran on the CPU provider" if figures["ran_on"] else "the CPU cannot run bf16, so it ran widened to fp32"
+        )
+        lines.append(f"NOT verified on CUDA, which this machine lacks: {instead}. The file records this")
+    if figures["ran_on"]:
+        lines.append(
+            f"verified on {figures['positions']} positions, prefill, cached and batched: logits within "
+            f"{figures['relative_error']:.1e} of torch (limit {figures['tolerance']:g}), "
+            f"and {figures['worst_error']:.1e} at the worst position (limit {figures['worst_tolerance']:g})"
+        )
+    if "exact_error" in figures:
+        lines.append(
+            f"in exact arithmetic, every layer is within {figures['exact_error']:.1e} (limit {EXACT_TOLERANCE:g})"
+        )
+    if "kl" in figures:
+        lines.append(
+            f"loss against the original, on those positions: KL {figures['kl']:.3g}, "
+            f"same top token {figures['top_token_agreement']:.0%}"
+        )
+    return "\n".join(lines)

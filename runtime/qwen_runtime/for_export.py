@@ -1,0 +1,73 @@
+"""What the exporter asks of text handling and the engine, so that it can know nothing else of them. Not public."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.textfile import read_text
+from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.options import Options
+from qwen_runtime.text import chat
+from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
+
+_ANY_FIXED_DAY = datetime(2025, 1, 1)  # some templates print the date, which must not change the weights
+_PLACEHOLDER = "\ue000"
+_UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+
+
+def check_template(source: str) -> None:
+    chat.compile_template(source)
+
+
+def check_sampling(defaults: Mapping[str, Any]) -> None:
+    Options(**defaults)
+
+
+def tokenize_file(path: Path, metadata: Metadata) -> list[int]:
+    """The ids of the file's first MAX_PROMPT_CHARACTERS characters."""
+    text = read_text(path, MAX_PROMPT_CHARACTERS)
+    try:
+        return PromptEncoder(metadata).encode(text, Options(raw=True)) if text else []
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def start_of_user_turn(metadata: Metadata) -> list[int]:
+    """After these ids, a chat model writes a user's question, and then its own answer."""
+    tokenizer = PromptEncoder(metadata).tokenizer
+    if tokenizer is None or not metadata.chat_template:
+        return []
+    text = chat.render(metadata, [{"role": "user", "content": _PLACEHOLDER}], now=_ANY_FIXED_DAY)
+    ids: list[int] = tokenizer.encode(text.partition(_PLACEHOLDER)[0]).ids
+    return ids
+
+
+class Continuations:
+    """Prompts continued to one length at temperature 1. One thread steps them, so the result repeats exactly."""
+
+    def __init__(self, path: Path, prompts: Sequence[list[int]], length: int, slots: int) -> None:
+        model = LoadedModel(path, device="cpu", slots=slots)
+        self._engine, self._length = model.engine, length
+        self._requests = [
+            model.request(prompt, _UNFILTERED | {"seed": seed, "max_new_tokens": length - len(prompt)})
+            for seed, prompt in enumerate(prompts)
+        ]
+        for request in self._requests:
+            self._engine.submit(request)
+
+    def run_to(self, tokens: int) -> None:
+        """Go on until about this many tokens exist in all."""
+        requests = self._requests
+        self._engine.run_until(
+            lambda: sum(self._length if r.finish_reason else len(r.pieces) for r in requests) >= tokens
+        )
+
+    def sequences(self) -> list[list[int]]:
+        self.run_to(len(self._requests) * self._length)
+        for request in self._requests:
+            if request.error is not None:
+                raise request.error
+        return [request.tokens for request in self._requests]
