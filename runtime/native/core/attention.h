@@ -1,0 +1,55 @@
+// One layer's attention over ragged spans: the Q/K norms, RoPE, the cache write, and causal grouped-query attention.
+#pragma once
+
+#include <vector>
+
+#include "core/cache.h"
+#include "core/memory.h"
+#include "core/norm.h"
+#include "core/spans.h"
+
+namespace qwen {
+
+struct AttentionSpec {
+  Index heads, kv_heads, layer, layers;
+  Index window;          // 0 for none
+  Index q_norm, k_norm;  // offsets, or kAbsent
+  float epsilon;
+  std::vector<float> frequencies;  // one for each pair of a head's channels
+  Element element;
+
+  [[nodiscard]] Index head_dim() const { return 2 * static_cast<Index>(frequencies.size()); }
+  [[nodiscard]] Index group() const { return heads / kv_heads; }
+  [[nodiscard]] Index input_width() const { return (heads + 2 * kv_heads) * head_dim(); }
+  [[nodiscard]] Index output_width() const { return heads * head_dim(); }
+};
+
+struct AttentionInputs {
+  const float *qkv, *cos, *sin;  // a row for each token
+  Spans spans;
+  const int32_t* page_table;
+  Index page_table_size;
+  uint8_t* pool;
+  Index pages, page_bytes;
+};
+
+class Attention {
+ public:
+  explicit Attention(AttentionSpec spec);
+
+  void Load(const WeightFile& file);
+  void Run(const Machine& machine, const AttentionInputs& inputs, float* out) const;
+
+  [[nodiscard]] const AttentionSpec& spec() const { return spec_; }
+
+ private:
+  class Pass;
+
+  void Check(const AttentionInputs& inputs) const;
+
+  AttentionSpec spec_;
+  Norm q_norm_, k_norm_;
+  TileWriter writer_;
+};
+
+}  // namespace qwen

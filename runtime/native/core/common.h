@@ -1,0 +1,40 @@
+// What every operator is given, and how it refuses bad input.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+
+#include "kernels/kernels.h"
+
+namespace qwen {
+
+// No dimension is larger, so a product of two and a few small factors cannot overflow.
+constexpr Index kLargestDimension = Index{1} << 24;
+
+inline void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline bool IsDimension(Index size) { return size > 0 && size <= kLargestDimension; }
+inline Index DivideUp(Index count, Index step) { return (count + step - 1) / step; }
+inline Index RoundUp(Index count, Index step) { return DivideUp(count, step) * step; }
+
+using Task = std::function<void(Index)>;
+
+struct Machine {
+  const Kernels& kernels;
+  // Runs task(0) to task(count - 1), in any order and on any threads. Neighbours mostly share a thread.
+  std::function<void(Index count, const Task& task)> run;
+
+  // For cheap work on each row: a few rows are not worth waking a thread for.
+  template <typename Work>
+  void ForEachRow(Index rows, const Work& work) const {
+    constexpr Index kRowsPerTask = 16;
+    const auto task = [&](Index number) {
+      for (Index row = number * kRowsPerTask; row < rows && row < (number + 1) * kRowsPerTask; ++row) work(row);
+    };
+    rows <= kRowsPerTask ? task(0) : run(DivideUp(rows, kRowsPerTask), task);
+  }
+};
+
+}  // namespace qwen

@@ -1,0 +1,61 @@
+// The weights' file, the memory that they are repacked into, and scratch space.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/common.h"
+
+namespace qwen {
+
+constexpr Index kAbsent = -1;  // as an offset
+
+// The bytes of the data file, or of a single-file export. Offsets need not be aligned.
+class WeightFile {
+ public:
+  WeightFile(const uint8_t* data, Index size, bool mapped) : data_(data), size_(size), mapped_(mapped) {}
+
+  [[nodiscard]] const uint8_t* Bytes(Index offset, Index length) const;
+  [[nodiscard]] std::vector<float> Floats(Index offset, Index count) const;  // none if the offset is kAbsent
+  // If the file is mapped, lets these bytes leave the process's memory, so that weights are not held twice.
+  void Release(const uint8_t* start, Index length) const;
+
+ private:
+  const uint8_t* data_;
+  Index size_;
+  bool mapped_;
+};
+
+// Zeroed, aligned to a cache line, and in huge pages where the system has them.
+class Buffer {
+ public:
+  explicit Buffer(Index size);
+  ~Buffer();
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  [[nodiscard]] uint8_t* data() const { return data_; }
+
+ private:
+  uint8_t* data_ = nullptr;
+  Index size_;
+};
+
+// Space that only grows, aligned to a cache line. Declare it thread_local.
+template <typename Value>
+class Scratch {
+ public:
+  Value* Take(Index count) {
+    const auto lines = static_cast<size_t>(DivideUp(count * static_cast<Index>(sizeof(Value)), kCacheLine));
+    if (lines_.size() < lines) lines_ = std::vector<Line>(lines);
+    return reinterpret_cast<Value*>(lines_.data());
+  }
+
+ private:
+  struct alignas(kCacheLine) Line {
+    uint8_t bytes[kCacheLine];
+  };
+  std::vector<Line> lines_;
+};
+
+}  // namespace qwen

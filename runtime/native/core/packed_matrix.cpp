@@ -1,0 +1,140 @@
+#include "core/packed_matrix.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace qwen {
+namespace {
+
+constexpr Index kRowScaleBytes = kPanelRows * sizeof(float);
+constexpr float kLargestScale = INT16_MAX;
+constexpr Index kRowsPerTask = 128;  // their activations stay in a core's second cache while the panels pass
+constexpr Index kPanelsPerRelease = 512;
+
+// Nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7: swap the middle bytes, then the middle nibbles of each half.
+uint32_t InterleaveNibbles(uint32_t word) {
+  const uint32_t bytes = (word ^ (word >> 8)) & 0x0000FF00;
+  word ^= bytes ^ (bytes << 8);
+  const uint32_t nibbles = (word ^ (word >> 4)) & 0x00F000F0;
+  return word ^ nibbles ^ (nibbles << 4);
+}
+
+void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,
+                   int8_t* codes, BlockSummary* summaries) {
+  kernels.quantize(x, spec.columns, spec.block, codes, summaries);
+  for (Index term = 1; term < terms; ++term) {
+    for (Index i = 0; i < spec.columns; ++i) {
+      scratch[i] = x[i] - static_cast<float>(codes[i]) * summaries[i / spec.block].scale;
+    }
+    x = scratch;
+    codes += spec.columns;
+    summaries += spec.blocks();
+    kernels.quantize(x, spec.columns, spec.block, codes, summaries);
+  }
+}
+
+}  // namespace
+
+PackedMatrix::PackedMatrix(const MatrixSpec& spec, bool gated)
+    : spec_(spec.Checked()),
+      gated_(gated),
+      panels_(DivideUp(spec.rows, kPanelRows)),
+      zero_bytes_(spec.zeros == kAbsent ? 0 : RoundUp(spec.blocks() * kPanelRows, kCacheLine)),
+      code_bytes_(kPanelRows * spec.block * spec.bits / 8),
+      panel_bytes_(kRowScaleBytes + zero_bytes_ + spec.blocks() * (code_bytes_ + kPanelScaleBytes)),
+      buffer_(panels_ * panel_bytes_) {
+  Require(!gated || spec.rows % kPanelRows == 0, "a gated matrix needs a multiple of 32 rows");
+}
+
+Index PackedMatrix::SourceRow(Index panel, Index lane) const {
+  return gated_ ? lane / kGatedRows * outputs() + panel * kGatedRows + lane % kGatedRows : panel * kPanelRows + lane;
+}
+
+Panel PackedMatrix::PanelAt(Index number) const {
+  const uint8_t* start = buffer_.data() + number * panel_bytes_;
+  return {reinterpret_cast<const float*>(start),
+          zero_bytes_ > 0 ? start + kRowScaleBytes : nullptr,
+          start + kRowScaleBytes + zero_bytes_,
+          bias_.empty() ? nullptr : &bias_[number * kPanelRows],
+          spec_.columns,
+          spec_.block,
+          spec_.bits};
+}
+
+void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bias_offset) {
+  const StoredMatrix stored(spec_, file);
+  const std::vector<float> bias = file.Floats(bias_offset, spec_.rows);
+  bias_.assign(bias.empty() ? 0 : panels_ * kPanelRows, 0);
+  for (Index first = 0; first < panels_; first += kPanelsPerRelease) {
+    machine.run(std::min(kPanelsPerRelease, panels_ - first), [&](Index number) {
+      const Index panel = first + number;
+      for (Index lane = 0; lane < kPanelRows && SourceRow(panel, lane) < spec_.rows; ++lane) {
+        PackRow(stored, SourceRow(panel, lane), panel, lane);
+        if (!bias.empty()) bias_[panel * kPanelRows + lane] = bias[SourceRow(panel, lane)];
+      }
+    });
+    stored.Release();
+  }
+}
+
+void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane) {
+  float largest = 0;
+  bool finite = true;
+  for (Index block = 0; block < spec_.blocks(); ++block) {
+    largest = std::max(largest, std::abs(stored.Scale(row, block)));
+    finite = finite && std::isfinite(stored.Scale(row, block));
+  }
+  const float unit = finite ? std::max(largest, kSmallestRange) / kLargestScale : NAN;
+  uint8_t* start = buffer_.data() + panel * panel_bytes_;
+  reinterpret_cast<float*>(start)[lane] = unit;
+
+  const Index words = code_bytes_ / (kPanelRows * kWordBytes);
+  const bool nibbles = spec_.bits == 4;
+  const uint8_t* source = stored.Codes(row);
+  uint8_t* target = start + kRowScaleBytes + zero_bytes_;
+  for (Index block = 0; block < spec_.blocks(); ++block, target += code_bytes_ + kPanelScaleBytes) {
+    for (Index index = 0; index < words; ++index, source += kWordBytes) {
+      uint32_t word = 0;
+      std::memcpy(&word, source, sizeof word);
+      reinterpret_cast<uint32_t*>(target)[index * kPanelRows + lane] = nibbles ? InterleaveNibbles(word) : word;
+    }
+    const auto scale = static_cast<int16_t>(finite ? std::lrint(stored.Scale(row, block) / unit) : 0);
+    reinterpret_cast<int16_t*>(target + code_bytes_)[lane] = scale;
+    if (zero_bytes_ > 0) start[kRowScaleBytes + block * kPanelRows + lane] = stored.Zero(row, block);
+  }
+}
+
+void PackedMatrix::Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms,
+                            float* out) const {
+  thread_local Scratch<int8_t> code_space;
+  thread_local Scratch<BlockSummary> summary_space;
+  const Index row_codes = terms * spec_.columns, row_summaries = terms * spec_.blocks();
+  int8_t* codes = code_space.Take(rows * row_codes);
+  BlockSummary* summaries = summary_space.Take(rows * row_summaries);
+  machine.ForEachRow(rows, [&](Index row) {
+    thread_local Scratch<float> row_space;
+    float* scratch = row_space.Take(spec_.columns);
+    QuantizeTerms(machine.kernels, spec_, row_of(row, scratch), terms, scratch, codes + row * row_codes,
+                  summaries + row * row_summaries);
+  });
+  machine.run(DivideUp(rows, kRowsPerTask) * panels_, [&](Index task) {
+    const Index first = task / panels_ * kRowsPerTask;
+    const Activations activations{codes + first * row_codes, summaries + first * row_summaries, terms};
+    MultiplyPanel(machine.kernels, task % panels_, activations, std::min(kRowsPerTask, rows - first),
+                  out + first * outputs());
+  });
+}
+
+void PackedMatrix::MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows,
+                                 float* out) const {
+  const Index first = panel * kPanelRows, width = outputs();
+  if (!gated_ && first + kPanelRows <= width)
+    return kernels.multiply(PanelAt(panel), activations, rows, out + first, width);
+
+  alignas(kCacheLine) float tile[kRowsPerTask * kPanelRows];
+  kernels.multiply(PanelAt(panel), activations, rows, tile, kPanelRows);
+  if (gated_) return kernels.gate(tile, rows, out + panel * kGatedRows, width);
+  for (Index row = 0; row < rows; ++row) std::copy_n(tile + row * kPanelRows, width - first, out + row * width + first);
+}
+
+}  // namespace qwen

@@ -1,0 +1,87 @@
+// A quantized matrix as the data file has it, which is how MatMulNBits reads it.
+//
+//   codes    uint8[rows][columns * bits / 8], low nibble first
+//   scales   float[rows][blocks]
+//   zeros    uint8[rows][blocks * bits / 8, rounded up]; absent if all are the middle code
+#pragma once
+
+#include <cstring>
+
+#include "core/common.h"
+#include "core/memory.h"
+
+namespace qwen {
+
+struct MatrixSpec {
+  Index rows, columns, bits, block;
+  Index codes, scales, zeros;  // offsets
+
+  [[nodiscard]] const MatrixSpec& Checked() const {
+    constexpr Index kLargestBlock = 256;
+    Require(IsDimension(rows) && IsDimension(columns), "a matrix's shape is out of range");
+    Require(bits == 4 || bits == 8, "bits must be 4 or 8");
+    Require(block >= kWidestLanes && block <= kLargestBlock && (block & (block - 1)) == 0 && columns % block == 0,
+            "a block must be a power of two from 16 to 256 that divides a row");
+    return *this;
+  }
+  [[nodiscard]] Index blocks() const { return columns / block; }
+};
+
+class StoredMatrix {
+ public:
+  StoredMatrix(const MatrixSpec& spec, const WeightFile& file)
+      : spec_(spec.Checked()),
+        file_(file),
+        row_bytes_(spec.columns * spec.bits / 8),
+        scale_bytes_(spec.blocks() * static_cast<Index>(sizeof(float))),
+        zero_bytes_(DivideUp(spec.blocks() * spec.bits, 8)),
+        codes_(file.Bytes(spec.codes, spec.rows * row_bytes_)),
+        scales_(file.Bytes(spec.scales, spec.rows * scale_bytes_)),
+        zeros_(spec.zeros == kAbsent ? nullptr : file.Bytes(spec.zeros, spec.rows * zero_bytes_)) {}
+
+  [[nodiscard]] const uint8_t* Codes(Index row) const { return codes_ + row * row_bytes_; }
+
+  [[nodiscard]] float Scale(Index row, Index block) const {
+    float scale = 0;
+    std::memcpy(&scale, scales_ + row * scale_bytes_ + block * sizeof scale, sizeof scale);
+    return scale;
+  }
+
+  [[nodiscard]] int Zero(Index row, Index block) const {
+    if (zeros_ == nullptr) return 1 << (spec_.bits - 1);
+    const uint8_t* zeros = zeros_ + row * zero_bytes_;
+    return spec_.bits == 8 ? zeros[block] : (zeros[block / 2] >> (block % 2 * 4)) & 0x0F;
+  }
+
+  // Of a table, whose codes are 8 bits.
+  void ReadRow(Index row, float* out) const {
+    Require(spec_.bits == 8, "a table must have 8 bits");
+    Require(row >= 0 && row < spec_.rows, "a token id is outside the vocabulary");
+    const uint8_t* codes = Codes(row);
+    for (Index block = 0; block < spec_.blocks(); ++block, codes += spec_.block, out += spec_.block) {
+      const float scale = Scale(row, block);
+      const int zero = Zero(row, block);
+      for (Index i = 0; i < spec_.block; ++i) out[i] = static_cast<float>(codes[i] - zero) * scale;
+    }
+  }
+
+  void Prefetch(Index row) const {
+    for (Index i = 0; i < row_bytes_; i += kCacheLine) __builtin_prefetch(Codes(row) + i);
+    __builtin_prefetch(scales_ + row * scale_bytes_);
+    if (zeros_ != nullptr) __builtin_prefetch(zeros_ + row * zero_bytes_);
+  }
+
+  void Release() const {
+    file_.Release(codes_, spec_.rows * row_bytes_);
+    file_.Release(scales_, spec_.rows * scale_bytes_);
+    if (zeros_ != nullptr) file_.Release(zeros_, spec_.rows * zero_bytes_);
+  }
+
+ private:
+  MatrixSpec spec_;
+  WeightFile file_;
+  Index row_bytes_, scale_bytes_, zero_bytes_;
+  const uint8_t *codes_, *scales_, *zeros_;
+};
+
+}  // namespace qwen

@@ -1,0 +1,48 @@
+// The vector layer on 64-bit Arm with the dot-product extension. vector.h says what each name means.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "kernels/kernels.h"
+
+namespace qwen {
+
+constexpr int kLanes = 4, kAccumulators = 16, kTileRows = 4;
+constexpr int kWordsPerRun = 0, kByteOffset = 128;  // the dot product takes signed bytes
+using Floats = float32x4_t;
+using Ints = int32x4_t;
+
+static inline Floats Splat(float x) { return vdupq_n_f32(x); }
+static inline Floats Fma(Floats x, Floats y, Floats sum) { return vfmaq_f32(sum, x, y); }
+static inline float SumOf(Floats x) { return vaddvq_f32(x); }
+static inline float MaxOf(Floats x) { return vmaxvq_f32(x); }
+static inline int32_t SumOf(Ints x) { return vaddvq_s32(x); }
+static inline int32_t MaxOf(Ints x) { return vmaxvq_s32(x); }
+
+static inline uint32x2_t LoadWord(const void* p) {
+  uint32_t word = 0;
+  __builtin_memcpy(&word, p, sizeof word);
+  return vdup_n_u32(word);
+}
+static inline Ints Widen(const int8_t* p) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(LoadWord(p)))));
+}
+static inline Ints Widen(const uint8_t* p) {
+  return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(LoadWord(p))))));
+}
+static inline Ints Widen(const int16_t* p) { return vmovl_s16(vld1_s16(p)); }
+static inline Floats LoadHalves(const uint16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+static inline void StoreHalves(Floats x, uint16_t* p) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+static inline void StoreBytes(Ints x, int8_t* p) {
+  const int16x4_t shorts = vmovn_s32(x);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
+  __builtin_memcpy(p, &bytes, kLanes);
+}
+
+static inline Ints DotBytes(Ints sum, Ints codes, Ints activations) {
+  return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(activations));
+}
+static inline Ints DotNibbles(Ints run, Ints codes, Ints activations) { return DotBytes(run, codes, activations); }
+static inline Ints EndRun(Ints sum, Ints run) { return sum + run; }
+
+}  // namespace qwen

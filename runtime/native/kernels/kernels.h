@@ -1,0 +1,98 @@
+// The inner loops, as a table with one entry for each instruction set. They check nothing: core/ does.
+//
+// A row's result never depends on how many rows go with it, since every sum has one fixed order.
+#pragma once
+
+#include <cstdint>
+
+namespace qwen {
+
+using Index = int64_t;
+
+constexpr Index kCacheLine = 64;
+constexpr Index kPanelRows = 32;    // outputs that a product computes together
+constexpr Index kWordBytes = 4;     // what one lane of an integer dot product takes
+constexpr Index kWidestLanes = 16;  // every length that a kernel takes is a multiple of this
+constexpr Index kGatedRows = kPanelRows / 2;
+constexpr Index kPanelScaleBytes = kPanelRows * sizeof(int16_t);
+constexpr float kLargestInt8 = 127;
+constexpr float kSmallestRange = 1e-30F;  // keeps the inverse of a scale finite
+constexpr float kLargestHalf = 65504;
+
+// 32 rows of a quantized matrix, as one stream. Lane r of every vector belongs to row r.
+//
+//   row_scales   float[32]
+//   zeros        uint8[blocks][32], padded to a cache line; absent if all are the middle code
+//   blocks       for each block:  uint32 words[block * bits / 32][32]  |  int16 scales[32]
+//
+// An 8-bit word is four neighbouring weights. A 4-bit word is eight: the first four in the low nibbles of its
+// bytes, and the next four in the high ones. A weight is (code - zero) * scale * row_scale.
+struct Panel {
+  const float* row_scales;
+  const uint8_t* zeros;
+  const uint8_t* blocks;
+  const float* bias;  // [32], or null
+  Index columns, block, bits;
+};
+
+struct BlockSummary {
+  float scale;  // NaN or infinite if any of the block's values is
+  int32_t negated_sum;
+};
+
+// Rows rounded to 8 bits in the weights' blocks. Each term after the first holds what those before it missed.
+//
+//   codes       int8[rows][terms][columns]
+//   summaries   BlockSummary[rows][terms][blocks]
+struct Activations {
+  const int8_t* codes;
+  const BlockSummary* summaries;
+  Index terms;
+};
+
+enum class Element { kFloat, kHalf, kInt8 };
+
+// c[rows][width] = a[rows][depth] * b[depth][width], plus what c holds if `add`. Strides count elements.
+struct TileProduct {
+  const float* a;
+  const void* b;  // of `element`, with no gaps between rows
+  float* c;
+  Index a_stride, c_stride, rows, depth, width;
+  Element element;
+  bool add;
+  const void* next_b;  // fetched into the cache on the way
+};
+
+struct Exponentials {
+  float max, sum;
+};
+
+struct Kernels {
+  const char* name;
+
+  void (*quantize)(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries);
+  // out[row * out_stride + r] for each row of activations, and each r of the panel's 32.
+  void (*multiply)(const Panel& panel, const Activations& activations, Index rows, float* out, Index out_stride);
+  void (*multiply_tile)(const TileProduct& product);
+
+  float (*dot)(const float* x, const float* y, Index count);
+  float (*max)(const float* x, Index count);  // NaN unless all are finite
+  // Replaces x by exp(x - max). -infinity becomes exactly 0, and NaN reaches the sum.
+  Exponentials (*exponentiate)(float* x, Index count);
+  // For each row, out[i] = silu(pairs[i]) * pairs[16 + i]: pairs is [rows][32], and i is below 16.
+  void (*gate)(const float* pairs, Index rows, float* out, Index out_stride);
+  // What 16 bits cannot hold becomes NaN, since attention would take a key of -infinity for a masked one.
+  void (*to_halves)(const float* x, Index count, uint16_t* out);
+  // out = x * scales, and returns x . centres. Both are bfloat16.
+  float (*rescale_query)(const float* x, const uint16_t* scales, const uint16_t* centres, Index count, float* out);
+
+  // elementwise.h
+  void (*blend)(const float* x, float x_weight, const float* y, float y_weight, Index count, float* out);
+  void (*scale)(const float* x, const float* gains, float factor, float offset, Index count, float* out);
+  void (*rotate)(const float* cos, const float* sin, Index half, float* head);
+};
+
+// Each is defined only where the compiler can target it.
+extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
+
+}  // namespace qwen

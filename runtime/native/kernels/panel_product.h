@@ -1,0 +1,116 @@
+// Quantized weights times quantized activations, a panel at a time.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace qwen {
+
+constexpr Index kWordRowBytes = kPanelRows * kWordBytes;
+constexpr Index kPrefetchBytes = 2048;  // about what memory delivers to a core while one request is on its way
+
+// Adds one word of each lane's weights to the sums of each row.
+template <int Width, int Rows, int Vectors>
+static inline void AddWord(const uint8_t* word, const int8_t* codes, Index row_stride, Ints (&sums)[Rows][Vectors]) {
+  QWEN_UNROLL for (int part = 0; part < 8 / Width; ++part) {
+    Ints weights[Vectors];
+    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const auto packed = Load<Bits>(word + v * sizeof(Bits));
+      weights[v] = Ints(Width == 8 ? packed ^ (kByteOffset * 0x01010101U) : (packed >> (4 * part)) & 0x0F0F0F0FU);
+    }
+    QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints four = Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes));
+      QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = Width == 8 ? DotBytes(sums[r][v], weights[v], four) : DotNibbles(sums[r][v], weights[v], four);
+      }
+    }
+  }
+}
+
+template <int Width, int Rows, int Vectors>
+static inline void AddWords(const uint8_t* words, Index count, const int8_t* codes, Index row_stride,
+                            Ints (&sums)[Rows][Vectors]) {
+  for (Index word = 0; word < count; ++word, words += kWordRowBytes, codes += kWordBytes * 8 / Width) {
+    __builtin_prefetch(words + kPrefetchBytes);
+    if (Index{Vectors} * kLanes == kPanelRows) __builtin_prefetch(words + kPrefetchBytes + kCacheLine);
+    AddWord<Width>(words, codes, row_stride, sums);
+  }
+}
+
+template <int Width, int Rows, int Vectors>
+static inline void AddBlock(const uint8_t* words, Index count, const int8_t* codes, Index row_stride,
+                            Ints (&sums)[Rows][Vectors]) {
+  if constexpr (Width == 8 || kWordsPerRun == 0) {
+    AddWords<Width>(words, count, codes, row_stride, sums);
+  } else {
+    const Index length = count < kWordsPerRun ? count : kWordsPerRun;
+    for (Index word = 0; word < count; word += length) {
+      Ints run[Rows][Vectors] = {};
+      AddWords<Width>(words + word * kWordRowBytes, length, codes + word * 2 * kWordBytes, row_stride, run);
+      QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
+        QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = EndRun(sums[r][v], run[r][v]);
+      }
+    }
+  }
+}
+
+// `Rows` rows of activations by `Vectors` vectors of the panel's lanes, from `lane` on. Width is the weights' bits.
+template <int Width, int Rows, int Vectors>
+static void MultiplyLanes(const Panel& panel, const Activations& activations, Index lane, float* out,
+                          Index out_stride) {
+  constexpr int kOffset = Width == 8 ? kByteOffset : 0;
+  const Index blocks = panel.columns / panel.block, words = panel.block * Width / (8 * kWordBytes);
+  const Index row_stride = activations.terms * panel.columns, summary_stride = activations.terms * blocks;
+  const int8_t* codes = activations.codes;
+  const BlockSummary* summaries = activations.summaries;
+  Floats totals[Rows][Vectors] = {};
+  for (Index term = 0; term < activations.terms; ++term) {
+    const uint8_t* data = panel.blocks;
+    for (Index block = 0; block < blocks; ++block, codes += panel.block, ++summaries) {
+      // The sum of (code - zero) * activation starts from its second part.
+      Ints sums[Rows][Vectors];
+      QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Index at = block * kPanelRows + lane + Index{v} * kLanes;
+        const Ints zeros = (panel.zeros != nullptr ? Widen(panel.zeros + at) : Splat(1 << (Width - 1))) - kOffset;
+        QWEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = zeros * summaries[r * summary_stride].negated_sum;
+      }
+      AddBlock<Width>(data + lane * kWordBytes, words, codes, row_stride, sums);
+      data += words * kWordRowBytes;
+      __builtin_prefetch(data + kPrefetchBytes);
+      QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Floats scales = ToFloats(Widen(reinterpret_cast<const int16_t*>(data) + lane + Index{v} * kLanes));
+        QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
+          totals[r][v] = Fma(ToFloats(sums[r][v]), scales * summaries[r * summary_stride].scale, totals[r][v]);
+        }
+      }
+      data += kPanelScaleBytes;
+    }
+  }
+  QWEN_UNROLL for (int v = 0; v < Vectors; ++v, lane += kLanes) {
+    const auto scales = Load<Floats>(panel.row_scales + lane);
+    const Floats bias = panel.bias != nullptr ? Load<Floats>(panel.bias + lane) : Floats{};
+    QWEN_UNROLL for (int r = 0; r < Rows; ++r) Store(totals[r][v] * scales + bias, out + r * out_stride + lane);
+  }
+}
+
+// Tiles of `Rows` rows, then one smaller tile for what is left.
+template <int Width, int Rows>
+static void MultiplyRows(const Panel& panel, Activations activations, Index rows, float* out, Index out_stride) {
+  constexpr int kVectors = TileVectors(Rows, kPanelRows / kLanes);
+  for (; rows >= Rows; rows -= Rows, out += Rows * out_stride) {
+    for (Index lane = 0; lane < kPanelRows; lane += Index{kVectors} * kLanes) {
+      MultiplyLanes<Width, Rows, kVectors>(panel, activations, lane, out, out_stride);
+    }
+    activations.codes += Rows * activations.terms * panel.columns;
+    activations.summaries += Rows * activations.terms * (panel.columns / panel.block);
+  }
+  if constexpr (Rows > 1) {
+    if (rows > 0) MultiplyRows<Width, Rows - 1>(panel, activations, rows, out, out_stride);
+  }
+}
+
+static void Multiply(const Panel& panel, const Activations& activations, Index rows, float* out, Index out_stride) {
+  (panel.bits == 4 ? MultiplyRows<4, kTileRows> : MultiplyRows<8, kTileRows>)(panel, activations, rows, out,
+                                                                              out_stride);
+}
+
+}  // namespace qwen

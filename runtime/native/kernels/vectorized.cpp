@@ -1,0 +1,90 @@
+// The table of one instruction set. This file is compiled once for each, with QWEN_TABLE and QWEN_NAME set.
+#include "kernels/elementwise.h"
+#include "kernels/panel_product.h"
+#include "kernels/tile_product.h"
+#include "kernels/vector.h"
+
+namespace qwen {
+namespace {
+
+constexpr float kNan = __builtin_nanf(""), kInfinity = __builtin_inff();
+
+float AsFloat(int32_t bits) { return Load<float>(&bits); }
+
+void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
+  for (Index start = 0; start < columns; start += block) {
+    Ints magnitudes = {};
+    for (Index i = start; i < start + block; i += kLanes)
+      magnitudes = Larger(magnitudes, Magnitudes(Load<Floats>(x + i)));
+    const float largest = AsFloat(MaxOf(magnitudes));
+    const float inverse = kLargestInt8 / Larger(largest, kSmallestRange);
+    const Ints keep = Splat(largest < kInfinity ? -1 : 0);
+    Ints sums = {};
+    for (Index i = start; i < start + block; i += kLanes) {
+      const Ints rounded = RoundedPart(Load<Floats>(x + i) * inverse + kRounder) & keep;
+      StoreBytes(rounded, codes + i);
+      sums += rounded;
+    }
+    *summaries++ = {largest / kLargestInt8, -SumOf(sums)};
+  }
+}
+
+float Dot(const float* x, const float* y, Index count) {
+  Floats sums = {};
+  for (Index i = 0; i < count; i += kLanes) sums = Fma(Load<Floats>(x + i), Load<Floats>(y + i), sums);
+  return SumOf(sums);
+}
+
+float Max(const float* x, Index count) {
+  Floats largest = Splat(-kInfinity);
+  Ints magnitudes = {};
+  for (Index i = 0; i < count; i += kLanes) {
+    largest = Larger(largest, Load<Floats>(x + i));
+    magnitudes = Larger(magnitudes, Magnitudes(Load<Floats>(x + i)));
+  }
+  return AsFloat(MaxOf(magnitudes)) < kInfinity ? MaxOf(largest) : kNan;
+}
+
+Exponentials Exponentiate(float* x, Index count) {
+  Floats largest = Splat(-kInfinity), sums = {};
+  for (Index i = 0; i < count; i += kLanes) largest = Larger(largest, Load<Floats>(x + i));
+  const float max = MaxOf(largest);
+  for (Index i = 0; i < count; i += kLanes) {
+    const Floats weights = Exp(Load<Floats>(x + i) - max);
+    Store(weights, x + i);
+    sums += weights;
+  }
+  return {max, SumOf(sums)};
+}
+
+void Gate(const float* pairs, Index rows, float* out, Index out_stride) {
+  for (Index row = 0; row < rows; ++row, pairs += kPanelRows, out += out_stride) {
+    for (Index i = 0; i < kGatedRows; i += kLanes) {
+      const auto gates = Load<Floats>(pairs + i);
+      Store(gates / (Exp(-gates) + 1.0F) * Load<Floats>(pairs + kGatedRows + i), out + i);
+    }
+  }
+}
+
+void ToHalves(const float* x, Index count, uint16_t* out) {
+  for (Index i = 0; i < count; i += kLanes) {
+    const auto values = Load<Floats>(x + i);
+    StoreHalves(Floats(Magnitudes(values)) <= kLargestHalf ? values : Splat(kNan), out + i);
+  }
+}
+
+float RescaleQuery(const float* x, const uint16_t* scales, const uint16_t* centres, Index count, float* out) {
+  Floats sums = {};
+  for (Index i = 0; i < count; i += kLanes) {
+    Store(Load<Floats>(x + i) * LoadBfloat16(scales + i), out + i);
+    sums = Fma(Load<Floats>(x + i), LoadBfloat16(centres + i), sums);
+  }
+  return SumOf(sums);
+}
+
+}  // namespace
+
+const Kernels QWEN_TABLE = {QWEN_NAME, Quantize, Multiply,     MultiplyTile, Dot,   Max,   Exponentiate,
+                            Gate,      ToHalves, RescaleQuery, Blend,        Scale, Rotate};
+
+}  // namespace qwen

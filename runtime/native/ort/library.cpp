@@ -1,0 +1,97 @@
+// The library's entry points, and the operators in the form that ONNX Runtime calls.
+#include <exception>
+#include <new>
+#include <string>
+
+#include "kernels/select.h"
+#include "ort/operators.h"
+
+namespace qwen {
+namespace {
+
+constexpr const char* kDomain = "qwen_onnx";
+constexpr uint32_t kCustomOpVersion = 16;  // the first whose kernels can return an error
+
+struct Kernel {
+  ort::Functions api;
+  std::unique_ptr<Operator> op;
+};
+
+template <typename Work>
+ort::Status* AsStatus(const ort::Functions& api, const Work& work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return api.CreateStatus(ort::kInvalidArgument, "out of memory");
+  } catch (const std::exception& error) {
+    return api.CreateStatus(ort::kInvalidArgument, error.what());
+  }
+}
+
+struct Registered : ort::CustomOp {
+  explicit Registered(Signature given) : ort::CustomOp{}, signature(std::move(given)) {
+    using Op = const ort::CustomOp*;
+    version = kCustomOpVersion;
+    GetName = [](Op op) { return Of(op).name; };
+    GetExecutionProviderType = [](Op) { return "CPUExecutionProvider"; };
+    GetInputType = [](Op op, size_t index) { return Of(op).inputs[index]; };
+    GetInputTypeCount = [](Op op) { return Of(op).inputs.size(); };
+    GetOutputType = [](Op op, size_t index) { return Of(op).outputs[index]; };
+    GetOutputTypeCount = [](Op op) { return Of(op).outputs.size(); };
+    GetInputCharacteristic = [](Op op, size_t index) {
+      return index < Of(op).required_inputs ? ort::kRequired : ort::kOptional;
+    };
+    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+    GetInputMemoryType = [](Op, size_t) { return ort::kDefaultMemory; };
+    CreateKernelV2 = [](Op op, const ort::Api* table, const ort::KernelInfo* info, void** kernel) {
+      const ort::Functions api(table);
+      return AsStatus(api, [&] { *kernel = new Kernel{api, Of(op).make(Node(api, info))}; });
+    };
+    KernelComputeV2 = [](void* pointer, ort::KernelContext* context) {
+      const Kernel& kernel = *static_cast<Kernel*>(pointer);
+      return AsStatus(kernel.api, [&] { kernel.op->Run(kernel.api, context); });
+    };
+    KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  }
+
+  static const Signature& Of(const ort::CustomOp* op) { return static_cast<const Registered*>(op)->signature; }
+
+  Signature signature;
+};
+
+// Made once and never freed, since any session may still be using it.
+ort::Domain* MakeDomain(const ort::Functions& api) {
+  const std::vector<Signature> signatures = Signatures();
+  static const auto* const operators = new std::vector<Registered>(signatures.begin(), signatures.end());
+  ort::Domain* domain = nullptr;
+  Check(api, api.CreateCustomOpDomain(kDomain, &domain));
+  for (const Registered& op : *operators) Check(api, api.CustomOpDomain_Add(domain, &op));
+  return domain;
+}
+
+}  // namespace
+}  // namespace qwen
+
+#define QWEN_EXPORT extern "C" __attribute__((visibility("default")))
+
+QWEN_EXPORT qwen::ort::Status* RegisterCustomOps(qwen::ort::SessionOptions* options, const qwen::ort::ApiBase* base) {
+  using namespace qwen;
+  const ort::Api* table = base->GetApi(ort::kApiVersion);
+  if (table == nullptr) {
+    const auto create_status =
+        *reinterpret_cast<const decltype(ort::Functions::CreateStatus)*>(base->GetApi(1));  // slot 0
+    return create_status(ort::kInvalidArgument, "the native kernels need ONNX Runtime 1.24 or later");
+  }
+  const ort::Functions api(table);
+  return AsStatus(api, [&] {
+    static ort::Domain* const domain = MakeDomain(api);
+    Check(api, api.AddCustomOpDomain(options, domain));
+  });
+}
+
+// The index-th instruction set that this processor can run, fastest first; null past the last.
+QWEN_EXPORT const char* QwenInstructionSet(size_t index) {
+  const auto usable = qwen::UsableKernels();
+  return index < usable.size() ? usable[index]->name : nullptr;
+}

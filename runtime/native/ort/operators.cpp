@@ -1,0 +1,293 @@
+// Each operator's attributes and tensors, checked and handed to core/. docs/kernels.md lists them.
+#include "ort/operators.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "core/attention.h"
+#include "core/dense_matrix.h"
+#include "core/head.h"
+#include "core/norm.h"
+#include "core/packed_matrix.h"
+#include "core/spans.h"
+
+namespace qwen {
+namespace {
+
+MatrixSpec MatrixOf(const Node& node, const std::string& prefix = "") {
+  const auto get = [&](const char* name) { return node.Integer(prefix + name); };
+  return MatrixSpec{get("rows"), get("columns"), get("bits"), get("block"), get("codes"), get("scales"), get("zeros")}
+      .Checked();
+}
+
+Tensor<const float> RowsOf(const Call& call, size_t input, Index width, std::optional<Index> rows = {}) {
+  const auto tensor = call.Input<const float>(input);
+  Require(tensor.columns == width && tensor.rows <= kLargestDimension && tensor.rows == rows.value_or(tensor.rows),
+          "an input has the wrong shape");
+  return tensor;
+}
+
+Spans SpansOf(const Call& call, size_t input) {
+  const auto tensor = call.Input<const int32_t>(input);
+  Require(tensor.columns * sizeof(int32_t) == sizeof(Span), "spans must have four columns");
+  return {reinterpret_cast<const Span*>(tensor.data), tensor.rows};
+}
+
+// Inputs 1 and 2 are the residual and any update. Output 1 is their sum.
+Stream StreamOf(const Call& call, const Tensor<const float>& residual) {
+  const float* update = call.Has(2) ? RowsOf(call, 2, residual.columns, residual.rows).data : nullptr;
+  return {residual.data, update, call.Output(1, residual.rows, residual.columns)};
+}
+
+PackedMatrix::RowSource PlainRows(const Tensor<const float>& x) {
+  return [&x](Index row, float* /*scratch*/) { return x.data + row * x.columns; };
+}
+
+class Embed : public Operator {
+ public:
+  explicit Embed(const Node& node) : Operator(node), spec_(MatrixOf(node)) {}
+
+ private:
+  void Compute(const Call& call) const override {
+    const StoredMatrix table(spec_, Weights(call));
+    const auto ids = call.Input<const int64_t>(1);
+    Require(ids.columns == 1 && ids.rows <= kLargestDimension, "the ids must be a vector");
+    float* out = call.Output(0, ids.rows, spec_.columns);
+    call.machine().ForEachRow(ids.rows, [&](Index row) { table.ReadRow(ids.data[row], out + row * spec_.columns); });
+  }
+
+  MatrixSpec spec_;
+};
+
+class Rope : public Operator {
+ public:
+  explicit Rope(const Node& node)
+      : Operator(node), frequencies_(node.Reals("frequencies")), amplitude_(node.Real("amplitude")) {}
+
+ private:
+  void Compute(const Call& call) const override {
+    const Spans spans = SpansOf(call, 1);
+    const auto pairs = static_cast<Index>(frequencies_.size());
+    float *cos = call.Output(0, spans.tokens(), pairs), *sin = call.Output(1, spans.tokens(), pairs);
+    for (const Span& span : spans) {
+      for (Index position = span.start; position < span.end(); ++position) {
+        for (const float frequency : frequencies_) {
+          const float angle = static_cast<float>(position) * frequency;
+          *cos++ = std::cos(angle) * amplitude_;
+          *sin++ = std::sin(angle) * amplitude_;
+        }
+      }
+    }
+  }
+
+  std::vector<float> frequencies_;
+  float amplitude_;
+};
+
+class KeepLast : public Operator {
+ public:
+  using Operator::Operator;
+
+ private:
+  void Compute(const Call& call) const override {
+    const auto x = call.Input<const float>(1);
+    const Spans spans = SpansOf(call, 2);
+    Require(x.rows == spans.tokens(), "the spans do not add up to the tokens");
+    float* out = call.Output(0, spans.rows(), x.columns);
+    const float* end = x.data;
+    for (const Span& span : spans) {
+      end += span.count * x.columns;
+      out = std::copy(end - span.rows * x.columns, end, out);
+    }
+  }
+};
+
+class AddNorm : public Operator {
+ public:
+  explicit AddNorm(const Node& node)
+      : Operator(node), width_(node.Integer("columns")), gain_(node.Integer("gain")), norm_{{}, node.Real("epsilon")} {
+    Require(IsDimension(width_) && width_ % kWidestLanes == 0 && gain_ >= 0,
+            "a norm needs a gain and a multiple of 16 columns");
+  }
+
+ private:
+  void Load(const Call& call) override { norm_.gains = Weights(call).Floats(gain_, width_); }
+
+  void Compute(const Call& call) const override {
+    const auto x = RowsOf(call, 1, width_);
+    const Stream stream = StreamOf(call, x);
+    float* out = call.Output(0, x.rows, width_);
+    const Machine& machine = call.machine();
+    machine.ForEachRow(x.rows, [&](Index row) { stream.AddAndNorm(machine.kernels, norm_, row, out + row * width_); });
+  }
+
+  Index width_, gain_;
+  Norm norm_;
+};
+
+class Product : public Operator {
+ public:
+  explicit Product(const Node& node) : Operator(node), matrix_(MatrixOf(node), false), bias_(node.Integer("bias")) {}
+
+ private:
+  void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), bias_); }
+
+  void Compute(const Call& call) const override {
+    const auto x = RowsOf(call, 1, matrix_.inputs());
+    matrix_.Multiply(call.machine(), PlainRows(x), x.rows, settings().terms, call.Output(0, x.rows, matrix_.outputs()));
+  }
+
+  PackedMatrix matrix_;
+  Index bias_;
+};
+
+class NormedProduct : public Operator {
+ public:
+  explicit NormedProduct(const Node& node)
+      : Operator(node),
+        matrix_(MatrixOf(node), node.Integer("gated") != 0),
+        bias_(node.Integer("bias")),
+        gain_(node.Integer("gain")),
+        norm_{{}, node.Real("epsilon")} {
+    Require(gain_ >= 0, "a norm needs a gain");
+  }
+
+ private:
+  void Load(const Call& call) override {
+    norm_.gains = Weights(call).Floats(gain_, matrix_.inputs());
+    matrix_.Pack(call.machine(), Weights(call), bias_);
+  }
+
+  void Compute(const Call& call) const override {
+    const auto x = RowsOf(call, 1, matrix_.inputs());
+    const Stream stream = StreamOf(call, x);
+    const auto normed = [this, &stream](Index row, float* scratch) {
+      stream.AddAndNorm(*settings().kernels, norm_, row, scratch);
+      return scratch;
+    };
+    matrix_.Multiply(call.machine(), normed, x.rows, settings().terms, call.Output(0, x.rows, matrix_.outputs()));
+  }
+
+  PackedMatrix matrix_;
+  Index bias_, gain_;
+  Norm norm_;
+};
+
+class FloatProduct : public Operator {
+ public:
+  explicit FloatProduct(const Node& node)
+      : Operator(node), matrix_(node.Integer("columns"), node.Integer("rows")), offset_(node.Integer("matrix")) {}
+
+ private:
+  void Load(const Call& call) override { matrix_.Pack(Weights(call), offset_); }
+
+  void Compute(const Call& call) const override {
+    const auto x = RowsOf(call, 1, matrix_.inputs());
+    float* out = call.Output(0, x.rows, matrix_.outputs());
+    if (x.rows > 0) matrix_.Multiply(call.machine(), x.data, x.rows, out);
+  }
+
+  DenseMatrix matrix_;
+  Index offset_;
+};
+
+class PagedAttention : public Operator {
+ public:
+  explicit PagedAttention(const Node& node)
+      : Operator(node),
+        attention_({node.Integer("heads"), node.Integer("kv_heads"), node.Integer("layer"), node.Integer("layers"),
+                    node.Integer("window"), node.Integer("q_norm"), node.Integer("k_norm"), node.Real("epsilon"),
+                    node.Reals("frequencies"), settings().cache_type}) {}
+
+ private:
+  enum Inputs { kQkv = 1, kCos, kSin, kSpans, kPageTable, kCache };
+
+  void Load(const Call& call) override { attention_.Load(Weights(call)); }
+
+  void Compute(const Call& call) const override {
+    const AttentionSpec& spec = attention_.spec();
+    const Spans spans = SpansOf(call, kSpans);
+    const auto rows = [&](size_t input, Index width) { return RowsOf(call, input, width, spans.tokens()).data; };
+    const auto table = call.Input<const int32_t>(kPageTable);
+    const auto pool = call.Input<uint8_t>(kCache);
+    const AttentionInputs inputs{rows(kQkv, spec.input_width()),
+                                 rows(kCos, spec.head_dim() / 2),
+                                 rows(kSin, spec.head_dim() / 2),
+                                 spans,
+                                 table.data,
+                                 table.rows * table.columns,
+                                 pool.data,
+                                 pool.rows,
+                                 pool.columns};
+    attention_.Run(call.machine(), inputs, call.Output(0, spans.tokens(), spec.output_width()));
+  }
+
+  Attention attention_;
+};
+
+class Head : public Operator {
+ public:
+  explicit Head(const Node& node) : Operator(node), matrix_(MatrixOf(node), false), count_(node.Integer("shortlist")) {
+    Require(count_ >= 1 && count_ <= matrix_.outputs(), "the shortlist must be no longer than the vocabulary");
+    if (node.Integer("rescored") == 0) return;
+    fine_ = MatrixOf(node, "fine_");
+    Require(fine_->rows == matrix_.outputs() && fine_->columns == matrix_.inputs(), "the two tables differ in shape");
+  }
+
+ private:
+  void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), kAbsent); }
+
+  void Compute(const Call& call) const override {
+    const auto x = RowsOf(call, 1, matrix_.inputs());
+    float* logits = call.Output(0, x.rows, matrix_.outputs());
+    matrix_.Multiply(call.machine(), PlainRows(x), x.rows, settings().terms, logits);
+    std::optional<StoredMatrix> fine;
+    if (fine_) fine.emplace(*fine_, Weights(call));
+    const Shortlists out{count_, call.Output<int32_t>(1, x.rows, count_), call.Output(2, x.rows, count_),
+                         call.Output(3, x.rows, 1)};
+    Shortlist(call.machine(), logits, x.rows, matrix_.outputs(), {fine ? &*fine : nullptr, x.data, x.columns}, out);
+  }
+
+  PackedMatrix matrix_;
+  Index count_;
+  std::optional<MatrixSpec> fine_;
+};
+
+template <typename Kind>
+std::unique_ptr<Operator> Make(const Node& node) {
+  return std::make_unique<Kind>(node);
+}
+
+}  // namespace
+
+void Operator::Run(const ort::Functions& api, ort::KernelContext* context) {
+  const Call call(api, context, *settings_.kernels);
+  if (const std::lock_guard lock(loading_); !loaded_) {
+    Load(call);
+    loaded_ = true;
+  }
+  Compute(call);
+}
+
+WeightFile Operator::Weights(const Call& call) const {
+  const auto bytes = call.Input<const uint8_t>(0);
+  return {bytes.data, bytes.rows * bytes.columns, settings_.weights_are_mapped};
+}
+
+std::vector<Signature> Signatures() {
+  using ort::kFloat, ort::kInt32, ort::kInt64, ort::kUint8;
+  return {
+      {"Embed", {kUint8, kInt64}, {kFloat}, 2, Make<Embed>},
+      {"Rope", {kUint8, kInt32}, {kFloat, kFloat}, 2, Make<Rope>},
+      {"KeepLast", {kUint8, kFloat, kInt32}, {kFloat}, 3, Make<KeepLast>},
+      {"AddNorm", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<AddNorm>},
+      {"Product", {kUint8, kFloat}, {kFloat}, 2, Make<Product>},
+      {"NormedProduct", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<NormedProduct>},
+      {"FloatProduct", {kUint8, kFloat}, {kFloat}, 2, Make<FloatProduct>},
+      {"PagedAttention", {kUint8, kFloat, kFloat, kFloat, kInt32, kInt32, kUint8}, {kFloat}, 7, Make<PagedAttention>},
+      {"Head", {kUint8, kFloat}, {kFloat, kInt32, kFloat, kFloat}, 2, Make<Head>},
+  };
+}
+
+}  // namespace qwen

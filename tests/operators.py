@@ -1,0 +1,82 @@
+"""Run one native operator by itself, on weights that a test lays out."""
+
+import numpy as np
+import onnxruntime as ort
+import torch
+from onnx import helper
+
+from qwen_export.model.weights import Quantized
+from qwen_export.quantize.packing import pack
+from qwen_runtime.backend import library
+
+OUTPUT_TYPES = {
+    "Rope": "ff",
+    "AddNorm": "ff",
+    "NormedProduct": "ff",
+    "Head": "fiff",
+}
+
+
+class WeightFile:
+    def __init__(self):
+        self.data = bytearray(b"?")  # so that nothing is aligned
+
+    def add(self, tensor):
+        if tensor is None:
+            return -1
+        offset = len(self.data)
+        self.data += tensor.contiguous().numpy().tobytes()
+        return offset
+
+    def add_matrix(self, matrix, prefix=""):
+        attributes = {
+            "rows": matrix.shape[0],
+            "columns": matrix.shape[1],
+            "bits": matrix.bits,
+            "block": matrix.codes.shape[2],
+            "codes": self.add(pack(matrix.codes, matrix.bits)),
+            "scales": self.add(matrix.scales),
+            "zeros": self.add(None if matrix.centred else pack(matrix.zeros, matrix.bits)),
+        }
+        return {prefix + name: value for name, value in attributes.items()}
+
+
+def random_matrix(rows, blocks, block, bits, zero_points=True):
+    codes = torch.randint(2**bits, (rows, blocks, block), dtype=torch.uint8)
+    zeros = torch.randint(2**bits, (rows, blocks)) if zero_points else torch.full((rows, blocks), 2 ** (bits - 1))
+    return Quantized(codes, torch.randn(rows, blocks) / 2**bits, zeros.to(torch.uint8), bits)
+
+
+def run(op, file, inputs, attributes, threads=2, **settings):
+    """Its outputs. An input that is an array is not copied, so the cache is written in place."""
+    arrays = [np.frombuffer(bytes(file.data), np.uint8), *map(np.asarray, inputs)]
+    feeds = {f"in{index}": array for index, array in enumerate(arrays)}
+    outputs = {f"out{index}": np.dtype(kind) for index, kind in enumerate(OUTPUT_TYPES.get(op, "f"))}
+
+    def described(name, dtype):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+
+    graph = helper.make_graph(
+        [helper.make_node(op, list(feeds), list(outputs), domain="qwen_onnx", **attributes)],
+        "one",
+        [described(name, array.dtype) for name, array in feeds.items()],
+        [described(name, dtype) for name, dtype in outputs.items()],
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("qwen_onnx", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.enable_cpu_mem_arena = False  # or ASan could not see a write past an output
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for key, value in settings.items():
+        options.add_session_config_entry(f"qwen_onnx.{key}", str(value))
+    options.register_custom_ops_library(str(library.path()))
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)
+    return [torch.from_numpy(output) for output in session.run(None, feeds)]
+
+
+def assert_near(actual, expected, tolerance):
+    """Each row's error is within this share of its length."""
+    assert actual.shape == expected.shape
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert (errors <= tolerance).all(), errors.max()
