@@ -2,15 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ORT_CPP ?= build/onnxruntime-cpp
+NATIVE := $(shell find runtime/native -type f -not -path '*/tests/*')
+CPP := $(shell find runtime/native examples/cpp -name '*.cpp' -o -name '*.h')
+ORT_HEADERS = $(dir $(shell find $(ORT_CPP)/include -name onnxruntime_c_api.h))
 READY := $(VENV)/.ready
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install test-hosts test-cuda
+.PHONY: demo test lint lint-cpp test-kernels test-install test-hosts test-cuda
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==2.13.0 --editable ".[dev]"
 	touch $@
@@ -26,6 +29,25 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-cpp: $(ORT_CPP)
+	clang-format --dry-run --Werror $(CPP)
+	cmake -S runtime/native -B build/tidy -DCMAKE_CXX_COMPILER=clang++ -DQWEN_TESTS=ON
+	run-clang-tidy -quiet -p build/tidy
+	clang-tidy --quiet examples/cpp/generate_native.cpp -- -std=c++17 -isystem $(ORT_HEADERS)
+	$(CXX) -std=c++17 -fsyntax-only -Iruntime/native -isystem $(ORT_HEADERS) runtime/native/tests/check_api.cpp
+
+# Under ASan and UBSan, then for Arm. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-kernels: $(READY)
+	cmake -S runtime/native -B build/sanitized -DCMAKE_BUILD_TYPE=None -DQWEN_TESTS=ON -DQWEN_SANITIZE=ON
+	cmake --build build/sanitized --parallel 2
+	build/sanitized/compare_kernels
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 QWEN_ONNX_LIBRARY=$(abspath build/sanitized/libqwen_kernels.so) \
+		$(BIN)/pytest --capture=sys tests/native
+	cmake -S runtime/native -B build/arm -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DQWEN_TESTS=ON
+	cmake --build build/arm --parallel 2
+	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/compare_kernels neon_dot
 
 test-install: $(READY)
 	.ci/check-install $(BIN)/python
@@ -53,7 +75,7 @@ test-cuda:
 	$(MAKE) VENV=.venv-cuda .venv-cuda/.ready
 	.venv-cuda/bin/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
 	.venv-cuda/bin/pip install --quiet "onnxruntime-gpu[cuda,cudnn]==1.32.0"
-	.venv-cuda/bin/pytest tests/test_gpu.py
+	.venv-cuda/bin/pytest tests/runtime/backend/test_gpu.py
 	.venv-cuda/bin/export-onnx $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) models/cuda.onnx --device cuda
 	.venv-cuda/bin/ort-bench models/cuda.onnx
 	.venv-cuda/bin/ort-bench models/cuda.onnx --no-cuda-graph

@@ -17,3 +17,5 @@ applications:
         max_queued_requests: 64
         ray_actor_options:
           num_cpus: 2 # as many as threads
+        request_router_config: # requests with the same x-session-id header go to the replica that has their history
+          request_router_class: ray.serve.experimental.consistent_hash_router.ConsistentHashRouter

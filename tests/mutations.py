@@ -7,9 +7,11 @@ import torch
 from qwen_export.model import rope
 from qwen_export.model.ops import fused
 from qwen_export.model.ops.base import Ops
+from qwen_export.model.ops.native import NativeOps
 from qwen_export.quantize import calibration, plan, rotation, rounding
 from qwen_export.read import checkpoint
 from qwen_export.write import datafile
+from qwen_runtime.backend.native_session import NativeSession
 from qwen_runtime.backend.session import Session
 
 
@@ -188,3 +190,34 @@ def steps_one_position_early(monkeypatch):
 
 def batch_rows_crossed(monkeypatch):
     spoil_steps(monkeypatch, lambda run, tokens, starts: run(tokens, starts)[::-1])
+
+
+# The native graph and its cache
+
+
+def spoil_native(monkeypatch, name, change):
+    def emit(original, *arguments, **attributes):
+        return original(
+            *arguments, **{key: change(value) if key == name else value for key, value in attributes.items()}
+        )
+
+    wrap(monkeypatch, NativeOps, "_emit", emit)
+
+
+def native_bias_absent(monkeypatch):
+    spoil_native(monkeypatch, "bias", lambda offset: -1)
+
+
+def native_scales_misplaced(monkeypatch):
+    spoil_native(monkeypatch, "fine_scales", lambda offset: offset + 4)
+
+
+def native_layers_share_a_cache(monkeypatch):
+    spoil_native(monkeypatch, "layer", lambda layer: 0)
+
+
+def native_pages_crossed(monkeypatch):
+    def run(original, self, ids, spans, table, *rest):
+        return original(self, ids, spans, table[::-1] if len(spans) > 1 else table, *rest)
+
+    wrap(monkeypatch, NativeSession, "run", run)

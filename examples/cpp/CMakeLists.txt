@@ -5,10 +5,13 @@ project(qwen_onnx_host CXX)
 find_path(ORT_INCLUDE onnxruntime_cxx_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
 find_library(ORT_LIBRARY onnxruntime REQUIRED)
 
-add_executable(generate generate.cpp)
-target_compile_features(generate PRIVATE cxx_std_17)
-target_include_directories(generate PRIVATE ${ORT_INCLUDE})
-target_link_libraries(generate PRIVATE ${ORT_LIBRARY})
 # conda-forge's build needs the libstdc++ that lies beside it, which may be newer than the compiler's.
 get_filename_component(ORT_LIBRARY_DIR ${ORT_LIBRARY} DIRECTORY)
-target_link_directories(generate PRIVATE ${ORT_LIBRARY_DIR})
+
+foreach(host generate generate_native)
+  add_executable(${host} ${host}.cpp)
+  target_compile_features(${host} PRIVATE cxx_std_17)
+  target_include_directories(${host} PRIVATE ${ORT_INCLUDE})
+  target_link_libraries(${host} PRIVATE ${ORT_LIBRARY})
+  target_link_directories(${host} PRIVATE ${ORT_LIBRARY_DIR})
+endforeach()

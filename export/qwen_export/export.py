@@ -20,9 +20,11 @@ from qwen_export.verify.report import summary
 from qwen_export.write import bundle, hub_layout
 from qwen_export.write.datafile import DataWriter
 from qwen_export.write.graph import build_graph
+from qwen_export.write.native_graph import build_native_graph, why_stock_only
 from qwen_export.write.single_file import check_fits
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.modelfile import graph_extent, initializer_offsets, map_file
 
 _SAMPLING_RECIPE = Recipe(precision="int8")  # nearly the original model, and quick to write and to run
 
@@ -54,12 +56,14 @@ def export(
         model, metadata = _write(checkpoint, recipe, metadata, folder, calibration_ids, gate)
         if gate is not None:
             say("verifying")
-            metadata = replace(metadata, verification=gate.check(folder / bundle.STAGED_GRAPH, metadata, verbose))
+            metadata = gate.check(folder / bundle.STAGED_GRAPH, metadata, verbose)
             say(summary(metadata.verification))
         data_name = graph_path.name + ("_data" if hub else ".data")
         others = {out / name: text for name, text in companions.items()}
         size = bundle.publish(model, metadata, folder, graph_path, data_name, others)
     say(f"wrote {out} ({size / 1e6:.0f} MB{'' if verify else ', not verified'})")
+    if recipe.precision == "fp32" and recipe.graph == "fused":
+        say("fp32 is exact but slow: --precision int8 is several times as fast, and int4 is faster still")
 
 
 def _write(
@@ -94,11 +98,22 @@ def _write(
         precision=recipe.precision,
         device=recipe.device,
         graph=recipe.graph,
+        stock_only=why_stock_only(config, recipe),
     )
     if recipe.single_file:
         ir.external_data.set_base_dir(model.graph, folder)
         ir.external_data.load_to_model(model)
     else:
         metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest)
-    bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)
+    path = folder / bundle.STAGED_GRAPH
+    if not metadata.stock_only and recipe.single_file:
+        bundle.save_graph(model, metadata, path)  # the metadata follows the graph, so the weights will stay put
+        with map_file(path) as buffer:
+            offsets, (_, end) = initializer_offsets(buffer), graph_extent(buffer)
+        native = build_native_graph(config, writer.stored, lambda extent: offsets[extent.name])
+        metadata = replace(metadata, native_graph=native, graph_end=end)
+    elif not metadata.stock_only:
+        native = build_native_graph(config, writer.stored, lambda extent: extent.offset)
+        metadata = replace(metadata, native_graph=native)
+    bundle.save_graph(model, metadata, path)
     return model, metadata

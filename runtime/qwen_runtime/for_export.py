@@ -49,7 +49,7 @@ class Continuations:
     """Prompts continued to one length at temperature 1. One thread steps them, so the result repeats exactly."""
 
     def __init__(self, path: Path, prompts: Sequence[list[int]], length: int, slots: int) -> None:
-        model = LoadedModel(path, device="cpu", slots=slots)
+        model = LoadedModel(path, device="cpu", slots=slots, kernels="stock")  # the same text with a compiler or none
         self._engine, self._length = model.engine, length
         self._requests = [
             model.request(prompt, _UNFILTERED | {"seed": seed, "max_new_tokens": length - len(prompt)})

@@ -2,11 +2,11 @@
 
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qwen_runtime.backend.session import Session
-from qwen_runtime.backend.stock import StockBackend
+from qwen_runtime.backend.choose import Loading, open_backend
 from qwen_runtime.engine.constraint import Grammars
 from qwen_runtime.engine.loop import Engine
 from qwen_runtime.engine.request import Piece, Request
@@ -16,43 +16,31 @@ from qwen_runtime.options import Options
 from qwen_runtime.text.prompts import Prompt, PromptEncoder
 from qwen_runtime.text.stream import TextStream
 
-DEFAULT_SLOTS = 8
+
+@dataclass(frozen=True)
+class Info:
+    kernels: str  # "native" or "stock"
+    precision: str
+    device: str
+    context: int  # the longest sequence, in tokens
+    cache_type: str
 
 
 class LoadedModel:
-    def __init__(
-        self,
-        path: Path,
-        *,
-        threads: int | None = None,
-        device: str | None = None,
-        context: int | None = None,
-        slots: int = DEFAULT_SLOTS,
-        cuda_graph: bool = True,
-        profile_prefix: Path | None = None,
-    ) -> None:
+    def __init__(self, path: Path, **arguments: Any) -> None:
+        """The arguments are the fields of Loading."""
+        asked = Loading(**arguments)
         self.path = path = find_graph(path)
         self.metadata = metadata = read_metadata(path)
         check_data_file(path, metadata)
-        if context is not None and not (isinstance(context, int) and 2 <= context <= metadata.max_positions):
-            raise InputError(f"context must be from 2 to this model's {metadata.max_positions} tokens, not {context}")
-        if not isinstance(slots, int) or slots < 1:
-            raise InputError(f"slots must be 1 or more, not {slots}")
-        self.context = context or metadata.max_positions
-        device = device or metadata.device
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes about as long to load as the weights
             encoder = pool.submit(PromptEncoder, metadata)
-            session = Session(
-                path,
-                metadata,
-                device=device,
-                threads=threads,
-                capture=cuda_graph and device == "cuda",
-                profile_prefix=profile_prefix,
-            )
+            backend, self.context = open_backend(path, metadata, asked)
         self.encoder = encoder.result()
         self.grammars = Grammars(metadata, self.encoder.tokenizer)
-        self.engine = Engine(StockBackend(session, slots, context), slots)
+        self.engine = Engine(backend, asked.slots)
+        device = asked.device or metadata.device
+        self.info = Info(backend.kernels, metadata.precision, device, self.context, backend.cache_type)
 
     def request(self, prompt: Prompt, given: Mapping[str, Any]) -> Request:
         """Check everything that can be checked before any work is done."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from qwen_runtime.backend.base import Floats
+from qwen_runtime.backend.choose import DEFAULT_SLOTS
 from qwen_runtime.errors import InputError
-from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
+from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.reply import Delta
@@ -20,9 +21,12 @@ class Model:
 
     threads: for ONNX Runtime; by default, the cores that this process may use.
     device: "cpu" or "cuda"; by default, the one that the file was exported for.
-    context: the cache's capacity in tokens; by default it follows the requests.
-    slots: how many requests run at once. A slot's cache is allocated when it is first needed.
+    context: the longest sequence, in tokens; by default, the model's own limit.
+    slots: how many requests run at once.
     cuda_graph: whether to capture the decode step on CUDA.
+    kernels: "native", "stock", or "auto" for native wherever they can run.
+    cache_type: "fp32", "fp16" or "int8" on native kernels; by default, the one that the export chose.
+    cache_bytes: the most memory that the cache may take.
     """
 
     def __init__(
@@ -34,10 +38,26 @@ class Model:
         context: int | None = None,
         slots: int = DEFAULT_SLOTS,
         cuda_graph: bool = True,
+        kernels: str = "auto",
+        cache_type: str | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self._loaded = LoadedModel(
-            Path(path), threads=threads, device=device, context=context, slots=slots, cuda_graph=cuda_graph
+            Path(path),
+            threads=threads,
+            device=device,
+            context=context,
+            slots=slots,
+            cuda_graph=cuda_graph,
+            kernels=kernels,
+            cache_type=cache_type,
+            cache_bytes=cache_bytes,
         )
+
+    @property
+    def info(self) -> Info:
+        """What was loaded, and how it runs."""
+        return self._loaded.info
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer a string, token ids or chat messages. The options mirror ort-generate's flags."""

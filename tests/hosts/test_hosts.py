@@ -15,6 +15,7 @@ import pytest
 
 from checkpoints import TOKENIZER_SIZE, export, make_checkpoint, some_ids
 from qwen_runtime import Model
+from qwen_runtime.backend import library
 from qwen_runtime.options import Options
 
 HERE = Path(__file__).parent
@@ -45,7 +46,7 @@ def hub(request, tmp_path_factory):
         SMOL if name == "smollm2" else make_checkpoint(tmp_path_factory.mktemp(name), name, vocab_size=TOKENIZER_SIZE)
     )
     folder = export(source, tmp_path_factory.mktemp("hub"), "--layout", "hub", "--precision", precision)
-    model = Model(folder)
+    model = Model(folder, kernels="stock")
     prompt = (
         PROMPT
         if name == "smollm2"
@@ -87,6 +88,17 @@ def use_page(url, prompt, name, *files):
 def test_cpp(hub):
     output = run(ROOT / "build/cpp/generate", hub["graph"], ",".join(map(str, hub["prompt_ids"])), COUNT).stdout
     assert [int(token) for token in output.split()] == hub["expected"].token_ids
+
+
+def test_cpp_on_the_native_kernels(hub):
+    if hub["graph"].name == "model.onnx":  # fp32
+        with pytest.raises(AssertionError, match="no native graph"):
+            run(ROOT / "build/cpp/generate_native", library.path(), hub["graph"], "1")
+        return
+    prompt = ",".join(map(str, hub["prompt_ids"]))
+    output = run(ROOT / "build/cpp/generate_native", library.path(), hub["graph"], prompt, COUNT).stdout
+    expected = Model(hub["folder"], kernels="native").generate(hub["prompt"], max_new_tokens=COUNT, temperature=0)
+    assert [int(token) for token in output.split()] == expected.token_ids
 
 
 def test_node(hub):
@@ -149,18 +161,14 @@ def test_the_oldest_onnxruntime(tmp_path, windowed, flags):
     path, ids = export(windowed, tmp_path / "out.onnx", *flags.split()), some_ids(20)
     code = (
         "import sys, qwen_runtime, numpy, onnxruntime; assert onnxruntime.__version__ == '1.24.3';"
-        f"engine = qwen_runtime.Model(sys.argv[1])._loaded.engine;"
+        "engine = qwen_runtime.Model(sys.argv[1], kernels=sys.argv[3])._loaded.engine;"
         f"numpy.save(sys.argv[2], [numpy.concatenate(engine.score({ids}, size)) for size in (1, 7)])"
     )
-    run(
-        sys.executable,
-        "-c",
-        code,
-        path,
-        tmp_path / "old.npy",
-        env=os.environ | {"PYTHONPATH": ROOT / "build/ort-oldest"},
-    )
-    expected = Model(path).logits(ids)
+    environment = os.environ | {"PYTHONPATH": ROOT / "build/ort-oldest"}
     rounds_activations = "portable" not in flags and flags
-    for logits in np.load(tmp_path / "old.npy"):
-        assert np.linalg.norm(logits - expected) < (0.02 if rounds_activations else 1e-5) * np.linalg.norm(expected)
+    for kernels in {"stock", Model(path).info.kernels}:
+        run(sys.executable, "-c", code, path, tmp_path / "old.npy", kernels, env=environment)
+        expected = Model(path, kernels=kernels).logits(ids)
+        limit = 0.02 if rounds_activations and kernels == "stock" else 1e-5
+        for logits in np.load(tmp_path / "old.npy"):
+            assert np.linalg.norm(logits - expected) < limit * np.linalg.norm(expected)

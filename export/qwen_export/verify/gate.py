@@ -1,5 +1,7 @@
 """The gate: a chain of checks from the untouched checkpoint to the written file, as the runtime runs it."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,15 @@ from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
 from qwen_export.verify.errors import describe, forgive_ties, overall_error, refuse, rounding_steps, worst_error
+from qwen_export.verify.native import trace_native
 from qwen_export.verify.original import run_original
 from qwen_export.verify.probe import probe_ids, run_probe
 from qwen_export.verify.quality import divergence
 from qwen_export.verify.trace import trace
+from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Backend, Floats, check_finite
+from qwen_runtime.backend.native import NativeBackend
+from qwen_runtime.backend.native_session import NativeSession, pages_for
 from qwen_runtime.backend.session import Session, cuda_installed
 from qwen_runtime.backend.stock import StockBackend
 from qwen_runtime.errors import NoGpuError
@@ -49,8 +55,8 @@ class Gate:
             self._check_rounding(transformed, rounded)
             self._expected.advance(rounded)
 
-    def check(self, path: Path, metadata: Metadata, verbose: bool) -> Figures:
-        """The figures to store in the file. Raises, naming the first stage that diverges, if it fails."""
+    def check(self, path: Path, metadata: Metadata, verbose: bool) -> Metadata:
+        """The metadata, with the gate's figures in it. Raises, naming the first stage that diverges, if it fails."""
         check_finite(self._expected.logits[0].numpy())
         figures: Figures = {"passed": True, "positions": len(self._ids)}
         if not self._exact:
@@ -67,7 +73,30 @@ class Gate:
         figures["verified_on_device"] = figures["ran_on"] == metadata.device
         if not self._exact:
             figures |= self._check_loss(logits) | {"rounding_steps": self._rounding_steps}
-        return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in figures.items()}
+        if metadata.native_graph and library.why_unusable():
+            figures["native"] = None
+        elif metadata.native_graph:
+            cache_type, native = self._check_native(path, metadata, verbose)
+            metadata, figures["native"] = replace(metadata, native_cache_type=cache_type), _rounded(native)
+        return replace(metadata, verification=_rounded(figures))
+
+    def _check_native(self, path: Path, metadata: Metadata, verbose: bool) -> tuple[str, Figures]:
+        """The cache type to use by default, and the figures."""
+        chunks = [self._ids[:-1], self._ids[-1:]]
+        traced = trace_native(path, metadata, chunks, "fp32")
+        figures: Figures = {
+            "exact_error": self._check_stages(traced, "the torch definition in the native graph", verbose)
+        }
+        for narrow in ("fp16", "int8"):
+            logits = trace_native(path, metadata, chunks, narrow)[LOGITS]
+            kl = float(divergence(torch.from_numpy(traced[LOGITS]), torch.from_numpy(logits))[0].mean())
+            figures[f"{narrow}_cache_kl"] = max(kl, 0.0) if math.isfinite(kl) else None
+        half_kl = figures["fp16_cache_kl"]
+        cache_type = "fp16" if half_kl is not None and half_kl <= limits.HALF_CACHE_KL else "fp32"
+        session = NativeSession(path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1))
+        positions, logits = run_probe(NativeBackend(session, slots=2), self._ids)
+        figures |= self._check_kernels(positions, logits, "the native kernels") | self._check_loss(logits)
+        return cache_type, figures | {"cache_type": cache_type}
 
     def _check_transform(self, stage: Stage) -> None:
         if stage.name == "head":
@@ -140,6 +169,10 @@ class Gate:
 
     def _expected_at(self, positions: list[int]) -> Floats:
         return self._expected.logits[0, positions].numpy()
+
+
+def _rounded(figures: Figures) -> Figures:
+    return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in figures.items()}
 
 
 def _against_embedding(outputs: dict[str, Tensor], stage: str) -> Tensor:

@@ -10,3 +10,4 @@ NEAREST_STEPS = 0.6
 CALIBRATED_STEPS = 2.0  # calibration moves weights on purpose, to make up for earlier errors
 
 DEFAULT_MAX_KL = 1.0  # nats
+HALF_CACHE_KL = 0.01  # if a 16-bit cache costs more, the file's default cache is fp32

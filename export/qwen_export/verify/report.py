@@ -27,4 +27,21 @@ def summary(figures: dict[str, Any]) -> str:
             f"loss against the original, on those positions: KL {figures['kl']:.3g}, "
             f"same top token {figures['top_token_agreement']:.0%}"
         )
+    if "native" in figures:
+        lines += _native_lines(figures["native"])
     return "\n".join(lines)
+
+
+def _native_lines(figures: dict[str, Any] | None) -> list[str]:
+    if figures is None:
+        return ["NOT verified on the native kernels, which this install lacks. The file records this"]
+    half, byte = (figures[f"{name}_cache_kl"] for name in ("fp16", "int8"))
+    return [
+        f"native kernels: every layer within {figures['exact_error']:.1e} in exact arithmetic, logits within "
+        f"{figures['relative_error']:.1e} ({figures['worst_error']:.1e} at worst), KL {figures['kl']:.3g}",
+        f"their cache is {figures['cache_type']} by default; against fp32, fp16 {_cost(half)} and int8 {_cost(byte)}",
+    ]
+
+
+def _cost(kl: float | None) -> str:
+    return "overflows" if kl is None else f"costs KL {kl:.2g}"

@@ -1,7 +1,7 @@
 """Stream weights into the data file, in the layout that the graph's operators read."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qwen_export.model.weights import Quantized, Stage
+from qwen_export.model.weights import Packed, Quantized, Stage, Transposed, Weight
 from qwen_export.quantize.packing import pack
 from qwen_export.recipe import Recipe
 from qwen_runtime.errors import InputError
@@ -47,6 +47,14 @@ class PackedExtents:
 
 
 Stored = Extent | PackedExtents
+
+
+def as_weight(item: Stored, stand_in: Callable[[Extent], Tensor]) -> Weight:
+    """What the definition takes in place of a stored weight."""
+    if isinstance(item, Extent):
+        return Transposed(stand_in(item)) if item.transposed else stand_in(item)
+    zeros = stand_in(item.zeros) if item.zeros else None
+    return Packed(stand_in(item.codes), stand_in(item.scales), zeros, item.bits, item.block, item.shape)
 
 
 class DataWriter:

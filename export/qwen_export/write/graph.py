@@ -16,9 +16,8 @@ from qwen_export.model.ops.base import Cache
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.model.ops.portable import PortableOps
 from qwen_export.model.qwen import Qwen
-from qwen_export.model.weights import Packed, Transposed, Weight
 from qwen_export.recipe import Recipe
-from qwen_export.write.datafile import ONNX_TYPES, Extent, Stored
+from qwen_export.write.datafile import ONNX_TYPES, Extent, Stored, as_weight
 from qwen_runtime.format import contract
 
 OPSET = 21
@@ -67,20 +66,16 @@ class _Exportable(torch.nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor, past: list[Tensor]) -> list[Tensor]:
         weights = {
-            name: {key: self._weight(item) for key, item in stage.items()} for name, stage in self._stored.items()
+            name: {key: as_weight(item, self._stand_in) for key, item in stage.items()}
+            for name, stage in self._stored.items()
         }
         caches = [Cache(key, value) for key, value in zip(past[::2], past[1::2], strict=True)]
         place = self._qwen.ops.place(input_ids, attention_mask, weights.get("rope"))
         logits, present = self._qwen.forward(weights, input_ids, place, keep, caches)
         return [logits, *(part for cache in present for part in cache)]
 
-    def _weight(self, item: Stored) -> Weight:
-        if isinstance(item, Extent):
-            tensor = self.get_buffer(_buffer_name(item))
-            return Transposed(tensor) if item.transposed else tensor
-        codes, scales = (self.get_buffer(_buffer_name(part)) for part in (item.codes, item.scales))
-        zeros = self.get_buffer(_buffer_name(item.zeros)) if item.zeros else None
-        return Packed(codes, scales, zeros, item.bits, item.block, item.shape)
+    def _stand_in(self, extent: Extent) -> Tensor:
+        return self.get_buffer(_buffer_name(extent))
 
 
 def _buffer_name(extent: Extent) -> str:

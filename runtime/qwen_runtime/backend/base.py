@@ -41,11 +41,22 @@ class Pace(NamedTuple):
     draft_cost: float  # of checking one guess, as a share of what a sure token costs
 
 
+class Shortlist(NamedTuple):
+    """The likeliest tokens of a row of logits, best first."""
+
+    ids: list[int]
+    logits: list[float]
+    bound: float  # no other token's logit is higher; NaN if any logit is not finite
+
+
 class Backend(ABC):
     """Owns a session and its cache. Not thread-safe: the engine runs one step at a time."""
 
     metadata: Metadata
     threads: int
+    kernels: str
+    cache_type: str
+    shares_running_prefixes = False  # whether a new sequence can start from what an open one has cached
 
     @property
     @abstractmethod
@@ -63,7 +74,7 @@ class Backend(ABC):
 
     @abstractmethod
     def preallocate(self) -> None:
-        """Settle the cache's size now, and not request by request."""
+        """Settle the cache's size now, and not request by request. Memory is still taken as it is used."""
 
     @abstractmethod
     def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
@@ -72,12 +83,20 @@ class Backend(ABC):
         None means that there is no room until another is closed.
         """
 
+    def make_room(self, sequence: Sequence, length: int) -> bool:
+        """Let the sequence grow to this length. False means not until another is closed."""
+        return True
+
     @abstractmethod
     def pace(self, decoding: int) -> Pace: ...
 
     @abstractmethod
     def forward(self, spans: list[Span]) -> list[Floats]:
         """[rows, vocabulary] logits for each span, valid until the next call. A sequence has one span at most."""
+
+    def shortlist(self, sequence: Sequence, row: int) -> Shortlist | None:
+        """For a row of the sequence's last span, if the kernels make one."""
+        return None
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
         """Keep these, the first tokens of the sequence's last span. The rest will be overwritten."""
@@ -89,6 +108,8 @@ class Backend(ABC):
 
 
 def common_prefix(first: list[int], second: list[int]) -> int:
+    if first == second:
+        return len(first)
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
@@ -98,5 +119,5 @@ def check_finite(logits: Floats) -> None:
     if not (math.isfinite(logits.item(logits.argmax())) and math.isfinite(logits.item(logits.argmin()))):
         raise QwenOnnxError(
             "the model gave non-finite logits (NaN or infinity): its weights are damaged, "
-            "or it overflows fp16 and needs an export in bf16 or fp32"
+            "or it overflows fp16 and needs --cache-type fp32, or an export in bf16 or fp32"
         )

@@ -7,8 +7,6 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from qwen_runtime.backend.machine import usable_memory
-from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, past_names, present_names
 
 # ONNX element type, and an integer type of the same width: numpy has no bfloat16.
@@ -35,20 +33,14 @@ class KVCache:
         self._slot_shape = (metadata.kv_heads, capacity, metadata.head_dim)
         self._slot_bytes = cache_bytes(metadata, 1, capacity) // (2 * metadata.layers)
         self._filled = [0] * slots
-        size, memory = cache_bytes(metadata, slots, capacity), usable_memory()
-        if device == "cpu" and size > memory:
-            raise InputError(
-                f"a cache of {slots} x {capacity} tokens takes {size >> 20} MiB and this process may use "
-                f"{memory >> 20} MiB; ask for fewer slots, a smaller context or fewer new tokens"
-            )
         self._buffers: list[Any] = []
-        if previous is not None:
-            self._filled[: previous.slots] = previous._filled
+        kept = [min(length, capacity) for length in previous._filled[:slots]] if previous else []
+        self._filled[: len(kept)] = kept
         for index in range(2 * metadata.layers):
             host = _untouched_zeros((slots, *self._slot_shape), storage)
             if previous is not None:
                 old = previous._buffers[index].numpy()
-                for slot, length in enumerate(previous._filled):
+                for slot, length in enumerate(kept):
                     host[slot, :, :length] = old[slot, :, :length]
             self._buffers.append(ort.OrtValue.ortvalue_from_numpy(host, device, 0))
 
@@ -61,8 +53,14 @@ class KVCache:
             binding.bind_input(past, *view)
             binding.bind_output(present, *view)
 
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        for buffer in self._buffers:
+            shared = buffer.numpy()  # a view, on the CPU
+            shared[target, :, :length] = shared[source, :, :length]
+        self._filled[target] = length
+
     def note_lengths(self, first_slot: int, lengths: list[int]) -> None:
-        """Record how much of each slot is worth copying when the cache grows."""
+        """Record how much of each slot is worth copying when the cache changes shape."""
         self._filled[first_slot : first_slot + len(lengths)] = lengths
 
 

@@ -12,14 +12,14 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from qwen_runtime.backend.cache import KVCache, cache_bytes
-from qwen_runtime.backend.machine import usable_cores
+from qwen_runtime.backend.machine import usable_memory
+from qwen_runtime.backend.session_options import session_options
 from qwen_runtime.errors import InputError, NoGpuError, QwenOnnxError
 from qwen_runtime.format import contract
 
 _CUDA = "CUDAExecutionProvider"
 _NO_GPU = "CUDA did not start; check the GPU with nvidia-smi, and that CUDA and cuDNN are installed"
 _NO_CAPTURE = -1
-_MAX_THREADS = 1024
 
 
 class Session:
@@ -34,20 +34,14 @@ class Session:
         threads: int | None = None,
         capture: bool = False,
         profile_prefix: Path | None = None,
+        memory_limit: int | None = None,
     ) -> None:
-        self.metadata, self._device, self._capture = metadata, device, capture
-        self.threads = usable_cores() if threads is None else threads
-        if not isinstance(self.threads, int) or not 1 <= self.threads <= _MAX_THREADS:
-            raise InputError(f"threads must be from 1 to {_MAX_THREADS}, not {threads}")
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = self.threads
-        options.log_severity_level = 4  # failures come back as exceptions
-        # A memory plan is kept per input shape, and the mask's shape changes at every step.
-        options.enable_mem_pattern = False
+        self.metadata, self.device, self._capture = metadata, device, capture
+        self._memory_limit = memory_limit
+        options = session_options(threads, profile_prefix)
+        self.threads: int = options.intra_op_num_threads
         if metadata.graph == "portable":  # dequantize once, at load, and not at every step
             options.add_session_config_entry("session.disable_quant_qdq", "1")
-        if profile_prefix is not None:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
         self._linked_weights = _follow_link(path, metadata, options)
         providers = _providers(path, metadata, device, capture)
         if device == "cuda":
@@ -71,15 +65,29 @@ class Session:
     def cache_bytes(self) -> int:
         return cache_bytes(self.metadata, self._cache.slots, self._cache.capacity) if self._cache else 0
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The cache's slots, and the tokens that each can hold."""
+        return (self._cache.slots, self._cache.capacity) if self._cache else (0, 0)
+
     def reserve(self, slots: int, capacity: int) -> None:
-        """Make the cache at least this large, keeping what it holds."""
-        old = self._cache
-        if old is not None:
-            if slots <= old.slots and capacity <= old.capacity:
-                return
-            slots, capacity = max(slots, old.slots), max(capacity, old.capacity)
-        self._cache = KVCache(self.metadata, self._device, slots, capacity, old)
+        """Give the cache this shape, keeping as much of what it holds as fits."""
+        if (slots, capacity) == self.shape:
+            return
+        size = cache_bytes(self.metadata, slots, capacity)
+        limit = self._memory_limit or (usable_memory() if self.device == "cpu" else size)
+        if size > limit:
+            raise InputError(
+                f"a cache of {slots} x {capacity} tokens takes {size >> 20} MiB and this process may use "
+                f"{limit >> 20} MiB; ask for fewer slots, a smaller context or fewer new tokens"
+            )
+        self._cache = KVCache(self.metadata, self.device, slots, capacity, self._cache)
         self._bindings.clear()
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """From one slot to another, on the CPU."""
+        assert self._cache is not None and self.device == "cpu"
+        self._cache.copy_prefix(source, target, length)
 
     def forward(
         self, first_slot: int, tokens: Sequence[Sequence[int]], cached: Sequence[int], keep: int = 1
@@ -99,14 +107,14 @@ class Session:
         key = (first_slot, rows, captured)
         if key not in self._bindings:
             graph_id = next(self._graph_ids) if captured else _NO_CAPTURE
-            self._bindings[key] = _Binding(self._session, self._device, graph_id)
+            self._bindings[key] = _Binding(self._session, self.device, graph_id)
             cache.bind(self._bindings[key].io, first_slot, rows)
         binding = self._bindings[key]
         mask = np.zeros((rows, cache.capacity if captured else max(lengths)), np.int64)
         for row, length in enumerate(lengths):
             mask[row, :length] = 1
-        binding.feed(contract.INPUT_IDS, np.array(tokens, np.int64), self._device)
-        binding.feed(contract.ATTENTION_MASK, mask, self._device)
+        binding.feed(contract.INPUT_IDS, np.array(tokens, np.int64), self.device)
+        binding.feed(contract.ATTENTION_MASK, mask, self.device)
         cache.note_lengths(first_slot, lengths)
         logits, seconds = binding.run((rows, keep, self.metadata.vocab_size))
         self.busy_seconds += seconds

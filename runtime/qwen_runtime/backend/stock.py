@@ -1,6 +1,7 @@
 """ONNX Runtime's own kernels, on CPU or CUDA. What they cannot do is worked around here, and nowhere else."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from qwen_runtime.backend.base import NO_DRAFTS, Backend, Floats, Pace, Sequence
 from qwen_runtime.backend.session import Session
 from qwen_runtime.errors import InputError, QwenOnnxError
 
+STOCK_CACHE_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 PREFILL_CHUNK = 256
 SHARED_PREFILL_CHUNK = 64  # while others are decoding, so that they do not freeze
 _DRAFT_COST = 0.45  # one more position takes about a third of a step; the rest is a margin
@@ -15,19 +17,24 @@ _CAPACITY_STEP = 256
 _ROW_TILE = 4  # quantized kernels take rows in groups, and sum a leftover row in another order
 _MAX_GAP = 2  # an idle row in a batch costs about a third of a separate pass
 _FILLER = [0]
+_PROMPT_SUFFIX = 4  # tokens, such as an empty think block, that a template drops from the turns that are past
 
 
 @dataclass(eq=False)
 class _Slot(Sequence):
     busy: bool = False
     prompt_tokens: int = 0  # of the latest request
+    max_length: int = 0
     closed_at: float = 0.0
 
 
 class StockBackend(Backend):
+    kernels = "stock"
+
     def __init__(self, session: Session, max_slots: int, capacity: int | None = None) -> None:
         self.session, self.metadata, self.threads = session, session.metadata, session.threads
-        self._max_slots, self._capacity = max_slots, capacity or 0
+        self.cache_type = STOCK_CACHE_TYPES[self.metadata.cache_type]
+        self._max_slots, self._least_capacity = max_slots, capacity or 0
         self._slots: list[_Slot] = []
 
     @property
@@ -42,28 +49,22 @@ class StockBackend(Backend):
         return self.session.end_profiling()
 
     def preallocate(self) -> None:
-        self.session.reserve(self._max_slots, self._capacity)
-        self._slots += [_Slot(number) for number in range(len(self._slots), self._max_slots)]
+        self._reshape(self._max_slots, max(self._least_capacity, self.session.shape[1]))
 
     def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
-        if (slot := self._choose_slot(tokens if reuse else [])) is None:
+        if (slot := self._find_room(tokens if reuse else [], max_length)) is None:
             return None
-        is_new = slot.number == len(self._slots)
-        try:
-            self._reserve(slot, max_length)
-        except (MemoryError, OSError, RuntimeError) as error:
-            if is_new and self._slots:  # all are busy, so one will come free
-                return None
-            if isinstance(error, InputError):
-                raise
-            raise QwenOnnxError(f"no memory for a cache of {max_length} tokens: {error}") from error
-        if is_new:
-            self._slots.append(slot)
         # A quantized model turns any rounding difference from a cold run into another answer for the same seed.
         # So resume on the edge of a row tile, and never with one token, which takes another attention kernel.
-        shared = common_prefix(slot.cached, tokens[:-2]) if reuse else 0
-        del slot.cached[shared // _ROW_TILE * _ROW_TILE :]
-        slot.busy, slot.prompt_tokens = True, len(tokens)
+        reusable = tokens[:-2] if reuse else []
+        sources = [slot, *self._slots] if self.session.device == "cpu" else [slot]
+        lengths = [common_prefix(other.cached, reusable) // _ROW_TILE * _ROW_TILE for other in sources]
+        source, length = sources[lengths.index(max(lengths))], max(lengths)
+        if source is not slot:
+            slot.cached = []  # in case the copying is interrupted
+            self.session.copy_prefix(source.number, slot.number, length)
+        slot.cached = tokens[:length]
+        slot.busy, slot.prompt_tokens, slot.max_length = True, len(tokens), max_length
         return slot
 
     def pace(self, decoding: int) -> Pace:
@@ -90,25 +91,56 @@ class StockBackend(Backend):
         if forget:
             slot.cached.clear()
 
-    def _choose_slot(self, prompt: list[int]) -> _Slot | None:
-        """A new one past the end only if all are busy."""
-        free = [slot for slot in self._slots if not slot.busy]
-        if not free:
-            return _Slot(len(self._slots)) if len(self._slots) < self._max_slots else None
-        best = max(free, key=lambda slot: common_prefix(slot.cached, prompt))
-        # A shared system prompt is no reason to overwrite someone's long conversation.
-        # The last answer does not count, since templates drop its think block.
-        continues = 2 * common_prefix(best.cached, prompt) > min(best.prompt_tokens, len(best.cached))
-        return best if continues else min(free, key=lambda slot: slot.closed_at)
+    def _find_room(self, prompt: list[int], length: int) -> _Slot | None:
+        """A free slot that can hold this length. None if there will be one when another request ends."""
+        busy = [slot for slot in self._slots if slot.busy]
+        if len(busy) == self._max_slots:
+            return None
+        for number, slots, capacity in self._layouts(prompt, length):
+            try:
+                self._reshape(slots, capacity)
+                return self._slots[number]
+            except (MemoryError, OSError, RuntimeError) as error:
+                failure = error
+        if busy:
+            return None
+        if isinstance(failure, InputError):
+            raise failure
+        raise QwenOnnxError(f"no memory for a cache of {length} tokens: {failure}") from failure
 
-    def _reserve(self, slot: _Slot, length: int) -> None:
-        capacity = self._capacity
-        if length > capacity:
-            # Growing by half keeps the copying rare in a long conversation.
-            wanted = -(-max(length, capacity * 3 // 2) // _CAPACITY_STEP) * _CAPACITY_STEP
-            capacity = min(wanted, self.metadata.max_positions)
-        self.session.reserve(slot.number + 1, capacity)
-        self._capacity = capacity
+    def _layouts(self, prompt: list[int], length: int) -> Iterator[tuple[int, int, int]]:
+        """A slot's number, and the cache's shape. Each takes less memory than the last, and forgets more."""
+        count, capacity = self.session.shape
+        if length > capacity:  # growing by half keeps the copying rare in a long conversation
+            capacity = self._capacity_for(max(length, capacity * 3 // 2))
+        free = sorted((slot for slot in self._slots if not slot.busy), key=lambda slot: slot.closed_at)
+        continued = [slot for slot in free if _continues(prompt, slot)]
+        if continued:
+            yield max(continued, key=lambda slot: common_prefix(slot.cached, prompt)).number, count, capacity
+        elif count < self._max_slots:
+            yield count, count + 1, capacity
+        if free:
+            yield free[0].number, count, capacity
+        busy = [slot for slot in self._slots if slot.busy]
+        number = min((slot.number for slot in free), default=count)
+        longest = max([length, *(slot.max_length for slot in busy)])
+        yield number, 1 + max([number, *(slot.number for slot in busy)]), self._capacity_for(longest)
+
+    def _capacity_for(self, length: int) -> int:
+        if length <= self._least_capacity:
+            return self._least_capacity
+        return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self.metadata.max_positions)
+
+    def _reshape(self, slots: int, capacity: int) -> None:
+        self.session.reserve(slots, capacity)
+        self._slots = self._slots[:slots] + [_Slot(number) for number in range(len(self._slots), slots)]
+        for slot in self._slots:
+            del slot.cached[capacity - 1 :]  # room for a filler
+
+
+def _continues(prompt: list[int], slot: _Slot) -> bool:
+    """Whether taking the slot loses nothing but an answer that the prompt has dropped, or rewritten."""
+    return common_prefix(slot.cached, prompt) >= min(slot.prompt_tokens - _PROMPT_SUFFIX, len(slot.cached))
 
 
 def _adjacent_runs(numbers: list[int]) -> list[range]:

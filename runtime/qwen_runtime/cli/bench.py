@@ -39,6 +39,7 @@ def _command(model: Path, depths: list[int] | None, new_tokens: int, runs: int, 
     started = time.perf_counter()
     loaded = LoadedModel(model, **loading)
     report: dict[str, Any] = {"load_seconds": time.perf_counter() - started, "threads": loaded.engine.backend.threads}
+    report |= {"kernels": loaded.info.kernels, "cache_type": loaded.info.cache_type}
     room = loaded.context - new_tokens - 1
     depths = depths or sorted({max(1, min(depth, room)) for depth in (16, 512)})
     if max(depths) > room:
@@ -107,7 +108,8 @@ def peak_memory() -> int:
 def _table(report: dict[str, Any]) -> str:
     lines = [
         f"load {report['load_seconds']:.2f} s, then first token {report['first_token_seconds']:.3f} s; "
-        f"peak memory {report['peak_memory_bytes'] / 1e6:.0f} MB; {report['threads']} threads",
+        f"peak memory {report['peak_memory_bytes'] / 1e6:.0f} MB; {report['threads']} threads; "
+        f"{report['kernels']} kernels, {report['cache_type']} cache",
         "",
         "depth  first token s  prefill tok/s  decode tok/s  step in ONNX Runtime",
     ]

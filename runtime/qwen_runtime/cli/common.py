@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.format.contract import CACHE_TYPES
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -105,6 +106,16 @@ _LOADING_OPTIONS = [
     model_option("--device", type=click.Choice(["cpu", "cuda"]), help="default: the one that it was exported for"),
     model_option("--threads", type=int, metavar="N", help="default: the cores that this process may use"),
     model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture the decode step on CUDA; default: on"),
+    model_option(
+        "--kernels",
+        type=click.Choice(["auto", "native", "stock"]),
+        default="auto",
+        help="default: auto, which is native where they can run",
+    ),
+    model_option(
+        "--cache-type", type=click.Choice(CACHE_TYPES), help="on native kernels; default: the export's, mostly fp16"
+    ),
+    model_option("--cache-bytes", type=int, metavar="N", help="the most memory that the cache may take"),
 ]
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
+from qwen_runtime.backend.choose import DEFAULT_SLOTS
 from qwen_runtime.cli.batch import run_batch
 from qwen_runtime.cli.chat import run_chat
 from qwen_runtime.cli.common import PATH, Command, Integers, loads_model, model_option, refuse_together, topic
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.textfile import read_text
-from qwen_runtime.loaded import DEFAULT_SLOTS, LoadedModel
+from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import DEFAULT_NEW_TOKENS, Options
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, Prompt
@@ -92,7 +93,7 @@ def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json
     result = result_of(request, text)
     print(json.dumps(dataclasses.asdict(result)) if as_json else "", flush=True)
     if not as_json:
-        print(_statistics(result), file=sys.stderr)
+        print(_statistics(result, model.info), file=sys.stderr)
     return 0
 
 
@@ -115,10 +116,10 @@ def _read_prompt(path: Path | None) -> str:
     return text
 
 
-def _statistics(result: Result) -> str:
+def _statistics(result: Result, info: Info) -> str:
     count = len(result.token_ids)
     rate = f" at {(count - 1) / result.decode_seconds:.1f} a second" if count > 1 else ""
     return (
         f"[{result.prompt_tokens} prompt tokens in {result.prefill_seconds:.2f} s; "
-        f"{count} new tokens{rate}; finish: {result.finish_reason}]"
+        f"{count} new tokens{rate}; {info.kernels} kernels; finish: {result.finish_reason}]"
     )

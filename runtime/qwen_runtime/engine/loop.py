@@ -97,7 +97,8 @@ class Engine:
         """Sample each row as if there were no draft, and go on while the draft agrees."""
         request, draft, accepted = feed.job.request, feed.draft, 0
         while accepted < len(logits) and request.finish_reason is None:
-            token = request.advance(logits[accepted, : self._sampled_ids])
+            shortlist = self.backend.shortlist(feed.job.sequence, accepted)
+            token = request.advance(logits[accepted, : self._sampled_ids], shortlist)
             if request.finish_reason is not None or draft[accepted : accepted + 1] != [token]:
                 break
             accepted += 1

@@ -1,11 +1,12 @@
 """One generation in progress: all the state that changes belongs here."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from qwen_runtime.backend.base import Floats, check_finite
+from qwen_runtime.backend.base import Floats, Shortlist, check_finite
 from qwen_runtime.engine.constraint import Constraint
 from qwen_runtime.engine.drafting import Drafter
 from qwen_runtime.engine.sampling import Sampler, log_softmax, top_ids
@@ -42,6 +43,7 @@ class Request:
         self.prompt_tokens = len(prompt)
         self.max_length = min(len(prompt) + options.max_new_tokens, context)
         self.cached_tokens = 0
+        self._started = False
         self.pieces: deque[Piece] = deque()
         self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last piece
         self.error: BaseException | None = None
@@ -56,19 +58,21 @@ class Request:
         return self.tokens[self.prompt_tokens :]
 
     def start(self, cached_tokens: int) -> None:
-        self.cached_tokens, self.started_at = cached_tokens, time.perf_counter()
+        if not self._started:  # resuming is no new start
+            self._started, self.cached_tokens, self.started_at = True, cached_tokens, time.perf_counter()
 
     def draft(self, cost: float) -> list[int]:
         """Guesses at the tokens after the last one, as far as they are worth their cost. None is a plain step."""
         return self._drafter.propose(self.max_length - len(self.tokens) - 1, cost) if self._drafter else []
 
-    def advance(self, logits: Floats) -> int:
+    def advance(self, logits: Floats, shortlist: Shortlist | None = None) -> int:
         """Sample the next token from these logits, which are overwritten, and commit it."""
-        check_finite(logits)
+        if shortlist is None or math.isnan(shortlist.bound):
+            check_finite(logits)
         logprobs = log_softmax(logits) if self.logprobs is not None else None
         if self._constraint is not None:
             self._constraint.mask(logits)
-        token = self._sampler.sample(logits)
+        token = self._sampler.sample(logits, shortlist if self._constraint is None else None)
         complete = self._constraint is not None and self._constraint.accept(token)
         self.tokens.append(token)
         if self._drafter is not None:

@@ -1,22 +1,26 @@
-"""Logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p. Nothing is sorted.
+"""Logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p.
 
+The vocabulary is never sorted, and not even read if the kernels' shortlist settles the matter.
 A forward pass empties the processor's caches, so each different numpy routine costs about 10 microseconds however
 little it does. Hence few of them, and array methods over the functions that wrap them.
 """
 
+import math
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import itemgetter, neg
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qwen_runtime.backend.base import Floats
+from qwen_runtime.backend.base import Floats, Shortlist
 from qwen_runtime.options import Options
 
 Ids = NDArray[np.intp]
+Scored = tuple[int, float]  # a token and its logit
 
 _GROUP = 512
 _LEAST_TEMPERATURE = 1e-6  # below this, sampling is greedy and dividing overflows
@@ -38,10 +42,14 @@ class Sampler:
         self._seen_ids = array("q", self._seen)
         self._counts = Counter[int]()  # of generated tokens alone, as in OpenAI's penalties
 
-    def sample(self, logits: Floats) -> int:
-        """Choose the next token and count it for the penalties. Overwrites the logits."""
-        self.penalize(logits)
-        token = int(logits.argmax()) if self._options.temperature < _LEAST_TEMPERATURE else self._draw(logits)
+    def sample(self, logits: Floats, shortlist: Shortlist | None = None) -> int:
+        """Choose the next token and count it for the penalties. May overwrite the logits."""
+        greedy = self._options.temperature < _LEAST_TEMPERATURE
+        if shortlist and (best := self._best_of(shortlist, 1 if greedy else self._options.top_k, len(logits))):
+            token = best[0][0] if greedy else self._draw_among(best)
+        else:
+            self.penalize(logits)
+            token = int(logits.argmax()) if greedy else self._draw(logits)
         self._counts[token] += 1
         if token not in self._seen:
             self._seen.add(token)
@@ -73,6 +81,35 @@ class Sampler:
         if weight < self._options.min_p:
             return False
         return top_p == 1 or float((weights * (weights > weight)).sum()) < top_p * total
+
+    def _best_of(self, shortlist: Shortlist, count: int, vocabulary: int) -> list[Scored]:
+        """The best `count` after penalties, and any that tie with the last. Empty if others may be as good."""
+        options = self._options
+        penalty, presence, frequency = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
+        if count == 0 or penalty < 1 or presence < 0 or frequency < 0:  # these can lift a token from outside
+            return []
+        scored = [pair for pair in zip(shortlist.ids, shortlist.logits, strict=True) if pair[0] < vocabulary]
+        if penalty > 1 or presence or frequency:
+            for index, (token, score) in enumerate(scored):
+                if token in self._seen:
+                    times = self._counts[token]
+                    deducted = presence + frequency * times if times else 0
+                    scored[index] = token, min(score * penalty, score / penalty) - deducted
+            scored.sort(key=itemgetter(1), reverse=True)
+        if len(scored) < count or not scored[count - 1][1] > shortlist.bound:
+            return []
+        while count < len(scored) and scored[count][1] == scored[count - 1][1]:
+            count += 1
+        return scored[:count]
+
+    def _draw_among(self, best: list[Scored]) -> int:
+        """What _draw does, for a few tokens that are in order."""
+        options, highest = self._options, best[0][1]
+        weights = [math.exp((score - highest) / options.temperature) for _, score in best]
+        running = list(accumulate(weights))
+        last_in_nucleus = bisect_left(running, options.top_p * running[-1])
+        kept = bisect_right(weights, -max(weights[last_in_nucleus], options.min_p), key=neg)
+        return best[bisect_right(running, self._random.random() * running[kept - 1])][0]
 
     def _draw(self, logits: Floats) -> int:
         ids, weights = self.weigh(logits)

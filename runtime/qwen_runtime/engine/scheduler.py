@@ -9,6 +9,8 @@ from qwen_runtime.backend.base import Backend, Pace, Sequence, Span
 from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import QwenOnnxError
 
+_WORTH_WAITING = 16  # tokens that another prompt is about to compute
+
 
 @dataclass(eq=False)
 class Job:
@@ -41,6 +43,7 @@ class Scheduler:
     def __init__(self, backend: Backend, max_slots: int) -> None:
         self.max_slots = max_slots
         self.waiting: deque[Request] = deque()
+        self.put_back = 0  # how often a request has had to give up its place
         self._backend = backend
         self._jobs: list[Job] = []  # oldest first
         self._turns = itertools.count(1)
@@ -51,30 +54,55 @@ class Scheduler:
 
     def plan(self) -> list[Feed]:
         self.release_finished()
+        self._make_room()
         self._admit()
         decoding = [job for job in self._jobs if job.missing == 1]
         pace = self._backend.pace(len(decoding))
-        feeds = [Feed(job, job.request.tokens[-1:], job.request.draft(pace.draft_cost)) for job in decoding]
-        return feeds + self._prompt_chunks(pace)
+        feeds = [Feed(job, job.request.tokens[-1:], self._draft(job, pace)) for job in decoding]
+        return feeds if len(decoding) == self.running else feeds + self._prompt_chunks(pace)
 
     def release_finished(self) -> None:
         for job in [job for job in self._jobs if job.request.finish_reason is not None]:
             self._jobs.remove(job)
             self._backend.close(job.sequence, forget=job.request.error is not None)
 
+    def _make_room(self) -> None:
+        """If the cache is full, the youngest requests go back to the head of the queue, to resume later."""
+        index = 0
+        while index < self.running:
+            job = self._jobs[index]
+            if self._backend.make_room(job.sequence, len(job.request.tokens)):
+                index += 1
+            else:
+                self.waiting.appendleft(self._jobs[-1].request)
+                self._backend.close(self._jobs.pop().sequence)
+                self.put_back += 1
+
+    def _draft(self, job: Job, pace: Pace) -> list[int]:
+        draft = job.request.draft(pace.draft_cost)
+        return draft if draft and self._backend.make_room(job.sequence, len(job.request.tokens) + len(draft)) else []
+
     def _admit(self) -> None:
         full = False
         for request in list(self.waiting):
             if request.finish_reason is None:
-                full = full or not self._start(request)
-                if full:
+                full = full or self.running == self.max_slots
+                if full or self._follows_another(request):
+                    continue
+                if full := not self._start(request):
                     continue
             self.waiting.remove(request)
 
+    def _follows_another(self, request: Request) -> bool:
+        """Whether a prompt that is being read has more to share with this request than it has cached yet."""
+        if not self._backend.shares_running_prefixes:
+            return False
+        reading = (job for job in self._jobs if job.missing > 1)
+        ahead = (job.request.tokens[: len(job.sequence.cached) + _WORTH_WAITING] for job in reading)
+        return any(request.tokens[: len(tokens)] == tokens for tokens in ahead)
+
     def _start(self, request: Request) -> bool:
         """False if the request has to go on waiting."""
-        if self.running == self.max_slots:
-            return False
         try:
             sequence = self._backend.open(request.tokens, request.max_length)
         except QwenOnnxError as error:

@@ -15,6 +15,14 @@ ATTENTION_MASK = "attention_mask"
 LOGITS_TO_KEEP = "num_logits_to_keep"
 LOGITS = "logits"
 
+# The native graph: docs/kernels.md. It shares input_ids and logits with the stock one.
+NATIVE_DOMAIN = "qwen_onnx"
+WEIGHTS, SPANS, PAGE_TABLE, CACHE = "weights", "spans", "page_table", "cache"
+SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND = "shortlist_ids", "shortlist_logits", "shortlist_bound"
+NATIVE_OUTPUTS = [LOGITS, SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND]
+PAGE_TOKENS = 32
+CACHE_TYPES = ("fp32", "fp16", "int8")
+
 
 def past_names(layers: int) -> list[str]:
     return [f"past_key_values.{n}.{part}" for n in range(layers) for part in ("key", "value")]
@@ -50,6 +58,10 @@ class Metadata:
     chat_template: str = ""
     tool_chat_template: str = ""
     tokenizer: str = field(default="", repr=False)
+    native_graph: str = field(default="", repr=False)  # a serialized ONNX model, in base64
+    native_cache_type: str = "fp16"
+    graph_end: int = 0  # of a single file, whose native graph holds offsets into it
+    stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
 
     def to_entries(self) -> dict[str, str]:
         entries = {VERSION_KEY: str(FORMAT_VERSION)}

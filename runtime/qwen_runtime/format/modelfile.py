@@ -8,7 +8,9 @@ from pathlib import Path
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import FORMAT_VERSION, HUB_CONFIG, VERSION_KEY, Metadata
 
-_METADATA_FIELD = 14  # ModelProto.metadata_props
+_GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ModelProto
+_INITIALIZER_FIELD = 5  # of GraphProto
+_NAME_FIELD, _RAW_DATA_FIELD = 8, 9  # of TensorProto
 
 
 def find_graph(path: Path) -> Path:
@@ -60,9 +62,28 @@ def check_data_file(path: Path, metadata: Metadata) -> None:
             raise InputError(f"{data}: from another export than {path.name}; copy both files again")
 
 
+def map_file(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def graph_extent(buffer: mmap.mmap) -> tuple[int, int]:
+    return next((start, end) for number, start, end in _fields(buffer, 0, len(buffer)) if number == _GRAPH_FIELD)
+
+
+def initializer_offsets(buffer: mmap.mmap) -> dict[str, int]:
+    """Where the bytes of each tensor lie in a single-file export."""
+    offsets = {}
+    for number, start, end in _fields(buffer, *graph_extent(buffer)):
+        if number == _INITIALIZER_FIELD:
+            parts = {part: slice(low, high) for part, low, high in _fields(buffer, start, end)}
+            offsets[buffer[parts[_NAME_FIELD]].decode()] = parts[_RAW_DATA_FIELD].start
+    return offsets
+
+
 def _metadata_entries(path: Path) -> dict[str, str]:
     # Skipping over the graph takes microseconds; a protobuf library would load it, weights and all.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+    with map_file(path) as buffer:
         entries = {}
         for number, start, end in _fields(buffer, 0, len(buffer)):
             if number == _METADATA_FIELD:

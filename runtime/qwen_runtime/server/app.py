@@ -22,7 +22,10 @@ def create_app(settings: Settings) -> FastAPI:
     service = Service(settings)
     model, key = service.model, settings.key
     megabytes = model.engine.backend.cache_bytes >> 20
-    description = f"serving {service.name}: {settings.slots} slots of {model.context} tokens, {megabytes} MiB of cache"
+    description = (
+        f"serving {service.name}: {settings.slots} slots of {model.context} tokens, {megabytes} MiB of cache, "
+        f"{model.info.kernels} kernels"
+    )
     app = FastAPI(description=description, openapi_url=None, lifespan=lambda _: service.driver.running())
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "qwen-onnx"}
 

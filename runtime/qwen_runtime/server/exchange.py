@@ -41,11 +41,14 @@ class Service:
             context=context,
             slots=settings.slots,
             cuda_graph=settings.cuda_graph,
+            kernels=settings.kernels,
+            cache_type=settings.cache_type,
+            cache_bytes=settings.cache_bytes,
         )
         self.model.engine.preallocate()
         self.name = settings.model_name or path.stem
         self.driver = Driver(self.model.engine)
-        self.metrics = Metrics(self.model.engine.scheduler)
+        self.metrics = Metrics(self.model.engine)
         self.limit = settings.slots + settings.max_queue
         self.admitted = 0
 

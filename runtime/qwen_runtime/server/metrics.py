@@ -2,22 +2,26 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from qwen_runtime.engine.loop import Engine
 from qwen_runtime.engine.request import Request
-from qwen_runtime.engine.scheduler import Scheduler
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.refusals = Counter("qwen_onnx_errors", "Answers that were errors", ["status"], registry=registry)
         self._requests = Counter("qwen_onnx_requests", "Generations that ended", ["finish_reason"], registry=registry)
         self._tokens = Counter("qwen_onnx_tokens", "Tokens: prompt, cached or generated", ["kind"], registry=registry)
         self._first_token = Histogram("qwen_onnx_first_token_seconds", "From arrival to first token", registry=registry)
-        Gauge("qwen_onnx_running", "Requests in a slot", registry=registry).set_function(lambda: scheduler.running)
-        Gauge("qwen_onnx_waiting", "Requests in the queue", registry=registry).set_function(
-            lambda: len(scheduler.waiting)
-        )
+        scheduler = engine.scheduler
+        for name, description, read in [
+            ("running", "Requests in a slot", lambda: scheduler.running),
+            ("waiting", "Requests in the queue", lambda: len(scheduler.waiting)),
+            ("put_back", "Times that a full cache has paused a request", lambda: scheduler.put_back),
+            ("cache_bytes", "The most that the cache may take", lambda: engine.backend.cache_bytes),
+        ]:
+            Gauge(f"qwen_onnx_{name}", description, registry=registry).set_function(read)
 
     def count(self, request: Request, arrived_at: float) -> None:
         self._requests.labels(request.finish_reason).inc()

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from qwen_runtime.backend.choose import DEFAULT_SLOTS
 from qwen_runtime.errors import InputError
-from qwen_runtime.loaded import DEFAULT_SLOTS
 
 API_KEY_VARIABLE = "QWEN_ONNX_API_KEY"
 DEFAULT_CONTEXT = 4096
@@ -23,6 +23,9 @@ class Settings:
     max_queue: int = 64
     max_body_bytes: int = 2**22
     api_key: str | None = None
+    kernels: str = "auto"
+    cache_type: str | None = None
+    cache_bytes: int | None = None
 
     def __post_init__(self) -> None:
         if self.max_queue < 0 or self.max_body_bytes < 1:

@@ -40,6 +40,10 @@ MUTATIONS = [
     (mutations.one_cached_step_gives_zeros, NEAREST, "by 1 at the worst position"),
     (mutations.steps_one_position_early, FP32, "at the worst position"),
     (mutations.batch_rows_crossed, INT8, "at the worst position"),
+    (mutations.native_bias_absent, INT8, f"layer 0 {DEFINITION} in the native graph"),
+    (mutations.native_scales_misplaced, NEAREST, f"the head {DEFINITION} in the native graph"),
+    (mutations.native_layers_share_a_cache, INT8, f"layer 0 {DEFINITION} in the native graph"),
+    (mutations.native_pages_crossed, INT8, "with the native kernels"),
 ]
 
 

@@ -24,7 +24,7 @@ def test_a_single_file_replaces_a_pair_and_loads_from_bytes(checkpoint, export_o
     pair = export_of("qwen3", *flags)
     out = export(checkpoint, shutil.copytree(pair.parent, tmp_path / "out") / "out.onnx", *flags, "--single-file")
     assert list(out.parent.iterdir()) == [out]
-    assert_close(growing_cache_logits(out, [IDS]), Model(pair).logits(IDS))
+    assert_close(growing_cache_logits(out, [IDS]), Model(pair, kernels="stock").logits(IDS))
     assert_close(Model(out).logits(IDS), Model(pair).logits(IDS))
     source = Checkpoint(str(checkpoint))
     estimate = single_file.estimate_size(source, Recipe(precision), read_assets(checkpoint, source.config))

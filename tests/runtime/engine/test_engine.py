@@ -112,7 +112,9 @@ def test_a_failing_request_harms_no_other(tiny, model):
 
 def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
     model = Model(tiny, context=64)
-    monkeypatch.setattr("qwen_runtime.backend.cache.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64))
+    monkeypatch.setattr(
+        "qwen_runtime.backend.session.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64)
+    )
     steps, requests = (
         spy_on_steps(model),
         [start(model, [seed], max_new_tokens=9, ignore_eos=True) for seed in range(5)],
@@ -135,4 +137,5 @@ def test_a_conversation_finds_its_slot_after_a_long_answer_is_dropped(tiny):
     model._loaded.engine.preallocate()
     model.generate(history, max_new_tokens=150, ignore_eos=True)
     assert model.generate([*history, 1, 2], max_new_tokens=1).cached_tokens == 40
-    assert model.generate(history[:5] + some_ids(30, 1), max_new_tokens=1).cached_tokens == 0
+    model.generate(history[:5] + some_ids(30, 1), max_new_tokens=1)
+    assert model.generate([*history, 1, 2, 3], max_new_tokens=1).cached_tokens == 40

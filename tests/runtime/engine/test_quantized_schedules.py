@@ -26,7 +26,7 @@ def assert_like_solo(path, monkeypatch):
         return advance(request, logits, *rest)
 
     def check(request):
-        solo = Model(path).logits(request.tokens[:-1])[request.prompt_tokens - 1 :, :TOKENIZER_SIZE]
+        solo = Model(path, kernels="stock").logits(request.tokens[:-1])[request.prompt_tokens - 1 :, :TOKENIZER_SIZE]
         assert (np.linalg.norm(np.array(seen[request]) - solo, axis=1) < BOUND * np.linalg.norm(solo, axis=1)).all()
 
     monkeypatch.setattr(Request, "advance", recording)
@@ -34,7 +34,7 @@ def assert_like_solo(path, monkeypatch):
 
 
 def test_batching(path, assert_like_solo):
-    model = Model(path)
+    model = Model(path, kernels="stock")
     steps = spy_on_steps(model)
     requests = [start(model, some_ids(3 + 17 * n, n), max_new_tokens=20 + n, **GREEDY) for n in range(6)]
     finish(model, *requests)
@@ -44,7 +44,7 @@ def test_batching(path, assert_like_solo):
 
 
 def test_speculation(path, assert_like_solo):
-    model = Model(path)
+    model = Model(path, kernels="stock")
     steps, request = spy_on_steps(model), start(model, some_ids(12) * 3, max_new_tokens=300, **GREEDY)
     finish(model, request)
     assert len(steps) < 290  # so drafts were accepted
@@ -52,7 +52,7 @@ def test_speculation(path, assert_like_solo):
 
 
 def test_reuse(path, assert_like_solo):
-    model, history = Model(path), some_ids(41)
+    model, history = Model(path, kernels="stock"), some_ids(41)
     history += model.generate(history, max_new_tokens=14, **GREEDY).token_ids
     request = start(model, [*history, 5, 6, 7], max_new_tokens=20, **GREEDY)
     finish(model, request)

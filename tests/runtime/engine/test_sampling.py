@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen_runtime import InputError
+from qwen_runtime.backend.base import Shortlist
 from qwen_runtime.engine.sampling import Sampler, top_ids
 from qwen_runtime.options import Options
 
@@ -60,6 +61,36 @@ def test_draws_follow_that_distribution(filters):
     assert not counts[expected == 0].any()
     common = expected > 10
     assert (abs(counts - expected)[common] < 4 * np.sqrt(expected[common])).all()
+
+
+def shortlist_of(logits, length):
+    ids = np.argsort(-logits)[:length]
+    return Shortlist(ids.tolist(), logits[ids].tolist(), logits[ids[-1]])
+
+
+@pytest.mark.parametrize("filters", [{"top_p": 0.6}, {"min_p": 0.3}, {"repetition_penalty": 1.5}])
+def test_draws_from_a_shortlist_follow_it_too_and_read_no_other_logit(filters):
+    logits, draws, counts = -np.sort(random_logits(1500, 1)), 3000, np.zeros(1500)
+    for seed in range(draws):
+        options = Options(temperature=0.7, top_k=12, seed=seed, **filters)
+        counts[Sampler(options, PROMPT).sample(np.full_like(logits, np.nan), shortlist_of(logits, 30))] += 1
+    expected = their_distribution(logits, options) * draws
+    assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()
+
+
+@given(
+    seed=st.integers(0, 999),
+    options=st.builds(
+        Options,
+        repetition_penalty=st.sampled_from([0.5, 1, 1.3]),
+        presence_penalty=st.sampled_from([-2, 0, 1]),
+        frequency_penalty=st.sampled_from([-0.5, 0, 0.5]),
+    ),
+)
+def test_a_shortlist_never_changes_a_greedy_choice(seed, options):
+    logits, (short, full) = random_logits(60, seed), (Sampler(options, PROMPT) for _ in range(2))
+    for _ in range(30):  # the last ten ids are past the tokenizer
+        assert short.sample(logits[:50].copy(), shortlist_of(logits, 6)) == full.sample(logits[:50].copy())
 
 
 @pytest.mark.parametrize("k", [1, 20, 700, 151000])

@@ -1,4 +1,4 @@
-"""The documented config on a local Ray instance: two replicas, and service goes on when one is killed."""
+"""The documented config on a local Ray instance: two replicas keep their conversations, and one may be killed."""
 
 import importlib
 import os
@@ -50,6 +50,12 @@ def test_service_outlives_a_replica(tiny, model, monkeypatch, tmp_path):
                 chunks = client.completions.create(model="any", prompt="hi", temperature=1, seed=seed, stream=True)
                 expected = model.generate("hi", raw=True, max_new_tokens=16, temperature=1, seed=seed)
                 assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+
+        for session in "abcdefgh":
+            for turn in range(1, 4):
+                headers, prompt = {"x-session-id": session}, session * (40 * turn)
+                reply = client.completions.create(model="any", prompt=prompt, max_tokens=1, extra_headers=headers)
+                assert reply.usage.prompt_tokens_details.cached_tokens >= 40 * (turn - 1) - 4
 
         victim, _ = replicas()
         check_answers()

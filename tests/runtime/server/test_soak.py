@@ -4,19 +4,26 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
+from qwen_runtime import Model
 from servers import serve, wait_until
 
 REQUESTS, CLIENTS, DISTINCT = 2000, 32, 97
+CACHE_BYTES = 128 * 1024  # 16 pages
+
+
+def new_tokens(number):
+    return 12 if number % 13 else 150  # the long ones outgrow the pool
 
 
 def job(number):
-    return {"prompt": f"job {number} " * (1 + number % 9), "temperature": 1, "seed": number}
+    return {"prompt": f"job {number} " * (1 + number % 19), "temperature": 1, "seed": number}
 
 
 def send(server, expected, number):
     """What became of one request."""
-    body = job(number % DISTINCT) | {"max_tokens": 12}
+    body = job(number % DISTINCT) | {"max_tokens": new_tokens(number % DISTINCT)}
     if number % 10 == 3:
         return "refused" if server.http.post("/v1/completions", content=b'{"prompt": ').status_code == 400 else "wrong"
     if number % 2:
@@ -32,14 +39,20 @@ def send(server, expected, number):
     return "right" if text == expected[number % DISTINCT] else "wrong"
 
 
-def test_no_answer_is_lost_or_crossed_and_memory_stays_flat(tiny, model):
-    expected = [model.generate(**job(number), raw=True, max_new_tokens=12).text for number in range(DISTINCT)]
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_no_answer_is_lost_or_crossed_and_memory_stays_flat(export_of, precision):
+    path, native = export_of("qwen3", "--precision", precision), precision == "int4"
+    model, flags = Model(path), ["--threads", "1", "--context", "512", *["--cache-bytes", str(CACHE_BYTES)] * native]
+    expected = [model.generate(**job(n), raw=True, max_new_tokens=new_tokens(n)).text for n in range(DISTINCT)]
     outcomes, memory = [], []
-    with serve(tiny, "--threads", "1", "--context", "512") as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with serve(path, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for start in range(0, REQUESTS, 500):
             outcomes += pool.map(lambda number: send(server, expected, number), range(start, start + 500))
             wait_until(lambda: server.metric("qwen_onnx_running") == server.metric("qwen_onnx_waiting") == 0)
             memory.append(psutil.Process(server.process.pid).memory_info().rss >> 20)
+        if native:
+            assert server.metric("qwen_onnx_put_back") > 0
+            assert server.metric("qwen_onnx_cache_bytes") <= CACHE_BYTES
     print(f"MiB resident after each 500 requests: {memory}")
     assert {kind: outcomes.count(kind) for kind in set(outcomes)} == {"right": 1600, "refused": 200, "cancelled": 200}
     assert memory[-1] < 1.1 * memory[0]

@@ -1,1 +1,1 @@
-"""The operators whose eager, portable and fused forms differ."""
+"""The operators whose eager, portable, fused and native forms differ."""

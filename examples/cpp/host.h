@@ -1,0 +1,72 @@
+// What both hosts need from the command line and from an export's metadata.
+#pragma once
+
+#include <onnxruntime_cxx_api.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+using Ids = std::vector<int64_t>;
+constexpr int64_t kPrefillChunk = 512;
+
+// Reads "1,2,3" and JSON's "[1, 2, 3]".
+inline Ids ParseIds(std::string text) {
+  std::replace_if(
+      text.begin(), text.end(), [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  std::istringstream stream(text);
+  Ids ids;
+  for (int64_t id = 0; stream >> id;) ids.push_back(id);
+  if (!stream.eof()) throw std::runtime_error("not a list of whole numbers: " + text);
+  return ids;
+}
+
+class Export {
+ public:
+  Export(const Ort::Session& session, const std::filesystem::path& path) : metadata_(session.GetModelMetadata()) {
+    if (Entry("format_version") != "1") throw std::runtime_error("not written by export-onnx, or by a newer one");
+    if (Entry("cache_type") != "float32") throw std::runtime_error("this host runs CPU exports only");
+    const std::string file = Entry("data_file"), id = Entry("data_id");
+    weights_ = file.empty() ? path : path.parent_path() / file;
+    if (file.empty()) return;
+    std::string tail(id.size(), '\0');
+    const auto size = static_cast<std::streamoff>(id.size());
+    std::ifstream(weights_, std::ios::binary).seekg(-size, std::ios::end).read(tail.data(), size);
+    if (tail != id) throw std::runtime_error(file + " is cut short or from another export");
+  }
+
+  // Empty if there is none.
+  [[nodiscard]] std::string Entry(const std::string& key) const {
+    const Ort::AllocatorWithDefaultOptions allocator;
+    const auto value = metadata_.LookupCustomMetadataMapAllocated(("qwen_onnx." + key).c_str(), allocator);
+    return value ? value.get() : "";
+  }
+  [[nodiscard]] int64_t Number(const std::string& key) const { return std::stoll(Entry(key)); }
+  [[nodiscard]] int64_t SampledIds() const { return Number(Number("sampled_ids") > 0 ? "sampled_ids" : "vocab_size"); }
+  [[nodiscard]] const std::filesystem::path& weights() const { return weights_; }
+
+  // The length of the prompt and its longest answer.
+  [[nodiscard]] int64_t Capacity(const Ids& prompt, int64_t max_new) const {
+    const auto length = static_cast<int64_t>(prompt.size());
+    const int64_t capacity = std::min(length + max_new, Number("max_positions")), vocabulary = Number("vocab_size");
+    if (length == 0 || length >= capacity) throw std::runtime_error("the prompt is empty, or leaves no room");
+    for (const int64_t id : prompt) {
+      if (id < 0 || id >= vocabulary) throw std::runtime_error(std::to_string(id) + " is outside the vocabulary");
+    }
+    return capacity;
+  }
+
+ private:
+  Ort::ModelMetadata metadata_;
+  std::filesystem::path weights_;
+};
+
+// A tensor over memory that the caller keeps.
+template <typename Value>
+Ort::Value View(Value* data, const Ids& shape) {
+  static const auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
+  size_t count = 1;
+  for (const int64_t size : shape) count *= size;
+  return Ort::Value::CreateTensor(memory, data, count, shape.data(), shape.size());
+}

@@ -1,0 +1,139 @@
+"""The operators of runtime/native. Running the definition on these records a graph, and computes nothing.
+
+Every tensor is an empty handle. A weight's stands for an offset into the weights' file, and any other for a value of
+the graph. docs/kernels.md lists the operators.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qwen_export.model.config import Config
+from qwen_export.model.ops.base import RESCORED_TOKENS, Cache, Ops, Place, Stream, dense
+from qwen_export.model.ops.portable import LABEL_PREFIX
+from qwen_export.model.weights import Packed, Transposed, Weight
+from qwen_runtime.format import contract
+
+_ABSENT = -1  # as an offset
+
+
+@dataclass(frozen=True)
+class PagedPlace(Place):
+    spans: Tensor
+    page_table: Tensor
+
+
+class NativeOps(Ops):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.inputs: list[ir.Value] = []
+        self.nodes: list[ir.Node] = []
+        self._values: dict[Tensor, ir.Value] = {}
+        self._offsets: dict[Tensor, int] = {}
+        self._file = self.input(contract.WEIGHTS, ir.DataType.UINT8, ["bytes"])
+
+    def input(self, name: str, dtype: ir.DataType, shape: list[int | str]) -> Tensor:
+        self.inputs.append(ir.val(name, dtype, shape))
+        return self._handle(self.inputs[-1])
+
+    def stored_at(self, offset: int) -> Tensor:
+        handle = torch.empty(0)
+        self._offsets[handle] = offset
+        return handle
+
+    def paged_place(self, spans: Tensor, page_table: Tensor) -> Place:
+        amplitude = float(self.config.rope.amplitude)
+        cos, sin = self._emit("Rope", [spans], 2, frequencies=self.frequencies.tolist(), amplitude=amplitude)
+        return PagedPlace(cos, sin, spans, page_table)
+
+    def embedding(self, table: Weight, ids: Tensor) -> Tensor:
+        return self._emit("Embed", [ids], **self._matrix(table))[0]
+
+    def norm(self, stream: Stream, gain: Weight) -> tuple[Tensor, Tensor]:
+        normed, total = self._emit("AddNorm", [*stream], 2, columns=self.config.hidden_size, **self._norm(gain))
+        return normed, total
+
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        if isinstance(weight, Transposed):  # the final gain of a rotated model
+            size = self.config.hidden_size
+            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offset(weight.matrix))[0]
+        return self._emit("Product", [x], bias=self._offset(bias), **self._matrix(weight))[0]
+
+    def normed_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+        return self._normed_product(stream, gain, weight, bias, gated=False)
+
+    def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+        return self._normed_product(stream, gain, weight, bias, gated=True)
+
+    def normed_attention(
+        self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Cache, place: Place, layer: int
+    ) -> tuple[Tensor, Cache]:
+        """One pool of pages holds all keys and values, and is written in place."""
+        assert isinstance(place, PagedPlace)
+        config, (q_gain, k_gain) = self.config, gains or (None, None)
+        [attended] = self._emit(
+            "PagedAttention",
+            [qkv, place.cos, place.sin, place.spans, place.page_table, past.key],
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            layer=layer,
+            layers=config.layers,
+            window=config.windows[layer] or 0,
+            q_norm=self._offset(q_gain),
+            k_norm=self._offset(k_gain),
+            epsilon=float(config.norm_epsilon),
+            frequencies=self.frequencies.tolist(),
+        )
+        return attended, past
+
+    def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
+        """`count` is the spans, each of which has its own."""
+        return self._emit("KeepLast", [x, count])[0]
+
+    def logits(self, hidden: Tensor, table: Weight, coarse_table: Weight | None) -> Tensor:
+        attributes = self._matrix(table if coarse_table is None else coarse_table)
+        if coarse_table is not None:
+            attributes |= {f"fine_{name}": value for name, value in self._matrix(table).items()}
+        shortlist = min(RESCORED_TOKENS, self.config.vocab_size)
+        return self._emit(
+            "Head", [hidden], 4, shortlist=shortlist, rescored=int(coarse_table is not None), **attributes
+        )[0]
+
+    def label(self, x: Tensor, name: str) -> Tensor:
+        self._values[x].name = LABEL_PREFIX + name
+        return x
+
+    def _normed_product(
+        self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None, gated: bool
+    ) -> tuple[Tensor, Tensor]:
+        attributes = self._norm(gain) | self._matrix(weight)
+        y, total = self._emit("NormedProduct", [*stream], 2, gated=int(gated), bias=self._offset(bias), **attributes)
+        return y, total
+
+    def _norm(self, gain: Weight) -> dict[str, Any]:
+        return {"gain": self._offset(gain), "epsilon": float(self.config.norm_epsilon)}
+
+    def _matrix(self, weight: Weight) -> dict[str, Any]:
+        assert isinstance(weight, Packed)
+        sizes = {"rows": weight.shape[0], "columns": weight.shape[1], "bits": weight.bits, "block": weight.block}
+        parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+        return sizes | {name: self._offset(part) for name, part in parts.items()}
+
+    def _offset(self, weight: Weight | None) -> int:
+        return _ABSENT if weight is None else self._offsets[dense(weight)]
+
+    def _emit(self, op: str, inputs: list[Tensor | None], outputs: int = 1, **attributes: Any) -> list[Tensor]:
+        values = [self._values[handle] for handle in [self._file, *inputs] if handle is not None]
+        name = f"{op}.{len(self.nodes)}"
+        self.nodes.append(
+            ir.node(op, values, attributes, domain=contract.NATIVE_DOMAIN, num_outputs=outputs, name=name)
+        )
+        return [self._handle(value) for value in self.nodes[-1].outputs]
+
+    def _handle(self, value: ir.Value) -> Tensor:
+        handle = torch.empty(0)
+        self._values[handle] = value
+        return handle

@@ -1,0 +1,53 @@
+"""The graph for the native kernels: the same definition over the same weights, carried in the file's metadata."""
+
+import base64
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
+
+from qwen_export.model.config import Config
+from qwen_export.model.ops.base import Cache
+from qwen_export.model.ops.native import NativeOps
+from qwen_export.model.qwen import Qwen
+from qwen_export.model.weights import block_size
+from qwen_export.recipe import Recipe
+from qwen_export.write.datafile import Extent, Stored, as_weight
+from qwen_export.write.graph import IR_VERSION, OPSET
+from qwen_runtime.format import contract
+
+_LARGEST_HEAD = 512
+
+
+def why_stock_only(config: Config, recipe: Recipe) -> str:
+    """Empty if the native kernels can run this export."""
+    if not recipe.int8_activations:
+        return "they run exports made with --precision int8 or int4, for the CPU, with the fused graph"
+    if not (block_size(config.hidden_size) and block_size(config.intermediate_size)):
+        return "they need a model whose widths are multiples of 16"
+    return f"they take heads of up to {_LARGEST_HEAD} channels" if config.head_dim > _LARGEST_HEAD else ""
+
+
+def build_native_graph(
+    config: Config, stored: Mapping[str, Mapping[str, Stored]], offset_of: Callable[[Extent], int]
+) -> str:
+    ops, types = NativeOps(config), ir.DataType
+    weights = {
+        name: {key: as_weight(item, lambda extent: ops.stored_at(offset_of(extent))) for key, item in stage.items()}
+        for name, stage in stored.items()
+    }
+    ids = ops.input(contract.INPUT_IDS, types.INT64, ["tokens"])
+    spans = ops.input(contract.SPANS, types.INT32, ["spans", 4])
+    place = ops.paged_place(spans, ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]))
+    pool = ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"])
+    Qwen(config, ops).forward(weights, ids, place, spans, [Cache(pool, pool)] * config.layers)
+
+    outputs = ops.nodes[-1].outputs
+    for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=True):
+        value.name, value.dtype = name, types.INT32 if name == contract.SHORTLIST_IDS else types.FLOAT
+    opsets = {"": OPSET, contract.NATIVE_DOMAIN: 1}
+    graph = ir.Graph(ops.inputs, outputs, nodes=ops.nodes, opset_imports=opsets, name="native")
+    return encode(ir.Model(graph, ir_version=IR_VERSION))
+
+
+def encode(model: ir.Model) -> str:
+    return base64.b64encode(ir.to_proto(model).SerializeToString(deterministic=True)).decode()

@@ -1,0 +1,85 @@
+"""On the native kernels a request's tokens depend on nothing but the request."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from checkpoints import some_ids
+from qwen_runtime import Model
+from qwen_runtime.backend.native_session import page_bytes
+from qwen_runtime.engine.request import Request
+from qwen_runtime.format.modelfile import read_metadata
+from scripted import engine_of, finish, spy_on_steps, start
+
+PRECISIONS = {"int8": ["int8"], "int4": ["int4", "--no-calibration"]}
+STEMS = [some_ids(300), some_ids(40) + some_ids(260, 1), some_ids(10, 2) * 30]  # two share a start, and one repeats
+SAMPLINGS = [{"temperature": 0}, {"temperature": 0.8, "top_k": 5}, {"temperature": 0.3, "repetition_penalty": 1.1}]
+
+arrivals = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(lambda stem, length: stem[:length], st.sampled_from(STEMS), st.integers(1, 300)),
+        "sampling": st.sampled_from(SAMPLINGS),
+        "new_tokens": st.integers(1, 80),
+        "speculate": st.booleans(),
+        "steps_after": st.integers(0, 12),
+        "cancels": st.none() | st.integers(0, 30),  # an earlier request, or itself
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "cache_type"),
+    [("qwen3", "int4", "fp16"), ("qwen2", "int4", "int8"), ("qwen3", "int8", "fp32")],
+)
+def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch, family, precision, cache_type):
+    path = export_of(family, "--precision", *PRECISIONS[precision])
+    load = functools.partial(Model, path, kernels="native", cache_type=cache_type)
+    page, solo = page_bytes(read_metadata(path), cache_type), load(threads=1)
+    seen, advance, happened = {}, Request.advance, set()
+
+    def recording(request, logits, shortlist):
+        seen.setdefault(request, []).append(logits.copy())
+        return advance(request, logits, shortlist)
+
+    monkeypatch.setattr(Request, "advance", recording)
+
+    @settings(max_examples=25)
+    @given(st.lists(arrivals, min_size=4, max_size=12), st.integers(12, 24), st.integers(1, 8), st.integers(1, 3))
+    def check(schedule, pages, slots, threads):
+        model, requests = load(cache_bytes=pages * page, slots=slots, threads=threads), []
+        engine, steps = engine_of(model), spy_on_steps(model)
+        options = [
+            each["sampling"] | {"max_new_tokens": each["new_tokens"], "seed": seed, "ignore_eos": True}
+            for seed, each in enumerate(schedule)
+        ]
+        for each, own in zip(schedule, options, strict=True):
+            requests.append(start(model, each["prompt"], speculate=each["speculate"], **own))
+            for _ in range(each["steps_after"]):
+                engine.step()
+            if each["cancels"] is not None:
+                requests[each["cancels"] % len(requests)].cancel()
+        finish(model, *requests)
+        engine.step()
+        assert engine.backend._pool.available == pages  # none has leaked
+
+        for request, each, own in zip(requests, schedule, options, strict=True):
+            assert request.finish_reason in ("length", "cancelled")
+            expected = solo.generate(each["prompt"], speculate=False, **own).token_ids
+            assert (
+                request.generated == expected[: len(request.generated) if request.finish_reason != "length" else None]
+            )
+            if request.generated:
+                cold = solo.logits(request.tokens[:-1])[request.prompt_tokens - 1 :]
+                assert all((row == cold[index, : len(row)]).all() for index, row in enumerate(seen[request]))
+        events = {
+            "put back": engine.scheduler.put_back,
+            "drafted in a batch": any(step.rows > 1 and step.spans > 1 for step in steps),
+            "reused": any(request.cached_tokens for request in requests),
+            "cancelled": any(request.finish_reason == "cancelled" and request.generated for request in requests),
+        }
+        happened.update(name for name, count in events.items() if count)
+
+    check()
+    assert len(happened) == 4, happened
