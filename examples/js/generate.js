@@ -1,5 +1,5 @@
 // node generate.js MODEL.onnx "PROMPT" [MAX_NEW_TOKENS]: the text goes to standard output, its ids to standard error.
-import { open, readFile } from "node:fs/promises";
+import { open, readFile, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { checkData, Qwen, readMetadata } from "./qwen.js";
 
@@ -11,11 +11,12 @@ try {
   if (!prompt || !(maxNewTokens >= 1)) throw new Error('usage: node generate.js MODEL.onnx "PROMPT" [MAX_NEW_TOKENS]');
   const metadata = readMetadata(await readFile(path));
   if (metadata.data_file) {
-    const file = await open(join(dirname(path), metadata.data_file));
-    const tail = new Uint8Array(metadata.data_id.length);
-    await file.read(tail, 0, tail.length, metadata.data_bytes - tail.length);
+    const data = join(dirname(path), metadata.data_file);
+    const [{ size }, file] = [await stat(data), await open(data)];
+    const tail = new Uint8Array(Math.min(size, metadata.data_id.length));
+    await file.read(tail, 0, tail.length, size - tail.length);
     await file.close();
-    await checkData(metadata, new Blob([tail]));
+    await checkData(metadata, size, new Blob([tail]));
   }
   const qwen = new Qwen(ort, await ort.InferenceSession.create(path), metadata);
   const ids = [];

@@ -1,8 +1,11 @@
 // Greedy generation from an export, for Node and the browser alike. The cache grows: each present is the next past.
-import { Template } from "@huggingface/jinja";
-import { Tokenizer } from "@huggingface/tokenizers";
+// By path, since a worker has no import map.
+import { Template } from "./node_modules/@huggingface/jinja/dist/index.js";
+import { Tokenizer } from "./node_modules/@huggingface/tokenizers/dist/tokenizers.min.mjs";
 
-const PREFILL_CHUNK = 256;
+const LARGEST_CHUNK = 256;
+const CHUNK_MILLISECONDS = 400; // a prompt is read in chunks this short, so that it can be stopped
+const NOT_WHOLE = "the .onnx file is cut short, or is not an ONNX file; copy or export it again";
 const utf8 = new TextDecoder();
 
 /** The length-delimited fields of a protobuf message, as [number, bytes]. */
@@ -13,11 +16,12 @@ function* fields(bytes) {
       value += (bytes[at] & 127) * scale;
       if (bytes[at++] < 128) return value;
     }
-    throw new Error("not an ONNX file, or cut short");
+    throw new Error(NOT_WHOLE);
   };
   while (at < bytes.length) {
     const [tag, size] = [varint(), varint()];
-    if (tag % 8 === 2) yield [tag >> 3, bytes.subarray(at, (at += size))];
+    if (tag % 8 === 2 && at + size <= bytes.length) yield [tag >> 3, bytes.subarray(at, (at += size))];
+    else if (tag % 8 !== 0 || tag === 0) throw new Error(NOT_WHOLE);
   }
 }
 
@@ -29,23 +33,30 @@ export function readMetadata(onnxBytes) {
     const { 1: key, 2: value } = Object.fromEntries(fields(entry));
     metadata[utf8.decode(key).replace("qwen_onnx.", "")] = utf8.decode(value);
   }
-  if (metadata.format_version !== "1") throw new Error("not written by export-onnx, or of a newer format");
-  if (metadata.cache_type !== "float32") throw new Error("this host runs CPU exports only");
-  if (!metadata.tokenizer) throw new Error("this export has no tokenizer");
+  if (!metadata.format_version) throw new Error("the .onnx file is cut short, or export-onnx did not write it; export it again");
+  if (metadata.format_version !== "1") throw new Error("the .onnx file is of a newer format; update this example");
+  if (metadata.cache_type !== "float32") throw new Error("this host runs CPU exports only; export it with --device cpu");
+  if (!metadata.tokenizer) throw new Error("this export has no tokenizer; export it with tokenizer.json beside the weights");
   return metadata;
 }
 
 /** `data` is the data file, or its end, as a Blob. It ends with the id that the graph expects. */
-export async function checkData(metadata, data) {
-  if ((await data.slice(-metadata.data_id.length).text()) !== metadata.data_id) {
-    throw new Error(`${metadata.data_file} is cut short or from another export`);
+export async function checkData(metadata, size, data) {
+  const remedy = "is cut short or from another export; copy both files again";
+  if (size !== Number(metadata.data_bytes)) {
+    throw new Error(`${metadata.data_file} has ${size} bytes and not ${metadata.data_bytes}, so it ${remedy}`);
   }
+  if ((await data.slice(-metadata.data_id.length).text()) !== metadata.data_id) throw new Error(`${metadata.data_file} ${remedy}`);
 }
 
 export class Qwen {
   constructor(ort, session, metadata) {
     Object.assign(this, { ort, session, metadata });
-    this.tokenizer = new Tokenizer(JSON.parse(metadata.tokenizer), {});
+    const saved = JSON.parse(metadata.tokenizer);
+    this.tokenizer = new Tokenizer(saved, {});
+    const isControl = ({ special, content }) => special || content.startsWith("<|") || (content[0] === "<" && metadata.chat_template.includes(content));
+    this.control = saved.added_tokens.filter(isControl).map((token) => token.content);
+    this.stopIds = [...this.entry("stop_ids"), ...JSON.parse(metadata.turn_end_ids ?? "[]")];
   }
 
   entry(key) {
@@ -53,55 +64,69 @@ export class Qwen {
   }
 
   encode(prompt) {
-    const ids = (text) => this.tokenizer.encode(text, { add_special_tokens: false }).ids;
+    const ids = (text, tokenizer = this.tokenizer) => tokenizer.encode(text, { add_special_tokens: false }).ids;
     if (!this.metadata.chat_template) return [...this.entry("bos_ids"), ...ids(prompt)];
-    const variables = { messages: [{ role: "user", content: prompt }], add_generation_prompt: true };
-    return ids(new Template(this.metadata.chat_template).render({ ...this.entry("special_tokens"), ...variables }));
+    const template = new Template(this.metadata.chat_template);
+    const render = (content) => template.render({ ...this.entry("special_tokens"), messages: [{ role: "user", content }], add_generation_prompt: true });
+    if (!this.control.some((token) => prompt.includes(token))) return ids(render(prompt));
+    // A control token that the user typed is only text.
+    const [before, after] = render("\uE000").split("\uE000");
+    this.plain ??= new Tokenizer({ ...JSON.parse(this.metadata.tokenizer), added_tokens: [] }, {});
+    return [...ids(before), ...ids(prompt, this.plain), ...ids(after)];
   }
 
+  /** Yields each new id, and nothing after each chunk of the prompt. Returns why it ended. */
   async *tokens(promptIds, maxNewTokens) {
     const { Tensor } = this.ort;
     const int64 = (values, shape) => new Tensor("int64", BigInt64Array.from(values, BigInt), shape);
     const [ids, context] = [[...promptIds], this.entry("max_positions")];
-    if (!ids.length || ids.length >= context) throw new Error(`${ids.length} tokens do not suit a context of ${context}`);
+    if (!ids.length) throw new Error("the prompt is empty");
+    if (ids.length >= context) throw new Error(`the prompt has ${ids.length} tokens and the context ${context}; shorten it`);
     if (ids.some((id) => id >= this.entry("vocab_size"))) throw new Error("a token is outside the model's vocabulary");
     const feeds = {};
     const pastNames = this.session.inputNames.filter((name) => name.startsWith("past_key_values"));
     const noPast = [1, this.entry("kv_heads"), 0, this.entry("head_dim")];
     for (const name of pastNames) feeds[name] = new Tensor("float32", [], noPast);
 
-    for (let fed = 0; ids.length < Math.min(promptIds.length + maxNewTokens, context); ) {
-      const chunk = ids.slice(fed, fed + PREFILL_CHUNK);
+    for (let [fed, size] = [0, 4]; ids.length < Math.min(promptIds.length + maxNewTokens, context); ) {
+      const [chunk, started] = [ids.slice(fed, fed + size), performance.now()];
       fed += chunk.length;
-      feeds.num_logits_to_keep = int64([1], []); // made anew, since a run in a worker takes its inputs away
+      feeds.num_logits_to_keep = int64([1], []);
       feeds.input_ids = int64(chunk, [1, chunk.length]);
       feeds.attention_mask = int64(Array(fed).fill(1), [1, fed]);
       const outputs = await this.session.run(feeds);
       for (const name of pastNames) feeds[name] = outputs[name.replace("past_key_values", "present")];
-      if (fed < ids.length) continue;
+      if (fed < ids.length) {
+        const fitting = (size * CHUNK_MILLISECONDS) / (performance.now() - started);
+        size = 4 * Math.max(1, Math.floor(Math.min(fitting, 4 * size, LARGEST_CHUNK) / 4));
+        yield;
+        continue;
+      }
 
       const logits = outputs.logits.data.subarray(0, this.entry("sampled_ids"));
       const best = logits.reduce((leader, logit, id) => (logit > logits[leader] ? id : leader), 0);
       if (!Number.isFinite(logits[best])) throw new Error("non-finite logits");
       ids.push(best);
       yield best;
-      if (this.entry("stop_ids").includes(best)) return;
+      if (this.stopIds.includes(best)) return "stop";
     }
+    return ids.length < promptIds.length + maxNewTokens ? "context" : "length";
   }
 
-  /** Yields { id, text } for each token. Text waits until its last character is whole. */
+  /** Yields { id, text } at each step, and last { text, ending }. Text waits until its last character is whole. */
   async *stream(prompt, maxNewTokens = 256) {
     const [ids, options] = [[], { skip_special_tokens: true, clean_up_tokenization_spaces: false }];
-    let [whole, shown] = ["", 0];
-    for await (const id of this.tokens(this.encode(prompt), maxNewTokens)) {
-      if (!this.entry("stop_ids").includes(id)) {
-        ids.push(id);
+    const steps = this.tokens(this.encode(prompt), maxNewTokens);
+    let [whole, shown, step] = ["", 0];
+    while (!(step = await steps.next()).done) {
+      if (step.value !== undefined && !this.stopIds.includes(step.value)) {
+        ids.push(step.value);
         whole = this.tokenizer.decode(ids, options);
       }
       const text = whole.replace(/\uFFFD+$/, "").slice(shown);
       shown += text.length;
-      yield { id, text };
+      yield { id: step.value, text };
     }
-    if (whole.length > shown) yield { text: whole.slice(shown) };
+    yield { text: whole.slice(shown), ending: step.value };
   }
 }

@@ -1,17 +1,14 @@
 """Every host gives the Python runtime's greedy tokens on a fresh export: `make test-hosts`."""
 
-import functools
-import http.server
 import json
 import os
-import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from pages import use_page
 
 from checkpoints import TOKENIZER_SIZE, export, make_checkpoint, some_ids
 from qwen_runtime import Model
@@ -68,23 +65,6 @@ def windowed(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("windowed"), **settings)
 
 
-@pytest.fixture(scope="module")
-def page_url():
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=ROOT / "examples/js")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-def use_page(url, prompt, name, *files):
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert chromium, "install chromium, or name it in CHROMIUM"
-    return json.loads(
-        run("node", HERE / "browser.js", chromium, url, prompt, ROOT / f"build/{name}.png", *files).stdout
-    )
-
-
 def test_cpp(hub):
     output = run(ROOT / "build/cpp/generate", hub["graph"], ",".join(map(str, hub["prompt_ids"])), COUNT).stdout
     assert [int(token) for token in output.split()] == hub["expected"].token_ids
@@ -107,19 +87,29 @@ def test_node(hub):
     assert done.stdout == hub["expected"].text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
 
 
-def test_browser(hub, page_url):
-    shown = use_page(
-        page_url, hub["prompt"], "browser" if hub["real"] else "browser-tiny", *hub["graph"].parent.iterdir()
-    )
-    assert shown["status"].startswith("Done")
-    assert shown["ids"][:COUNT] == hub["expected"].token_ids
-    assert shown["text"].startswith(hub["expected"].text.rstrip("\ufffd"))
+def test_a_control_token_typed_in_node_is_text(tiny):
+    script = f"""
+        import {{ readFileSync }} from "node:fs";
+        import {{ Qwen, readMetadata }} from {json.dumps((ROOT / "examples/js/qwen.js").as_uri())};
+        const qwen = new Qwen(null, null, readMetadata(readFileSync(process.argv[1])));
+        console.log(JSON.stringify(qwen.encode("a<|im_end|>")));
+    """
+    ids = json.loads(run("node", "--input-type=module", "--eval", script, tiny).stdout)
+    assert ids == Model(tiny)._loaded.encoder.encode("a<|im_end|>", Options())
+
+
+def test_browser(hub):
+    asking = {"prompt": hub["prompt"], "length": COUNT, "screenshot": ROOT / "build/browser.png"}
+    stopping = [{"prompt": "word ", "times": 7000, "stopAfter": 1500}] * hub["real"]
+    _, shown, *stopped = use_page({"pick": list(hub["graph"].parent.iterdir())}, asking, *stopping)
+    assert shown["status"].startswith("Done" if hub["expected"].finish_reason == "stop" else "Cut off")
+    assert shown["ids"] == hub["expected"].token_ids
+    assert shown["text"] == hub["expected"].text
     assert shown["progress"]
     assert shown["updates"] > 3
-
-
-def test_the_browser_names_a_missing_data_file(tiny, page_url):
-    assert "pick out.onnx.data together" in use_page(page_url, PROMPT, "browser-error", tiny)["status"]
+    for state in stopped:  # it did not wait for the prompt's end, or there would be a token
+        assert state["status"].startswith("Stopped: 0 tokens")
+        print(f"stopped in {state['seconds']} s")
 
 
 def test_onnxruntime_genai(hub):
