@@ -13,3 +13,8 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "</tool_call>"}}\
 
 def fits_schema(value):
     return value.keys() == {"city", "days"} and value["city"] in ("Paris", "北京") and value["days"] in range(1, 10)
+
+
+def chain_of_references(length):
+    links = {f"d{n}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}

@@ -43,7 +43,8 @@ def spy_on_steps(model):
 
 def script(model, parts):
     """Every answer is these texts and ids, then the end of the turn."""
-    engine, tokenizer = engine_of(model), byte_tokenizer()
+    engine = engine_of(model)
+    tokenizer = byte_tokenizer() if model is engine else model._loaded.encoder.tokenizer
     answer = [token for part in parts for token in (tokenizer.encode(part).ids if isinstance(part, str) else [part])]
 
     def logits_for(span):

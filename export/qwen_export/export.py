@@ -30,12 +30,18 @@ _SAMPLING_RECIPE = Recipe(precision="int8")  # nearly the original model, and qu
 
 
 def export(
-    source: str, out: Path, recipe: Recipe, verify: bool = True, verbose: bool = False, max_kl: float = DEFAULT_MAX_KL
+    source: str,
+    out: Path,
+    recipe: Recipe,
+    verify: bool = True,
+    verbose: bool = False,
+    max_kl: float = DEFAULT_MAX_KL,
+    revision: str | None = None,
 ) -> None:
     hub = recipe.layout == "hub"
     if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, revision)
     config = checkpoint.config
     recipe.check(config)
     metadata = read_assets(checkpoint.folder, config)

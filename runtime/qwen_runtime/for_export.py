@@ -5,6 +5,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.textfile import read_text
@@ -12,6 +14,8 @@ from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.text import chat
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
+from qwen_runtime.text.sandbox import compile_template
+from qwen_runtime.text.style import Style
 
 _ANY_FIXED_DAY = datetime(2025, 1, 1)  # some templates print the date, which must not change the weights
 _PLACEHOLDER = "\ue000"
@@ -19,7 +23,11 @@ _UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition
 
 
 def check_template(source: str) -> None:
-    chat.compile_template(source)
+    compile_template(source)
+
+
+def turn_end_ids(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:
+    return Style(metadata, tokenizer).turn_end_ids
 
 
 def check_sampling(defaults: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.text.prompts import Prompt
-from qwen_runtime.text.reply import Delta
+from qwen_runtime.text.reply import Delta, deltas_of
 
 
 class Model:
@@ -62,7 +62,7 @@ class Model:
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer a string, token ids or chat messages. The options mirror ort-generate's flags."""
         request = self._loaded.request(prompt, options)
-        return result_of(request, "".join(piece.text for piece in self._loaded.pieces(request)))
+        return result_of(request, list(self._loaded.pieces(request)))
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
         """The text of generate(), piece by piece. Closing the generator cancels the request."""
@@ -72,7 +72,7 @@ class Model:
     def stream_fields(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
         """Like stream(), with the text parsed into reasoning, content and tool calls."""
         request = self._loaded.request(prompt, options)
-        return (delta for delta in request.reply_parser().parse(piece.text for piece in self._loaded.pieces(request)))
+        return (delta for piece in self._loaded.pieces(request) for delta in deltas_of(piece.parts))
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]: the logits after each token, with no id masked."""

@@ -11,11 +11,12 @@ from qwen_runtime.errors import InputError
 DEFAULT_NEW_TOKENS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
+MAX_TOOLS = 1024
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_new_tokens": (Integral, lambda n: n >= 1, "a whole number, 1 or more"),
     "temperature": (Real, lambda t: 0 <= t < math.inf, "a number, 0 or more"),
-    "top_k": (Integral, lambda k: k >= 0, "a whole number, 0 (off) or more"),
+    "top_k": (Integral, lambda k: k >= -1, "a whole number; 0 and -1 are off"),
     "top_p": (Real, lambda p: 0 < p <= 1, "above 0 and at most 1"),
     "min_p": (Real, lambda p: 0 <= p <= 1, "from 0 to 1"),
     "repetition_penalty": (Real, lambda r: 0 < r <= 1000, "above 0 and at most 1000"),
@@ -35,7 +36,11 @@ _TYPES: dict[str, type] = {
     "parallel_tool_calls": bool,
     "json_schema": Mapping,
     "regex": str,
+    "continue_final_message": bool,
+    "chat_template_kwargs": Mapping,
+    "allow_control_tokens": bool,
 }
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,9 @@ class Options:
     parallel_tool_calls: bool = True
     json_schema: Mapping[str, Any] | None = None
     regex: str | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    allow_control_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, (kind, allowed, wanted) in _RANGES.items():
@@ -75,6 +83,12 @@ class Options:
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
         if self.json_schema is not None and self.regex is not None:
             raise InputError("give json_schema or regex, not both")
+        if taken := _OWN_VARIABLES.intersection(self.chat_template_kwargs or ()):
+            raise InputError(f"chat_template_kwargs cannot set {min(taken)}")
+        if len(self.functions) > MAX_TOOLS:
+            raise InputError(f"there are {len(self.functions)} tools, and the limit is {MAX_TOOLS}")
+        if not all(isinstance(function.get("parameters") or {}, Mapping) for function in self.functions):
+            raise InputError("the parameters of a tool must be a JSON schema, as an object")
         names = [function.get("name") for function in self.functions]
         if not all(isinstance(name, str) for name in names):
             raise InputError("each of the tools needs a function with a name")
@@ -105,8 +119,12 @@ class Options:
         chosen = {name: value for name, value in given.items() if value is not None}
         if isinstance(chosen.get("stop"), str):
             chosen["stop"] = [chosen["stop"]]
+        if isinstance(variables := chosen.get("chat_template_kwargs"), Mapping):
+            chosen["chat_template_kwargs"] = variables = dict(variables)
+            if (think := variables.pop("enable_thinking", None)) is not None:
+                chosen.setdefault("think", think)
         # Under a greedy default these filters would do nothing, so asking for one turns sampling on.
-        filtered = chosen.get("top_k") or chosen.get("min_p") or chosen.get("top_p", 1) != 1
+        filtered = chosen.get("top_k", 0) not in (0, -1) or chosen.get("min_p") or chosen.get("top_p", 1) != 1
         if filtered and not defaults.get("temperature"):
             chosen.setdefault("temperature", 1.0)
         return cls(**{**defaults, **chosen})

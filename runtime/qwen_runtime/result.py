@@ -1,9 +1,10 @@
 """What a finished generation returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qwen_runtime.engine.request import Request
-from qwen_runtime.text.reply import ToolCall
+from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.text.reply import ToolCall, deltas_of
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,10 @@ class Result:
     tool_calls: list[ToolCall]
 
 
-def result_of(request: Request, text: str) -> Result:
-    deltas = list(request.reply_parser().parse([text]))
+def result_of(request: Request, pieces: Sequence[Piece]) -> Result:
+    deltas = list(deltas_of(part for piece in pieces for part in piece.parts))
     return Result(
-        text=text,
+        text="".join(piece.text for piece in pieces),
         token_ids=request.generated,
         prompt_tokens=request.prompt_tokens,
         finish_reason=str(request.finish_reason),

@@ -19,6 +19,7 @@ _gate = topic("Verification")
 @click.command("export-onnx", cls=Command)
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("out", type=PATH, metavar="OUT.onnx")
+@topic("Source")("--revision", metavar="R", help="a branch, tag or commit of a hub id")
 @_numbers(
     "--precision",
     type=click.Choice(["fp32", "int8", "int4", "fp16", "bf16"]),
@@ -44,6 +45,7 @@ _gate = topic("Verification")
 def _command(
     source: str,
     out: Path,
+    revision: str | None,
     precision: str | None,
     activations: str | None,
     calibration: Path | None,
@@ -86,7 +88,7 @@ def _command(
     )
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left
     try:
-        export(source, out, recipe, not no_verify, verbose, max_kl or DEFAULT_MAX_KL)
+        export(source, out, recipe, not no_verify, verbose, max_kl or DEFAULT_MAX_KL, revision)
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):  # how torch reports it
             raise MemoryError from error

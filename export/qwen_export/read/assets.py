@@ -1,6 +1,7 @@
 """Gather what travels in the file beside the graph: tokenizer, chat template, stop ids and sampling defaults."""
 
 import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,21 @@ from qwen_export.model.config import Config
 from qwen_export.read.jsonfile import is_present, read_optional_json, refuse_lfs_pointer
 from qwen_export.read.jsonobject import JsonObject
 from qwen_runtime.errors import InputError
-from qwen_runtime.for_export import check_sampling, check_template
+from qwen_runtime.for_export import check_sampling, check_template, turn_end_ids
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.format.textfile import read_text
+from qwen_runtime.format.textfile import read_json_text, read_text
 
 _log = logging.getLogger("qwen_export")
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# Settings of transformers' generate() that the runtime lacks, each with the value at which it does nothing.
-_NOT_APPLIED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0}
-_NOT_APPLIED |= dict.fromkeys(("bad_words_ids", "suppress_tokens", "sequence_bias", "stop_strings"), 0)
+_DEFAULT_TOP_K = 50  # transformers', under do_sample
+# Settings of transformers' generate() that change no token, or that are read apart.
+_NO_NOTICE = re.compile(
+    r"_.*|.*_version|(bos|eos|pad)_token_id|do_sample|use_cache|cache_.*|output_.*|return_.*|max_length"
+)
+_NEUTRAL_AT_ONE = re.compile(r"num_.*|typical_p|.*(length|repetition)_penalty|guidance_scale")
+# Those that an old config.json may hold among the model's own.
+_GENERATION_KEY = re.compile(r"num_beams|typical_p|.*_cutoff|top_h|.*ngram_size|min_.*|.*suppress_tokens|bad_words_ids")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -30,6 +36,7 @@ def read_assets(folder: Path, config: Config) -> Metadata:
         JsonObject(read_optional_json(folder / name), str(folder / name))
         for name in ("config.json", "generation_config.json", "tokenizer_config.json")
     )
+    has_generation_file = is_present(folder / "generation_config.json")
     special_tokens = _special_tokens(tokenizer_config, read_optional_json(folder / "special_tokens_map.json"))
     templates = _templates(folder, tokenizer_config)
     metadata = Metadata(
@@ -40,7 +47,7 @@ def read_assets(folder: Path, config: Config) -> Metadata:
         hidden_size=config.hidden_size,
         max_positions=config.max_positions,
         stop_ids=sorted(_stop_ids(model) | _stop_ids(generation)),
-        sampling=_sampling(generation if is_present(folder / "generation_config.json") else model),
+        sampling=_sampling(generation if has_generation_file else model, has_generation_file),
         special_tokens=special_tokens,
         chat_template=templates.get("default", ""),
         tool_chat_template=templates.get("tool_use", ""),
@@ -56,6 +63,11 @@ def read_assets(folder: Path, config: Config) -> Metadata:
     # The post-processor's BOS is kept apart, so that no host adds it on top of a template's own.
     probe = tokenizer.encode("a")
     bos_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+    if probe.sequence_ids[-1:] == [None]:
+        _log.warning(
+            "the tokenizer ends every text with %s, as for training or embedding; prompts will not get it",
+            probe.tokens[-1],
+        )
     tokenizer.post_processor = None
     size = max(tokenizer.get_vocab().values()) + 1
     if size > config.vocab_size:
@@ -67,6 +79,7 @@ def read_assets(folder: Path, config: Config) -> Metadata:
         tokenizer=tokenizer.to_str(),
         sampled_ids=min(size, config.vocab_size),
         stop_ids=sorted(stop_ids),
+        turn_end_ids=turn_end_ids(metadata, tokenizer),
         bos_ids=bos_ids,
     )
 
@@ -78,7 +91,8 @@ def _tokenizer(folder: Path, entries: JsonObject) -> Tokenizer | None:
             raise InputError(f"{path}: missing; load the tokenizer in transformers and call save_pretrained to make it")
         _log.warning("%s is missing, so the export will take and give token ids only", path)
         return None
-    text = _read_checkpoint_text(path)
+    refuse_lfs_pointer(path)
+    text = read_json_text(path)
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -152,7 +166,7 @@ def _stop_ids(entries: JsonObject) -> set[int]:
     return {int(number) for number in ids}
 
 
-def _sampling(entries: JsonObject) -> dict[str, Any]:
+def _sampling(entries: JsonObject, all_about_generation: bool) -> dict[str, Any]:
     defaults = {name: value for name in _SAMPLING if (value := entries.get(name)) is not None}
     if "top_k" in defaults:
         defaults["top_k"] = max(0, entries.count("top_k", least=-1))  # vLLM's users write -1 for off
@@ -161,7 +175,10 @@ def _sampling(entries: JsonObject) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"{entries.origin}: {error}") from error
     defaults["temperature"] = defaults.get("temperature", 1.0) if entries.flag("do_sample") else 0.0
-    for key, neutral in _NOT_APPLIED.items():
-        if (entries.get(key) or neutral) != neutral:
+    if entries.flag("do_sample") and "top_k" not in entries:  # a null turns it off
+        defaults["top_k"] = _DEFAULT_TOP_K
+    for key, value in entries.unread().items():
+        relevant = not _NO_NOTICE.fullmatch(key) if all_about_generation else _GENERATION_KEY.fullmatch(key)
+        if relevant and value and not (value == 1 and _NEUTRAL_AT_ONE.fullmatch(key)):
             _log.warning("%s: %s is not applied by the runtime", entries.origin, key)
     return {name: value if name == "top_k" else float(value) for name, value in defaults.items()}

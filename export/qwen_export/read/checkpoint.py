@@ -27,8 +27,8 @@ class _Header:
 
 
 class Checkpoint:
-    def __init__(self, source: str) -> None:
-        located = locate(source)
+    def __init__(self, source: str, revision: str | None = None) -> None:
+        located = locate(source, revision)
         self.folder = located.folder
         self.config = config = read_config(self.folder / "config.json")
         self._entries = _without_prefix(_read_headers(located.files))

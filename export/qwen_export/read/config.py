@@ -70,6 +70,12 @@ def _family(entries: JsonObject) -> str:
     name = _FAMILIES[family]
     if entries.get("architectures", []) not in ([], [f"{name}ForCausalLM"], [f"{name}Model"]):
         entries.refuse("architectures", f"only {name}ForCausalLM is supported for model_type {family}")
+    if entries.get("architectures") == [f"{name}Model"]:
+        _log.warning(
+            "%s: %sModel has no head of its own, so this may be an embedding model; it is exported to generate text",
+            entries.origin,
+            name,
+        )
     if entries.get("hidden_act", "silu") not in ("silu", "swish"):
         entries.refuse("hidden_act", "only silu is supported")
     return family

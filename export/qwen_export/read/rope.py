@@ -1,11 +1,18 @@
 """RoPE's settings, from any of the places that config.json has had for them."""
 
+import logging
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
 from qwen_export.model.rope import Rope
 from qwen_export.read.jsonobject import JsonObject
+
+_log = logging.getLogger("qwen_export")
+
+# These ask for another kind of RoPE than the one that is named.
+_MEANT = re.compile(r"^((short_|long_)?factor)$|mrope|interleav|_attention$")
 
 
 def read_rope(config: JsonObject, max_positions: int) -> Rope:
@@ -29,8 +36,12 @@ def read_rope(config: JsonObject, max_positions: int) -> Rope:
     elif kind == "yarn":
         rope = _read_yarn(rope, entries, max_positions)
     for key, value in entries.unread().items():
-        if value is not None:
+        if value is not None and _MEANT.search(key):
             entries.refuse(key, f"not a setting of {kind} RoPE")
+        if value is not None:
+            _log.warning(
+                "%s: %s is not a setting of %s RoPE, and is ignored as in transformers", entries.origin, key, kind
+            )
     return rope
 
 

@@ -1,5 +1,6 @@
 """From what the user typed to a folder and its safetensors files."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -8,7 +9,13 @@ from qwen_export.read.config import read_config
 from qwen_export.read.jsonfile import is_present, read_json
 from qwen_runtime.errors import InputError
 
+_log = logging.getLogger("qwen_export")
+
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_model.safetensors"
+# By name: offline, a pattern fails if it matches anything that was never fetched.
+_SMALL_FILES = [_INDEX, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+_SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLE = "a pickle, which is never opened because it can run code; convert it to safetensors"
@@ -28,45 +35,67 @@ class Source:
     files: list[Path]
 
 
-def locate(source: str) -> Source:
+def locate(source: str, revision: str | None = None) -> Source:
     # Paths stay as typed: in a hub cache, resolving a link leaves the folder that has config.json.
     path = Path(source).expanduser()
     if not path.exists():
         is_file_name = path.suffix in (".safetensors", ".json", *_OTHER_FORMATS)
         if is_file_name or is_present(path) or not _HUB_ID.fullmatch(source):
             raise InputError(f"{source}: no such file or folder, and not a hub id such as Qwen/Qwen3-0.6B")
-        path = download(source)
+        path = download(source, revision)
+    elif revision is not None:
+        raise InputError(f"{source}: is on this machine, and --revision applies to a hub id only")
     folder = path if path.is_dir() else path.parent
-    if (adapter := folder / "adapter_config.json").exists() or (
-        adapter := folder / "adapter_model.safetensors"
-    ).exists():
-        raise InputError(f"{adapter}: a LoRA adapter; merge it into its base model (peft's merge_and_unload) first")
+    _check_for_adapter(path, folder)
+    if (folder / "modules.json").exists():
+        _log.warning("%s: is saved by sentence-transformers; it is exported to generate text, not to embed", folder)
     files = _files_in(folder) if path.is_dir() or path.name == "config.json" else _files_named_by(path)
     if not is_present(folder / "config.json"):
         raise InputError(f"{folder / 'config.json'}: missing; download the model's config.json beside its weights")
     return Source(folder, files)
 
 
-def download(repository: str) -> Path:
+def _check_for_adapter(path: Path, folder: Path) -> None:
+    adapters = [folder / name for name in (_ADAPTER, "adapter_config.json") if (folder / name).exists()]
+    if adapters and (path.name == _ADAPTER or not _weight_files(folder)):
+        raise InputError(
+            f"{adapters[-1]}: a LoRA adapter; merge it into its base model (peft's merge_and_unload) first"
+        )
+    if (folder / _ADAPTER).exists():
+        _log.warning("%s: is not applied; the full weights beside it are exported as they are", folder / _ADAPTER)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.safetensors") if path.name[0] != "." and path.name != _ADAPTER)
+
+
+def download(repository: str, revision: str | None = None) -> Path:
     """Fetch the small files first, so that a model which would be refused costs no long download."""
-    small = ["*.json", "*.jinja"]
-    if (config := _snapshot(repository, small) / "config.json").exists():
-        read_config(config)
-    folder = _snapshot(repository, [*small, "model*.safetensors", "adapter_model.safetensors"])
-    if not any(folder.glob("*.safetensors")):
+    folder = _snapshot(repository, revision, _SMALL_FILES)
+    if (folder / "config.json").exists():
+        read_config(folder / "config.json")
+    names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else []
+    folder = _snapshot(repository, revision, ["model.safetensors", *names])
+    if not _weight_files(folder) and not names:
+        folder = _snapshot(repository, revision, ["*.safetensors"], ignored=["*/*"])
+    if not any(folder.glob("*.safetensors")) and not names:
         raise InputError(
             f"{repository}: has no safetensors weights; GGUF and .bin are not supported, so use the original"
         )
     return folder
 
 
-def _snapshot(repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _snapshot(repository: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{repository}: has no revision {revision}; give a branch, a tag or a whole commit") from error
     except Exception as error:  # the hub client raises from several HTTP libraries
         reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, errors.RepositoryNotFoundError) or re.search(r"\b40[13]\b", reason):
+            reason += " If it is gated or private, get access on its page, and set HF_TOKEN to your token."
         raise InputError(f"{repository}: no such folder, and the hub did not serve it: {reason}") from error
 
 
@@ -74,7 +103,7 @@ def _files_in(folder: Path) -> list[Path]:
     for name in ("model.safetensors", _INDEX):  # transformers' order
         if is_present(folder / name):
             return _files_named_by(folder / name)
-    found = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    found = _weight_files(folder)
     if len(found) > 1 and not _SHARD.fullmatch(found[0].name):
         raise InputError(f"{folder}: holds several safetensors files and no {_INDEX}; name the one to export")
     found = found or sorted(

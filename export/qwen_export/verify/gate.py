@@ -23,9 +23,10 @@ from qwen_export.verify.quality import divergence
 from qwen_export.verify.trace import trace
 from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Backend, Floats, check_finite
+from qwen_runtime.backend.cuda import cuda_installed
 from qwen_runtime.backend.native import NativeBackend
 from qwen_runtime.backend.native_session import NativeSession, pages_for
-from qwen_runtime.backend.session import Session, cuda_installed
+from qwen_runtime.backend.session import Session
 from qwen_runtime.backend.stock import StockBackend
 from qwen_runtime.errors import NoGpuError
 from qwen_runtime.format.contract import LOGITS, Metadata

@@ -54,7 +54,7 @@ def companion_files(source: Path, config: Config, recipe: Recipe, metadata: Meta
         HUB_CONFIG: _genai_config(config, recipe, metadata, sampling),
         "config.json": read_json(source / "config.json")
         | {"head_dim": config.head_dim, "num_key_value_heads": config.kv_heads, "transformers.js_config": for_js},
-        "generation_config.json": sampling | {"eos_token_id": metadata.stop_ids},
+        "generation_config.json": sampling | {"eos_token_id": sorted({*metadata.stop_ids, *metadata.turn_end_ids})},
         "tokenizer_config.json": tokenizer_config,
     }
     files = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
@@ -66,7 +66,7 @@ def _type_name(recipe: Recipe) -> str:
 
 
 def _genai_config(config: Config, recipe: Recipe, metadata: Metadata, sampling: dict[str, Any]) -> dict[str, Any]:
-    stop_ids = metadata.stop_ids or [0]
+    stop_ids = sorted({*metadata.stop_ids, *metadata.turn_end_ids}) or [0]
     decoder = {
         "filename": graph_path(Path(), recipe).as_posix(),
         "session_options": {"provider_options": [{"cuda": {}}] if recipe.device == "cuda" else []},

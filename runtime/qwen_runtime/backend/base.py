@@ -56,6 +56,7 @@ class Backend(ABC):
     threads: int
     kernels: str
     cache_type: str
+    maps_weights = True  # whether it goes on reading their file
     shares_running_prefixes = False  # whether a new sequence can start from what an open one has cached
 
     @property

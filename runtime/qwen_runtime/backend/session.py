@@ -1,9 +1,9 @@
 """One forward pass of the graph over the KV cache, on CPU or CUDA."""
 
-import itertools
 import re
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from qwen_runtime.backend import cuda
 from qwen_runtime.backend.cache import KVCache, cache_bytes
 from qwen_runtime.backend.machine import usable_memory
 from qwen_runtime.backend.session_options import session_options
 from qwen_runtime.errors import InputError, NoGpuError, QwenOnnxError
 from qwen_runtime.format import contract
 
-_CUDA = "CUDAExecutionProvider"
-_NO_GPU = "CUDA did not start; check the GPU with nvidia-smi, and that CUDA and cuDNN are installed"
+_MOST_CAPTURES = 128  # ONNX Runtime never frees one
 _NO_CAPTURE = -1
 
 
@@ -36,7 +36,7 @@ class Session:
         profile_prefix: Path | None = None,
         memory_limit: int | None = None,
     ) -> None:
-        self.metadata, self.device, self._capture = metadata, device, capture
+        self.metadata, self.device = metadata, device
         self._memory_limit = memory_limit
         options = session_options(threads, profile_prefix)
         self.threads: int = options.intra_op_num_threads
@@ -50,16 +50,18 @@ class Session:
             self._session = ort.InferenceSession(str(path), options, providers, enable_fallback=0)
         except Exception as error:
             if re.search(r"CUDA failure (35|100)\b", str(error)):  # no driver; no device
-                raise NoGpuError(_NO_GPU) from error
+                raise NoGpuError(cuda.NO_GPU) from error
             raise QwenOnnxError(
                 f"{path}: ONNX Runtime {ort.__version__} cannot load it on {device}: {error}"
             ) from error
         if device == "cuda":
-            _check_on_gpu(self._session)
+            cuda.check_on_gpu(self._session)
         self.busy_seconds = 0.0  # spent inside ONNX Runtime
         self._cache: KVCache | None = None
         self._bindings: dict[tuple[int, int, bool], _Binding] = {}
-        self._graph_ids = itertools.count(1)
+        self._captures = 0
+        # A captured graph belongs to its thread, and stays after the thread ends. So one thread runs them all.
+        self._replayer = ThreadPoolExecutor(1) if capture else None
 
     @property
     def cache_bytes(self) -> int:
@@ -81,7 +83,13 @@ class Session:
                 f"a cache of {slots} x {capacity} tokens takes {size >> 20} MiB and this process may use "
                 f"{limit >> 20} MiB; ask for fewer slots, a smaller context or fewer new tokens"
             )
-        self._cache = KVCache(self.metadata, self.device, slots, capacity, self._cache)
+        try:
+            self._cache = KVCache(self.metadata, self.device, slots, capacity, self._cache)
+        except Exception as error:  # ONNX Runtime raises types of its own
+            raise InputError(
+                f"a cache of {slots} x {capacity} tokens takes {size >> 20} MiB, which the {self.device} memory "
+                "does not have; ask for fewer slots, a smaller context or fewer new tokens"
+            ) from error
         self._bindings.clear()
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
@@ -103,11 +111,12 @@ class Session:
         if cache is None or max(lengths) > cache.capacity or first_slot + rows > cache.slots:
             raise QwenOnnxError(f"{max(lengths)} tokens in slot {first_slot + rows - 1} do not fit the cache")
         # A captured step replays fixed addresses and shapes, so its mask is as wide as the cache.
-        captured = self._capture and new == 1
+        may_capture = self._captures < _MOST_CAPTURES or (first_slot, rows, True) in self._bindings
+        captured = self._replayer is not None and new == 1 and may_capture
         key = (first_slot, rows, captured)
         if key not in self._bindings:
-            graph_id = next(self._graph_ids) if captured else _NO_CAPTURE
-            self._bindings[key] = _Binding(self._session, self.device, graph_id)
+            self._captures += captured
+            self._bindings[key] = _Binding(self._session, self.device, self._captures if captured else _NO_CAPTURE)
             cache.bind(self._bindings[key].io, first_slot, rows)
         binding = self._bindings[key]
         mask = np.zeros((rows, cache.capacity if captured else max(lengths)), np.int64)
@@ -116,7 +125,8 @@ class Session:
         binding.feed(contract.INPUT_IDS, np.array(tokens, np.int64), self.device)
         binding.feed(contract.ATTENTION_MASK, mask, self.device)
         cache.note_lengths(first_slot, lengths)
-        logits, seconds = binding.run((rows, keep, self.metadata.vocab_size))
+        shape = (rows, keep, self.metadata.vocab_size)
+        logits, seconds = self._replayer.submit(binding.run, shape).result() if self._replayer else binding.run(shape)
         self.busy_seconds += seconds
         return logits
 
@@ -170,10 +180,6 @@ def _follow_link(path: Path, metadata: contract.Metadata, options: Any) -> NDArr
     return weights
 
 
-def cuda_installed() -> bool:
-    return _CUDA in ort.get_available_providers()
-
-
 def _providers(path: Path, metadata: contract.Metadata, device: str, capture: bool) -> list[Any]:
     if device == "cpu":
         if metadata.cache_type == "bfloat16":
@@ -183,27 +189,4 @@ def _providers(path: Path, metadata: contract.Metadata, device: str, capture: bo
         raise InputError(f"device must be cpu or cuda, not {device!r}")
     if metadata.device != "cuda":
         raise InputError(f"{path}: this graph is for the CPU; export it again with --device cuda")
-    if not cuda_installed():
-        raise InputError(
-            'this onnxruntime has no CUDA provider; pip uninstall onnxruntime, then pip install "./runtime[cuda]"'
-        )
-    ort.preload_dlls()
-    return [(_CUDA, {"enable_cuda_graph": int(capture)})]
-
-
-def _check_on_gpu(session: Any) -> None:
-    """ONNX Runtime falls back to the CPU in silence, for the whole graph or node by node."""
-    if _CUDA not in session.get_providers():
-        raise NoGpuError(_NO_GPU)
-    on_host = {
-        node.op_type
-        for part in session.get_provider_graph_assignment_info()
-        if part.ep_name != _CUDA
-        for node in part.get_nodes()
-    }
-    # Arithmetic on shapes belongs on the host; the model's own operators do not.
-    if heavy := sorted(op for op in on_host if any(word in op for word in ("MatMul", "Gemm", "Attention", "Norm"))):
-        raise QwenOnnxError(
-            f"this onnxruntime has no CUDA kernel for {', '.join(heavy)} in this precision; "
-            "upgrade onnxruntime-gpu, or export in fp16"
-        )
+    return [cuda.provider(metadata.cache_type, capture)]

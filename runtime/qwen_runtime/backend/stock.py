@@ -34,6 +34,7 @@ class StockBackend(Backend):
     def __init__(self, session: Session, max_slots: int, capacity: int | None = None) -> None:
         self.session, self.metadata, self.threads = session, session.metadata, session.threads
         self.cache_type = STOCK_CACHE_TYPES[self.metadata.cache_type]
+        self.maps_weights = session.device == "cpu" and bool(self.metadata.data_file)
         self._max_slots, self._least_capacity = max_slots, capacity or 0
         self._slots: list[_Slot] = []
 

@@ -1,11 +1,13 @@
 """What every command shares: help by topic, one-line errors, safe output, and the flags that load a model."""
 
 import io
+import json
 import logging
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -98,6 +100,16 @@ class Integers(click.ParamType):  # type: ignore[type-arg]  # generic only from 
             return [int(part) for part in value.replace(",", " ").split()]
         except ValueError:
             self.fail(f"{value!r:.60} is not a list of whole numbers", param, ctx)
+
+
+class JsonObject(click.ParamType):  # type: ignore[type-arg]
+    name = "json"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, Any]:
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(value), dict):
+                return parsed
+        self.fail(f"{value!r:.60} is not a JSON object", param, ctx)
 
 
 model_option = topic("Model")

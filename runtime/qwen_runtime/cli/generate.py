@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import os
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,19 @@ import click
 from qwen_runtime.backend.choose import DEFAULT_SLOTS
 from qwen_runtime.cli.batch import run_batch
 from qwen_runtime.cli.chat import run_chat
-from qwen_runtime.cli.common import PATH, Command, Integers, loads_model, model_option, refuse_together, topic
+from qwen_runtime.cli.common import (
+    PATH,
+    Command,
+    Integers,
+    JsonObject,
+    loads_model,
+    model_option,
+    refuse_together,
+    topic,
+)
+from qwen_runtime.engine.grammar import MAX_GRAMMAR_CHARACTERS
 from qwen_runtime.errors import InputError
-from qwen_runtime.format.textfile import read_text
+from qwen_runtime.format.textfile import read_json_text, read_text
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import DEFAULT_NEW_TOKENS, Options
 from qwen_runtime.result import Result, result_of
@@ -35,6 +48,8 @@ _output = topic("Output")
 @_prompt("--raw", is_flag=True, help="do not apply the chat template")
 @_prompt("--system", metavar="TEXT", help="the system message")
 @_prompt("--think/--no-think", default=None, help="turn Qwen3's thinking on or off")
+@_prompt("--chat-template-kwargs", type=JsonObject(), metavar="JSON", help="more variables for the template")
+@_prompt("--allow-control-tokens", is_flag=True, help="read <|im_end|> and the like in a message as real tokens")
 @_sampling("--temperature", type=float, metavar="T", help="0 is greedy")
 @_sampling("--top-k", type=int, metavar="K", help="0 is off")
 @_sampling("--top-p", type=float, metavar="P", help="1 is off")
@@ -68,6 +83,8 @@ def _command(
     if schema_file is not None:
         options["json_schema"] = _read_schema(schema_file)
     Options.resolve({}, options)  # refuse a bad value before the model loads
+    if (prompt, prompt_ids, prompt_file) != (None, None, None):
+        _mention_unread_input(prompt_file, schema_file)
     if batch is not None:
         return run_batch(LoadedModel(model, **loading), batch, options)
     given: Prompt | None = prompt if prompt_ids is None else prompt_ids
@@ -85,22 +102,37 @@ main = _command.run
 
 def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json: bool) -> int:
     request = model.request(prompt, options)
-    text = ""
+    pieces = []
     for piece in model.pieces(request):
-        text += piece.text
+        pieces.append(piece)
         if not as_json:
             print(piece.text if model.encoder.tokenizer else f"{piece.token} ", end="", flush=True)
-    result = result_of(request, text)
+    result = result_of(request, pieces)
     print(json.dumps(dataclasses.asdict(result)) if as_json else "", flush=True)
     if not as_json:
         print(_statistics(result, model.info), file=sys.stderr)
     return 0
 
 
+def _mention_unread_input(*files: Path | None) -> None:
+    """It stays unread, since a script may be feeding its own loop from there."""
+    with suppress(OSError, ValueError, AttributeError):  # there may be no standard input
+        status = os.fstat(sys.stdin.fileno())
+        has_text = stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
+        if has_text and not any(file and os.path.samestat(status, file.stat()) for file in files):
+            print(
+                "ort-generate: standard input is not read when a prompt is given; "
+                'to send both, pipe the text and give the instruction as --system "..."',
+                file=sys.stderr,
+            )
+
+
 def _read_schema(path: Path) -> Any:
     try:
-        schema = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        schema = json.loads(read_json_text(path, MAX_GRAMMAR_CHARACTERS))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(schema, dict):
         raise InputError(f"{path}: a JSON schema must be an object")

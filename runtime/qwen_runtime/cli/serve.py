@@ -29,6 +29,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @_count("--slots", Settings.slots, "requests that run at once")
 @_count("--max-queue", Settings.max_queue, "requests that may wait")
 @_count("--max-body-bytes", Settings.max_body_bytes, "the largest request")
+@_count("--stall-seconds", Settings.stall_seconds, "how long a stream waits for its client to read")
 @_count("--drain-seconds", 60, "how long SIGTERM waits for open requests")
 def _command(host: str, port: int, drain_seconds: int, **flags: Any) -> None:
     """Serve a file written by export-onnx behind the OpenAI API."""

@@ -1,12 +1,15 @@
 """The one generation loop: schedule, propose, forward, sample, commit."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from qwen_runtime.backend.base import Backend, Floats, Span, check_finite
+from qwen_runtime.backend.watch import WeightsWatch
 from qwen_runtime.engine.request import Request
 from qwen_runtime.engine.scheduler import Feed, Scheduler
+from qwen_runtime.errors import QwenOnnxError
 
 _SCORING_CHUNK = 256
 
@@ -14,17 +17,31 @@ _SCORING_CHUNK = 256
 class Engine:
     """Has no thread of its own: whichever caller is waiting for a token steps the whole batch."""
 
-    def __init__(self, backend: Backend, max_slots: int) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, max_slots: int, watch: WeightsWatch | None = None) -> None:
+        self.backend, self.watch = backend, watch
         self.scheduler = Scheduler(backend, max_slots)
         self._sampled_ids = backend.metadata.sampled_ids or backend.metadata.vocab_size
         self._turn = threading.Condition()
         self._owner: int | None = None  # the thread that has the backend
+        self._process = os.getpid()
+
+    def check_process(self) -> None:
+        """A forked child has none of the threads that were using the model."""
+        if self._process == os.getpid():
+            return
+        jobs = self.scheduler.running_requests()
+        if self._owner is not None or any(not request.finish_reason for request in [*jobs, *self.scheduler.waiting]):
+            raise QwenOnnxError(
+                "this process was forked while the model was generating; load a Model after the fork, "
+                "or start processes with multiprocessing's spawn"
+            )
+        self._process, self._turn = os.getpid(), threading.Condition()
 
     def submit(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
 
     def run_until(self, ready: Callable[[], object]) -> None:
+        self.check_process()
         while not ready():
             try:
                 with self._turn:
@@ -55,7 +72,7 @@ class Engine:
                 parts = []
                 for start in range(0, len(ids), chunk):
                     tokens = ids[start : start + chunk]
-                    parts.append(self.backend.forward([Span(sequence, start, tokens, len(tokens))])[0].copy())
+                    parts.append(self._forward([Span(sequence, start, tokens, len(tokens))])[0].copy())
                     check_finite(parts[-1])
                 return parts
             finally:
@@ -63,6 +80,7 @@ class Engine:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
+        self.check_process()
         try:
             with self._turn:
                 self._turn.wait_for(lambda: self._owner is None)
@@ -81,7 +99,7 @@ class Engine:
         """A failure ends the requests that it touched, and no others."""
         feeds = self.scheduler.plan()
         try:
-            outputs = self.backend.forward([feed.span() for feed in feeds]) if feeds else []
+            outputs = self._forward([feed.span() for feed in feeds]) if feeds else []
         except Exception as error:
             for feed in feeds:
                 feed.job.request.fail(error)
@@ -92,6 +110,10 @@ class Engine:
                 except Exception as error:
                     feed.job.request.fail(error)
         self.scheduler.release_finished()
+
+    def _forward(self, spans: list[Span]) -> list[Floats]:
+        with self.watch.unchanged() if self.watch else nullcontext():
+            return self.backend.forward(spans)
 
     def _commit(self, feed: Feed, logits: Floats) -> None:
         """Sample each row as if there were no draft, and go on while the draft agrees."""

@@ -4,23 +4,24 @@ import math
 import time
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from qwen_runtime.backend.base import Floats, Shortlist, check_finite
 from qwen_runtime.engine.constraint import Constraint
 from qwen_runtime.engine.drafting import Drafter
 from qwen_runtime.engine.sampling import Sampler, log_softmax, top_ids
 from qwen_runtime.options import Options
-from qwen_runtime.text.reply import ReplyParser
-from qwen_runtime.text.stream import TextStream
+from qwen_runtime.text.parser import Part
+from qwen_runtime.text.reply import Reply
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """A generated token, and the text that became final with it."""
 
     token: int
     text: str
+    parts: list[Part]  # more of the same text, by field
+    decoded: int | None  # see Reply.decoded
     logprob: float | None = None  # the model's own, before penalties, constraint and temperature
     alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids, with theirs
 
@@ -30,13 +31,11 @@ class Request:
         self,
         prompt: list[int],
         options: Options,
-        text: TextStream,
+        reply: Reply,
         stop_ids: Collection[int],
         context: int,
         constraint: Constraint | None = None,
-        inside_think: bool = False,
     ) -> None:
-        self.inside_think = inside_think
         self.logprobs: int | None = None  # how many alternatives each piece carries, if any logprobs are wanted
         self.options = options
         self.tokens = list(prompt)
@@ -48,7 +47,7 @@ class Request:
         self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last piece
         self.error: BaseException | None = None
         self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
-        self._text, self._constraint = text, constraint
+        self._reply, self._constraint = reply, constraint
         self.stop_ids = stop_ids
         self._sampler = Sampler(options, prompt)
         self._drafter = Drafter(self.tokens) if options.speculate else None
@@ -77,26 +76,24 @@ class Request:
         self.tokens.append(token)
         if self._drafter is not None:
             self._drafter.observe()
-        text = "" if token in self.stop_ids else self._text.push(token)
-        stopped = complete or token in self.stop_ids or self._text.stopped
-        ended = stopped or len(self.tokens) >= self.max_length
-        if ended:
-            text += self._text.finish()
+        is_stop_id = token in self.stop_ids
+        ended = complete or is_stop_id or len(self.tokens) >= self.max_length
+        text, parts = self._reply.push(None if is_stop_id else token, last=ended)
         self.last_token_at = time.perf_counter()
         if len(self.tokens) == self.prompt_tokens + 1:
             self.first_token_at = self.last_token_at
-        self.pieces.append(Piece(token, text) if logprobs is None else self._scored(token, text, logprobs))
-        if ended:
-            self.finish_reason = "stop" if stopped or self._text.stopped else "length"
+        piece = Piece(token, text, parts, self._reply.decoded)
+        self.pieces.append(piece if logprobs is None else self._scored(piece, logprobs))
+        if complete or is_stop_id or self._reply.stopped:
+            self.finish_reason = "stop"
+        elif ended:
+            self.finish_reason = "length"
         return token
 
-    def _scored(self, token: int, text: str, logprobs: Floats) -> Piece:
+    def _scored(self, piece: Piece, logprobs: Floats) -> Piece:
         best = top_ids(logprobs, self.logprobs).tolist() if self.logprobs else []
         ranked = sorted(((other, float(logprobs[other])) for other in best), key=lambda pair: -pair[1])
-        return Piece(token, text, float(logprobs[token]), tuple(ranked[: self.logprobs]))
-
-    def reply_parser(self) -> ReplyParser:
-        return ReplyParser(self.inside_think, self.options.offers_tools)
+        return piece._replace(logprob=float(logprobs[piece.token]), alternatives=tuple(ranked[: self.logprobs]))
 
     def cancel(self) -> None:
         """Safe from any thread; the slot is freed at the next step."""

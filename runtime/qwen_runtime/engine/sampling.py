@@ -8,7 +8,6 @@ little it does. Hence few of them, and array methods over the functions that wra
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import itemgetter, neg
@@ -38,9 +37,10 @@ class Sampler:
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
         self._random = np.random.default_rng(options.seed)
-        self._seen = set(prompt)
-        self._seen_ids = array("q", self._seen)
-        self._counts = Counter[int]()  # of generated tokens alone, as in OpenAI's penalties
+        # Each token that has occurred, and how often in the answer, which is what OpenAI's penalties count.
+        self._seen = array("q", set(prompt))
+        self._times = array("f", bytes(4 * len(self._seen)))
+        self._places = {token: place for place, token in enumerate(self._seen)}
 
     def sample(self, logits: Floats, shortlist: Shortlist | None = None) -> int:
         """Choose the next token and count it for the penalties. May overwrite the logits."""
@@ -50,22 +50,28 @@ class Sampler:
         else:
             self.penalize(logits)
             token = int(logits.argmax()) if greedy else self._draw(logits)
-        self._counts[token] += 1
-        if token not in self._seen:
-            self._seen.add(token)
-            self._seen_ids.append(token)
+        if token not in self._places:
+            self._places[token] = len(self._seen)
+            self._seen.append(token)
+            self._times.append(0)
+        self._times[self._places[token]] += 1
         return token
 
     def penalize(self, logits: Floats) -> None:
-        if (penalty := self._options.repetition_penalty) != 1:
-            ids = np.array(self._seen_ids)
-            ids = ids[ids < len(logits)]
-            scores = logits[ids]
+        options = self._options
+        penalty, presence, frequency = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
+        if penalty == 1 and not presence and not frequency:
+            return
+        ids, times = np.array(self._seen), np.array(self._times)
+        if not (sampled := ids < len(logits)).all():
+            ids, times = ids[sampled], times[sampled]
+        scores = logits[ids]
+        if penalty != 1:
             # Negative scores are multiplied and positive ones divided: the lower of the two, if the penalty is over 1.
-            logits[ids] = (np.minimum if penalty > 1 else np.maximum)(scores * penalty, scores / penalty)
-        presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
-        if (presence or frequency) and self._counts:
-            logits[list(self._counts)] -= presence + frequency * np.fromiter(self._counts.values(), np.float32)
+            scores = (np.minimum if penalty > 1 else np.maximum)(scores * penalty, scores / penalty)
+        if presence or frequency:
+            scores -= presence * np.sign(times) + frequency * times
+        logits[ids] = scores
 
     def weigh(self, logits: Floats) -> tuple[Ids | None, Floats]:
         """The ids that top-k leaves (None for all) and their odds against the likeliest."""
@@ -86,13 +92,13 @@ class Sampler:
         """The best `count` after penalties, and any that tie with the last. Empty if others may be as good."""
         options = self._options
         penalty, presence, frequency = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
-        if count == 0 or penalty < 1 or presence < 0 or frequency < 0:  # these can lift a token from outside
+        if count <= 0 or penalty < 1 or presence < 0 or frequency < 0:  # these can lift a token from outside
             return []
         scored = [pair for pair in zip(shortlist.ids, shortlist.logits, strict=True) if pair[0] < vocabulary]
         if penalty > 1 or presence or frequency:
             for index, (token, score) in enumerate(scored):
-                if token in self._seen:
-                    times = self._counts[token]
+                if token in self._places:
+                    times = self._times[self._places[token]]
                     deducted = presence + frequency * times if times else 0
                     scored[index] = token, min(score * penalty, score / penalty) - deducted
             scored.sort(key=itemgetter(1), reverse=True)

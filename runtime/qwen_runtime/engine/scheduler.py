@@ -52,6 +52,9 @@ class Scheduler:
     def running(self) -> int:
         return len(self._jobs)
 
+    def running_requests(self) -> list[Request]:
+        return [job.request for job in self._jobs]
+
     def plan(self) -> list[Feed]:
         self.release_finished()
         self._make_room()

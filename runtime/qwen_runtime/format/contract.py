@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, get_origin
 
 FORMAT_VERSION = 1
 KEY_PREFIX = "qwen_onnx."
@@ -51,6 +51,7 @@ class Metadata:
     data_bytes: int = 0
     data_id: str = ""
     stop_ids: list[int] = field(default_factory=list)
+    turn_end_ids: list[int] = field(default_factory=list)  # these stop a chat too
     bos_ids: list[int] = field(default_factory=list)
     sampling: dict[str, Any] = field(default_factory=dict)
     verification: dict[str, Any] = field(default_factory=dict)
@@ -75,5 +76,10 @@ class Metadata:
         values: dict[str, Any] = {}
         for item in fields(cls):
             if (text := entries.get(KEY_PREFIX + item.name)) is not None:
-                values[item.name] = text if item.type is str else json.loads(text)
-        return cls(**values)
+                values[item.name] = value = text if item.type is str else json.loads(text)
+                if type(value) is not (get_origin(item.type) or item.type):
+                    raise ValueError(f"{item.name} has the wrong type")
+        metadata = cls(**values)
+        if min(metadata.layers, metadata.kv_heads, metadata.head_dim, metadata.vocab_size, metadata.max_positions) < 1:
+            raise ValueError("a size is not positive")
+        return metadata

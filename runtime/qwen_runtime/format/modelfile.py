@@ -31,7 +31,7 @@ def read_metadata(path: Path) -> Metadata:
         entries = _metadata_entries(path)
         version = int(entries.get(VERSION_KEY, 0))
         metadata = Metadata.from_entries(entries) if 1 <= version <= FORMAT_VERSION else None
-    except (IndexError, TypeError, ValueError) as error:
+    except (IndexError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: not an ONNX file, or cut short; copy or export it again") from error
     if version > FORMAT_VERSION:
         raise InputError(

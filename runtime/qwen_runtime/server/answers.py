@@ -8,6 +8,8 @@ from typing import Any
 
 from qwen_runtime.engine.request import Piece, Request
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.server.logprobs import Entry, Speller
+from qwen_runtime.text.reply import deltas_of
 
 Json = dict[str, Any]
 
@@ -18,54 +20,51 @@ class Choice:
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: LoadedModel, index: int, request: Request) -> None:
-        self.model, self.index, self.request = model, index, request
+        self.index, self.request = index, request
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        wanted = request.logprobs is not None
+        self._speller = Speller(model.grammars.vocabulary, isinstance(self, ChatChoice)) if wanted else None
+
+    def opening(self) -> Json | None:
+        """The chunk that a stream starts with."""
+        return None
 
     def chunk(self, pieces: list[Piece], last: bool) -> Json:
-        body = self._chunk_body("".join(piece.text for piece in pieces), last)
-        return self._wrap(body, pieces, last)
+        return self._wrap(self._chunk_body(pieces), pieces, last)
 
     def whole(self, pieces: list[Piece]) -> Json:
-        return self._wrap(self._whole_body("".join(piece.text for piece in pieces)), pieces, last=True)
+        return self._wrap(self._whole_body(pieces), pieces, last=True)
 
-    def _chunk_body(self, text: str, last: bool) -> Json:
-        return {"text": text}
+    def _chunk_body(self, pieces: list[Piece]) -> Json:
+        return {"text": "".join(piece.text for piece in pieces)}
 
-    def _whole_body(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_body(self, pieces: list[Piece]) -> Json:
+        return self._chunk_body(pieces)
 
     def _finish_reason(self) -> str | None:
         return self.request.finish_reason
 
     def _wrap(self, body: Json, pieces: list[Piece], last: bool) -> Json:
-        stop_ids = self.request.stop_ids
-        wanted = self.request.logprobs is not None
-        logprobs = self._logprobs([piece for piece in pieces if piece.token not in stop_ids]) if wanted else None
         return {
             "index": self.index,
             **body,
-            "logprobs": logprobs,
+            "logprobs": self._logprobs(list(self._speller.entries(pieces, last))) if self._speller else None,
             "finish_reason": self._finish_reason() if last else None,
         }
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
-        tokens = [self._token(piece.token, piece.logprob)["token"] for piece in pieces]
+    def _logprobs(self, entries: list[Entry]) -> Json:
         offsets = []
-        for piece in pieces:
+        for entry in entries:
             offsets.append(self._offset)
-            self._offset += len(self._characters.decode(self.model.grammars.vocabulary.decode_bytes([piece.token])))
+            self._offset += len(self._characters.decode(entry.spelling))
         # The sampled token is always listed. Reversed, so that of two ids with one spelling the likelier stands.
-        top = [[(piece.token, piece.logprob), *reversed(piece.alternatives)] for piece in pieces]
+        top = [[(entry.spelling, entry.logprob), *reversed(entry.alternatives)] for entry in entries]
         return {
-            "tokens": tokens,
-            "token_logprobs": [piece.logprob for piece in pieces],
-            "top_logprobs": [{self._token(*pair)["token"]: pair[1] for pair in pairs} for pairs in top],
+            "tokens": [_readable(entry.spelling) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{_readable(spelling): logprob for spelling, logprob in pairs} for pairs in top],
             "text_offset": offsets,
         }
-
-    def _token(self, token: int, logprob: float | None) -> Json:
-        data = self.model.grammars.vocabulary.decode_bytes([token])
-        return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}
 
 
 class ChatChoice(Choice):
@@ -75,12 +74,14 @@ class ChatChoice(Choice):
 
     def __init__(self, model: LoadedModel, index: int, request: Request) -> None:
         super().__init__(model, index, request)
-        self._parser = request.reply_parser()
         self._calls = 0
-        self._opened = False
 
-    def _chunk_body(self, text: str, last: bool) -> Json:
-        deltas = self._parser.push(text, last)
+    def opening(self) -> Json | None:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def _chunk_body(self, pieces: list[Piece]) -> Json:
+        deltas = list(deltas_of(part for piece in pieces for part in piece.parts))
         calls = []
         for call in (delta.tool_call for delta in deltas if delta.tool_call):
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
@@ -93,12 +94,10 @@ class ChatChoice(Choice):
             "reasoning_content": "".join(delta.reasoning for delta in deltas),
             "tool_calls": calls,
         }
-        opening = {} if self._opened else {"role": "assistant", "content": ""}
-        self._opened = True
-        return {"delta": opening | {name: value for name, value in fields.items() if value}}
+        return {"delta": {name: value for name, value in fields.items() if value}}
 
-    def _whole_body(self, text: str) -> Json:
-        message = self._chunk_body(text, last=True)["delta"]
+    def _whole_body(self, pieces: list[Piece]) -> Json:
+        message = {"role": "assistant", "content": ""} | self._chunk_body(pieces)["delta"]
         for call in message.get("tool_calls", []):
             del call["index"]
             message["content"] = message["content"] or None
@@ -107,13 +106,20 @@ class ChatChoice(Choice):
     def _finish_reason(self) -> str | None:
         return "tool_calls" if self._calls and self.request.finish_reason == "stop" else self.request.finish_reason
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
+    def _logprobs(self, entries: list[Entry]) -> Json:
         content = [
-            self._token(piece.token, piece.logprob)
-            | {"top_logprobs": [self._token(*pair) for pair in piece.alternatives]}
-            for piece in pieces
+            _token(entry.spelling, entry.logprob) | {"top_logprobs": [_token(*pair) for pair in entry.alternatives]}
+            for entry in entries
         ]
         return {"content": content, "refusal": None}
+
+
+def _token(spelling: bytes, logprob: float) -> Json:
+    return {"token": _readable(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+
+def _readable(spelling: bytes) -> str:
+    return spelling.decode(errors="backslashreplace")
 
 
 def envelope(choice: type[Choice], model_name: str, streamed: bool) -> Json:

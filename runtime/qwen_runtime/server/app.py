@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import hmac
 import time
 
@@ -69,6 +70,8 @@ def create_app(settings: Settings) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
+        if model.engine.watch and model.engine.watch.changed:
+            return JSONResponse({"status": "the weights were overwritten"}, 503)
         return JSONResponse({"status": "ok"}) if service.driver.alive else JSONResponse({"status": "stopped"}, 503)
 
     async def on_error(_: Request, error: Exception) -> Response:
@@ -92,4 +95,6 @@ async def _read_body(request: Request, limit: int) -> bytes:
                 raise too_large
     except ClientDisconnect as error:
         raise Problem(400, "the client left before the body was complete") from error
+    except asyncio.CancelledError as error:  # the time for draining is over
+        raise Problem.of(error) from error
     return bytes(body)

@@ -4,11 +4,12 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from qwen_runtime.engine.request import Piece, Request
 from qwen_runtime.errors import ContextFullError
@@ -51,6 +52,8 @@ class Service:
         self.metrics = Metrics(self.model.engine)
         self.limit = settings.slots + settings.max_queue
         self.admitted = 0
+        self.stall_seconds = settings.stall_seconds
+        self.preparers = ThreadPoolExecutor(self.limit)  # so that no request waits for another's preparation
 
     def report(self, error: BaseException) -> Problem:
         problem = Problem.of(error)
@@ -68,6 +71,7 @@ class Exchange(Response):
         self._prompts, self._per_prompt = body.prompts(), body.n or 1
         self._envelope = envelope(self._kind, service.name, bool(body.stream))
         self._requests: list[Request] = []
+        self._choices: list[Choice] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, count, arrived_at = self._service, len(self._prompts) * self._per_prompt, time.perf_counter()
@@ -78,16 +82,14 @@ class Exchange(Response):
         service.admitted += count
         watcher = None
         try:
-            self._requests = await asyncio.to_thread(self._prepare)
+            self._requests = await asyncio.get_running_loop().run_in_executor(service.preparers, self._prepare)
             watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
             if self._body.stream:
-                async with aclosing(self._events()) as events:
-                    headers = {"Cache-Control": "no-cache"}
-                    await StreamingResponse(events, headers=headers, media_type="text/event-stream").stream_response(
-                        send
-                    )
+                await self._stream(send)
             else:
                 await JSONResponse(await self._whole())(scope, receive, send)
+        except asyncio.CancelledError as error:  # the time for draining is over
+            await service.report(error).response()(scope, receive, send)
         finally:
             if watcher is not None:
                 watcher.cancel()
@@ -98,47 +100,54 @@ class Exchange(Response):
 
     def _prepare(self) -> list[Request]:
         """Tokenize and compile: too slow for the event loop."""
-        model, requests = self._service.model, []
+        model, options, requests = self._service.model, self._body.options(), []
+        asked, alternatives = options["max_new_tokens"], self._body.alternatives()
+        options["max_new_tokens"] = asked or (model.context if self._kind is ChatChoice else _COMPLETION_TOKENS)
         for prompt in self._prompts:
-            for choice in range(self._per_prompt):
-                options = self._body.options(choice)
-                asked = options["max_new_tokens"]
-                default = model.context if self._kind is ChatChoice else _COMPLETION_TOKENS
-                request = model.request(prompt, options | {"max_new_tokens": asked or default})
-                if asked and request.prompt_tokens + asked > model.context:
-                    raise ContextFullError(
-                        f"{request.prompt_tokens} prompt + {asked} new tokens exceed the context of {model.context}"
-                    )
-                request.logprobs = self._body.alternatives()
-                if request.logprobs is not None:
-                    model.grammars.vocabulary.decode_bytes([])  # build it here
-                requests.append(request)
+            requests += model.requests(prompt, options, self._per_prompt)
+            if asked and (length := requests[-1].prompt_tokens) + asked > model.context:
+                raise ContextFullError(f"{length} prompt + {asked} new tokens exceed the context of {model.context}")
+        for request in requests:
+            request.logprobs = alternatives
+        self._choices = [self._kind(model, index, request) for index, request in enumerate(requests)]
         return requests
+
+    async def _stream(self, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(self._service.stall_seconds):
+                await send(message)
+
+        # Returning with the response unfinished closes the connection.
+        with suppress(TimeoutError, asyncio.CancelledError):
+            async with aclosing(self._events()) as events:
+                response = StreamingResponse(
+                    events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+                )
+                await response.stream_response(send_in_time)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._service.driver.cancel(self._requests)
 
-    def _choices(self) -> list[Choice]:
-        return [self._kind(self._service.model, index, request) for index, request in enumerate(self._requests)]
-
     async def _whole(self) -> Json:
         collected: list[list[Piece]] = [[] for _ in self._requests]
         async with aclosing(self._service.driver.pieces(self._requests)) as news:
             async for index, pieces, _ in news:
                 collected[index] += pieces
-        choices = [choice.whole(pieces) for choice, pieces in zip(self._choices(), collected, strict=True)]
+        choices = [choice.whole(pieces) for choice, pieces in zip(self._choices, collected, strict=True)]
         return self._envelope | {"choices": choices, "usage": usage(self._requests, self._per_prompt)}
 
     async def _events(self) -> AsyncGenerator[str, None]:
-        choices, options = self._choices(), self._body.stream_options
+        choices, options = self._choices, self._body.stream_options
         extra: Json = {"usage": None} if options and options.include_usage else {}
+        for opening in filter(None, (choice.opening() for choice in choices)):
+            yield _event(self._envelope | {"choices": [opening]} | extra)
         try:
             async with aclosing(self._service.driver.pieces(self._requests)) as news:
                 async for index, pieces, last in news:
                     yield _event(self._envelope | {"choices": [choices[index].chunk(pieces, last)]} | extra)
-        except Exception as error:  # the status line has gone, so the error travels as an event
+        except (Exception, asyncio.CancelledError) as error:  # the status line has gone, so this goes as an event
             yield _event(self._service.report(error).body)
             return
         if extra:

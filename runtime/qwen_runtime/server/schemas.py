@@ -1,7 +1,5 @@
-"""The request bodies, and the engine options that each asks for. A field that is not listed here is refused."""
+"""The request bodies, and the engine options that each asks for. A field that is not listed is refused, unless null."""
 
-import json
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,24 +8,26 @@ from qwen_runtime.server.problems import Problem
 from qwen_runtime.text.prompts import Prompt
 
 _SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
-_SAME_NAME |= {"stop", "ignore_eos", "regex"}
+_SAME_NAME |= {"ignore_eos", "regex"}
+_CHAT_NAMES = {"parallel_tool_calls", "continue_final_message", "chat_template_kwargs", "allow_control_tokens"}
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="allow", strict=True)
+    __pydantic_extra__: dict[str, None]
 
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
 
 
 class _Schema(_Strict):
     name: str | None = None
     description: str | None = None
-    json_schema: dict[str, Any] = Field(alias="schema", default_factory=dict)
+    json_schema: dict[str, Any] | None = Field(alias="schema", default=None)
     strict: bool | None = None  # a schema is always enforced
 
 
@@ -66,16 +66,17 @@ class Body(_Strict):
         """How many alternatives go with each logprob; None if no logprobs are wanted."""
         raise NotImplementedError
 
-    def options(self, choice: int) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         options = self.model_dump(include=_SAME_NAME)
         options["max_new_tokens"] = self.max_tokens
         if self.top_p == 0:  # OpenAI takes it to mean the likeliest token
             options |= {"top_p": None, "temperature": 0}
-        options["seed"] = None if self.seed is None else (self.seed + choice) % 2**64
+        options["seed"] = None if self.seed is None else self.seed % 2**64
+        options["stop"] = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if text]
         if (form := self.response_format) is not None and form.type != "text":
             if (form.type == "json_schema") != (form.json_schema is not None):
                 raise Problem(400, "response_format: json_schema goes with the type json_schema", "response_format")
-            options["json_schema"] = form.json_schema.json_schema if form.json_schema else {"type": "object"}
+            options["json_schema"] = (form.json_schema.json_schema or {}) if form.json_schema else {"type": "object"}
         return options
 
 
@@ -93,17 +94,23 @@ class CompletionBody(Body):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def options(self, choice: int) -> dict[str, Any]:
-        return super().options(choice) | {"raw": True}
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"raw": True}
 
 
 class _Tool(_Strict):
-    type: Literal["function"]
+    type: Literal["function"] | None = None
     function: dict[str, Any]
 
 
-class _TemplateArguments(_Strict):
-    enable_thinking: bool | None = None
+class _Allowed(_Strict):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedTools(_Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
 
 
 class ChatBody(Body):
@@ -112,47 +119,45 @@ class ChatBody(Body):
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: list[_Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | _Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Literal["none"] | None = None
-    chat_template_kwargs: _TemplateArguments | None = None
+    store: Literal[False] | None = None
+    modalities: list[Literal["text"]] | None = None
+    # Beyond OpenAI's API.
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    allow_control_tokens: bool | None = None
+    # Labels, and hints that change no result.
     metadata: dict[str, str] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
-    store: Literal[False] | None = None
-    service_tier: Literal["auto", "default"] | None = None
-    modalities: list[Literal["text"]] | None = None
+    prompt_cache_retention: str | None = None
+    service_tier: str | None = None
+    verbosity: str | None = None
+    prediction: dict[str, Any] | None = None
 
     def prompts(self) -> list[Prompt]:
-        return [[_for_template(message) for message in self.messages]]
+        return [self.messages]
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return (self.top_logprobs or 0) if self.logprobs else None
 
-    def options(self, choice: int) -> dict[str, Any]:
-        think = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
-        chosen = self.tool_choice
-        return super().options(choice) | {
+    def options(self) -> dict[str, Any]:
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            words = "add_generation_prompt must be the opposite of continue_final_message"
+            raise Problem(400, words, "add_generation_prompt")
+        functions, chosen = [tool.function for tool in self.tools or ()], self.tool_choice
+        if isinstance(chosen, _AllowedTools):
+            names = [tool.function.get("name") for tool in chosen.allowed_tools.tools]
+            functions, chosen = [item for item in functions if item.get("name") in names], chosen.allowed_tools.mode
+        return super().options() | {
+            **{name: getattr(self, name) for name in _CHAT_NAMES},
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
-            "think": False if self.reasoning_effort else think,
-            "tools": [tool.model_dump() for tool in self.tools] if self.tools else None,
+            "think": False if self.reasoning_effort else None,
+            "tools": [{"type": "function", "function": function} for function in functions] or None,
             "tool_choice": str(chosen.function.get("name")) if isinstance(chosen, _Tool) else chosen,
-            "parallel_tool_calls": self.parallel_tool_calls,
         }
-
-
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI sends a call's arguments as a string of JSON; templates expect the object, and would quote a string."""
-    message = {key: value for key, value in message.items() if value is not None}
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    for key in ("function_call", "audio"):
-        if key in message:
-            raise Problem(400, f"messages: {key} is not supported", "messages")
-    with suppress(KeyError, TypeError):  # a malformed call is for the template to refuse
-        for call in message["tool_calls"]:
-            with suppress(TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message

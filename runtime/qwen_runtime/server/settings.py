@@ -26,10 +26,11 @@ class Settings:
     kernels: str = "auto"
     cache_type: str | None = None
     cache_bytes: int | None = None
+    stall_seconds: int = 30
 
     def __post_init__(self) -> None:
-        if self.max_queue < 0 or self.max_body_bytes < 1:
-            raise InputError("max_queue must be 0 or more, and max_body_bytes 1 or more")
+        if self.max_queue < 0 or min(self.max_body_bytes, self.stall_seconds) < 1:
+            raise InputError("max_queue must be 0 or more, and max_body_bytes and stall_seconds 1 or more")
         if self.key == "":  # most likely an unset shell variable
             raise InputError("the API key is empty; give one, or leave it out to serve without")
 

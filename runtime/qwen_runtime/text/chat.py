@@ -1,21 +1,19 @@
-"""Render chat templates as transformers does, in a sandbox."""
+"""Render chat templates as transformers does."""
 
-import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.text.sandbox import run_template
 
 Messages = Sequence[Mapping[str, Any]]
+
+
+def template_for(metadata: Metadata, tools: bool) -> str:
+    return (metadata.tool_chat_template if tools else "") or metadata.chat_template
 
 
 def render(
@@ -23,49 +21,24 @@ def render(
     messages: Messages,
     tools: Sequence[Mapping[str, Any]] | None = None,
     think: bool | None = None,
+    *,
+    variables: Mapping[str, Any] | None = None,
+    continued: bool = False,
     now: datetime | None = None,
 ) -> str:
-    source = (tools and metadata.tool_chat_template) or metadata.chat_template
+    """The prompt for a new assistant turn or, if `continued`, up to the end of the last message's content."""
+    source = template_for(metadata, bool(tools))
     if tools and "tools" not in source:
         raise InputError("this model's chat template has no place for tools")
-    variables: dict[str, Any] = {"messages": messages, "tools": tools, "documents": None}
-    variables["strftime_now"] = (now or datetime.now()).strftime
+    given: dict[str, Any] = {**metadata.special_tokens, "documents": None, **(variables or {})}
+    given |= {"strftime_now": (now or datetime.now()).strftime, "tools": tools, "add_generation_prompt": not continued}
     if think is not None:  # templates tell unset from false
-        variables["enable_thinking"] = think
-    template = compile_template(source)
-    try:
-        return template.render(metadata.special_tokens | variables, add_generation_prompt=True)
-    except Exception as error:  # a template is a program, and can raise anything
-        raise InputError(f"the chat template failed on these messages: {error}") from error
-
-
-@lru_cache(maxsize=8)
-def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks text for training, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    # Jinja's own filter escapes for HTML and sorts keys; models were trained on neither.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+        given["enable_thinking"] = think
+    if not continued:
+        return run_template(source, given | {"messages": messages})
+    tag = str(secrets.randbits(128))
+    last = {**messages[-1], "content": f"{messages[-1]['content']}{tag} "}
+    text, found, rest = run_template(source, given | {"messages": [*messages[:-1], last]}).partition(tag)
+    if not found:
+        raise InputError("this model's chat template leaves out the last message, so it cannot be continued")
+    return text if rest.startswith(" ") else text.rstrip()  # a template that trims would have trimmed this

@@ -3,34 +3,53 @@
 import logging
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from qwen_runtime.errors import InputError
+from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.options import Options
 from qwen_runtime.text import chat
-from qwen_runtime.text.reply import THINK_START
+from qwen_runtime.text.escaping import Escaper
+from qwen_runtime.text.messages import Message, check_message, check_tools, in_form
+from qwen_runtime.text.parser import MARKERS, THINK_END, THINK_START, Start
+from qwen_runtime.text.style import Style
 
 Prompt = str | Sequence[int] | chat.Messages
 
 MAX_PROMPT_CHARACTERS = 2**21
+MAX_MESSAGES = 2**13
+_SLICE = 2**16  # characters that are tokenized at a time, to see if a long text can fit
+_TOKENS_PER_CUT = 16  # a cut between slices adds fewer than this
 
 _log = logging.getLogger("qwen_runtime")
 
 
+class Encoded(NamedTuple):
+    ids: list[int]
+    chat: bool  # whether the template made them
+    start: Start  # where in a reply they end
+
+
 class PromptEncoder:
-    def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
+    """With a `context`, it refuses a prompt that leaves no room in it, and does not tokenize much more than fits."""
+
+    def __init__(self, metadata: Metadata, context: int | None = None) -> None:
+        self._metadata, self.context = metadata, context
         self._told_of_no_template = False
         try:
             self.tokenizer = Tokenizer.from_str(metadata.tokenizer) if metadata.tokenizer else None
         except Exception as error:
             raise InputError(f"the tokenizer in this export cannot be read: {error}") from error
+        self.style = Style(metadata, self.tokenizer)
+        self._escaper = self.tokenizer and Escaper(self.tokenizer, self.style)
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
+        return self.prepare(prompt, options).ids
+
+    def prepare(self, prompt: Prompt, options: Options) -> Encoded:
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
@@ -38,19 +57,18 @@ class PromptEncoder:
         if not prompt:
             raise InputError("the prompt is empty: it has 0 tokens and needs at least 1")
         _check_size(len(prompt))
-        if isinstance(prompt, str):
-            if not options.raw and self._metadata.chat_template:
-                return self._encode_chat([{"role": "user", "content": prompt}], options)
-            _refuse_chat_options(options, "a raw prompt" if options.raw else "a model with no chat template")
-            ids = self._encode_raw(prompt)
-            if not options.raw and not self._told_of_no_template:
-                self._told_of_no_template = True
-                _log.warning("this model has no chat template, so the prompt is used raw")
-            return ids
+        if isinstance(prompt, str) and not options.raw and self._metadata.chat_template:
+            prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt[0], Mapping):
             return self._encode_chat(prompt, options)
-        _refuse_chat_options(options, "token ids")
-        return self.check_ids(prompt)
+        if isinstance(prompt, str):
+            _refuse_chat_options(options, "a raw prompt" if options.raw else "a model with no chat template")
+            ids = self._encode_raw(prompt, options)
+        else:
+            _refuse_chat_options(options, "token ids")
+            ids = self._fitting(prompt)
+        ending = self.tokenizer.decode(ids[-16:], skip_special_tokens=False) if self.tokenizer else ""
+        return Encoded(ids, False, _start_after(ending))
 
     def check_ids(self, ids: Sequence[Any]) -> list[int]:
         size = self._metadata.vocab_size
@@ -61,60 +79,102 @@ class PromptEncoder:
                 raise InputError(f"token id {token!r} is outside the vocabulary of {size} (0 to {size - 1})")
         return [int(token) for token in ids]
 
-    def special_ids(self, texts: Sequence[str]) -> list[int]:
-        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer and texts else {}
-        return [number for number, token in added.items() if token.special and token.content in texts]
+    def hidden_ids(self, texts: Sequence[str]) -> list[int]:
+        return [number for text in texts if (number := self.style.control.get(text)) in self.style.hidden]
 
-    def ends_inside_think(self, ids: list[int]) -> bool:
-        """Some templates open the think block themselves."""
-        return self.tokenizer is not None and self.tokenizer.decode(ids[-8:]).rstrip().endswith(THINK_START)
-
-    def _encode_raw(self, text: str) -> list[int]:
+    def _encode_raw(self, text: str, options: Options) -> list[int]:
         ids, bos = self._tokenize(text), self._metadata.bos_ids
-        return ids if ids[: len(bos)] == bos else bos + ids
+        if not options.raw and not self._told_of_no_template:
+            self._told_of_no_template = True
+            _log.warning("this model has no chat template, so the prompt is used raw")
+        return self._fitting(ids if ids[: len(bos)] == bos else bos + ids)
 
-    def _encode_chat(self, messages: Sequence[Any], options: Options) -> list[int]:
+    def _encode_chat(self, given: Sequence[Any], options: Options) -> Encoded:
         if options.raw or not self._metadata.chat_template:
             cause = "raw turns off" if options.raw else "this model lacks"
             raise InputError(f"messages need the chat template, which {cause}; give a string")
-        messages = [_check_message(message, index) for index, message in enumerate(messages)]
-        if options.system is not None:
-            if messages[0]["role"] == "system":
-                raise InputError("the system message is given twice: as an option and in the messages")
-            messages = [{"role": "system", "content": options.system}, *messages]
-        _check_size(sum(len(message["content"]) for message in messages))
+        messages = _conversation(given, options)
+        tools = check_tools(options.tools or ()) if options.offers_tools else None
+        variables, escaper = options.chat_template_kwargs, self._escaper
+        try:
+            if escaper and not options.allow_control_tokens:
+                messages = [_escaped(escaper, message) for message in messages]
+                tools, variables = escaper.escape([tools, variables])
+            messages = [
+                turn
+                for message in messages
+                for turn in (
+                    in_form(message, self.style.call_form(bool(tools))) if "tool_calls" in message else [message]
+                )
+            ]
+        except (RecursionError, TypeError) as error:
+            raise InputError(f"the messages and tools must be plain JSON values, not nested deeply: {error}") from error
         # A constrained answer starts at once, unless thinking is asked for.
         think = False if options.constrained and options.think is None else options.think
-        return self._tokenize(
-            chat.render(self._metadata, messages, options.tools if options.offers_tools else None, think)
-        )
+        continued = options.continue_final_message
+        text = chat.render(self._metadata, messages, tools, think, variables=variables, continued=continued)
+        ids = self._tokenize(escaper.unescape(text) if escaper else text)
+        if escaper and not options.allow_control_tokens and not escaper.is_faithful(text, ids):
+            ids = escaper.tokenize(text)
+        return Encoded(self._fitting(ids), True, _start_after(text, messages[-1]["content"] if continued else ""))
 
     def _tokenize(self, text: str) -> list[int]:
-        if self.tokenizer is None:
+        if (tokenizer := self.tokenizer) is None:
             raise InputError("this export has no tokenizer; give token ids (--prompt-ids)")
         _check_size(len(text))
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from error
-        # The batch call alone lets go of the GIL, so a long prompt does not stall other requests.
-        return self.check_ids(self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+        def tokenize(part: str) -> list[int]:
+            # The batch call alone lets go of the GIL, so a long prompt does not stall other requests.
+            ids: list[int] = tokenizer.encode_batch_fast([part], add_special_tokens=False)[0].ids
+            return ids
+
+        least = 0
+        for start in range(0, len(text) - _SLICE if self.context else 0, _SLICE):
+            least += len(tokenize(text[start : start + _SLICE])) - _TOKENS_PER_CUT
+            self._check_room(least, "over ")
+        return tokenize(text)
+
+    def _fitting(self, ids: Sequence[Any]) -> list[int]:
+        self._check_room(len(ids))
+        return self.check_ids(ids)
+
+    def _check_room(self, count: int, about: str = "") -> None:
+        if self.context and count >= self.context:
+            raise ContextFullError(
+                f"the prompt has {about}{count} tokens, which leaves no room to answer in a context of {self.context}"
+            )
 
 
-def _check_message(message: Any, index: int) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"message {index} needs a role and a content")
-    # Templates skip a role that they do not know, without a word.
-    if message["role"] not in ("system", "user", "assistant", "tool"):
-        raise InputError(f"message {index} has role {message['role']!r}; use system, user, assistant or tool")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f"the content of message {index} must be text, or a list of text parts")
-    return {**message, "content": content}
+def _conversation(given: Sequence[Any], options: Options) -> list[Message]:
+    if len(given) > MAX_MESSAGES:
+        raise InputError(f"there are {len(given)} messages, and the limit is {MAX_MESSAGES}")
+    messages = [check_message(message, index) for index, message in enumerate(given)]
+    if options.system is not None:
+        if messages[0]["role"] == "system":
+            raise InputError("the system message is given twice: as an option and in the messages")
+        messages.insert(0, {"role": "system", "content": options.system})
+    if options.continue_final_message and "tool_calls" in messages[-1]:
+        raise InputError("a message with tool calls cannot be continued; leave out continue_final_message")
+    _check_size(sum(len(message["content"]) for message in messages))
+    return messages
+
+
+def _escaped(escaper: Escaper, message: Message) -> Message:
+    content = escaper.escape(message["content"], MARKERS if message["role"] == "assistant" else ())
+    return {**escaper.escape(message | {"content": ""}), "content": content}
+
+
+def _start_after(prompt: str, begun: str = "") -> Start:
+    """Some templates open the think block themselves. `begun` is the content of a message that is continued."""
+    if prompt.rstrip().endswith(THINK_START):
+        return "thinking"
+    if begun.lstrip().startswith(THINK_START) and THINK_END not in begun:
+        return "reasoning"
+    return "content" if begun else "opening"
 
 
 def _check_size(characters: int) -> None:
@@ -123,7 +183,7 @@ def _check_size(characters: int) -> None:
 
 
 def _refuse_chat_options(options: Options, case: str) -> None:
-    for name in ("system", "tools", "think"):
+    for name in ("system", "tools", "think", "continue_final_message", "chat_template_kwargs"):
         # Not thinking is what a prompt without a template does already.
         if getattr(options, name):
             raise InputError(f"{name} works through the chat template, so it cannot apply to {case}")

@@ -1,20 +1,13 @@
-"""Split Qwen's text into reasoning, content and tool calls, as it streams."""
+"""One reply, from token ids to its text and its fields, up to any stop string."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from qwen_runtime.text.stream import start_of_partial
+from qwen_runtime.text.calls import ToolCall
+from qwen_runtime.text.parser import MARKERS, Part, ReplyParser
+from qwen_runtime.text.stream import StopFilter, TextStream
 
-THINK_START, THINK_END = "<think>", "</think>"
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
+__all__ = ["Delta", "Reply", "ToolCall", "deltas_of"]
 
 
 @dataclass(frozen=True)
@@ -26,86 +19,54 @@ class Delta:
     tool_call: ToolCall | None = None
 
 
-class ReplyParser:
-    """The fields do not depend on how the text is cut into pieces. Text with no markers is content, unchanged."""
+class Reply:
+    """In a chat, stop strings apply to the content, except for those that name a marker."""
 
-    def __init__(self, inside_think: bool = False, tools: bool = False) -> None:
-        self._read = self._reasoning if inside_think else self._opening
-        self._tools = tools
-        self._buffer = ""
-        self._trim = inside_think  # whitespace that follows a marker is layout
-        self._ended = False
+    def __init__(self, stream: TextStream | None, parser: ReplyParser, stop: Sequence[str], chat: bool) -> None:
+        self._stream, self._parser = stream, parser
+        self._content_stops = [text for text in stop if chat and not any(marker in text for marker in MARKERS)]
+        self._text_filter = StopFilter([text for text in stop if text not in self._content_stops])
+        self._content_filter = StopFilter(self._content_stops)
+        self._length = 0
 
-    def parse(self, pieces: Iterable[str]) -> Iterator[Delta]:
-        for piece in pieces:
-            yield from self.push(piece)
-        yield from self.push("", last=True)
+    @property
+    def stopped(self) -> bool:
+        return self._text_filter.stopped or self._content_filter.stopped
 
-    def push(self, text: str, last: bool = False) -> list[Delta]:
-        self._buffer, self._ended = self._buffer + text, last
-        deltas: list[Delta] = []
-        while self._read(deltas):  # each reader returns True when it hands over to another
-            pass
-        return [delta for delta in deltas if delta != Delta()]
+    @property
+    def decoded(self) -> int | None:
+        """How many characters the tokens so far spell, with any past a stop; None if they end inside one."""
+        return self._length if self._stream is None or self._stream.settled else None
 
-    def _opening(self, deltas: list[Delta]) -> bool:
-        start = self._buffer.lstrip()
-        if start.startswith(THINK_START):
-            self._buffer, self._read, self._trim = start.removeprefix(THINK_START), self._reasoning, True
-        elif self._ended or not THINK_START.startswith(start):
-            self._read = self._content
-        else:
-            return False
-        return True
+    def push(self, token: int | None, last: bool) -> tuple[str, list[Part]]:
+        """The text and the parts that became final. None is a token with no text."""
+        if self._stream is None:
+            return "", []
+        text = ("" if token is None else self._stream.push(token)) + (self._stream.finish() if last else "")
+        self._length += len(text)
+        text = self._text_filter.push(text, last)
+        last = last or self._text_filter.stopped
+        parts = self._parser.push(text, last)
+        if not self._content_stops:
+            return text, parts
+        parts = list(self._until_stop(parts, last))
+        return "".join(part.text for part in parts), parts
 
-    def _reasoning(self, deltas: list[Delta]) -> bool:
-        text, found = self._take_until(THINK_END)
-        deltas.append(Delta(reasoning=text))
-        if found:
-            self._buffer, self._read, self._trim = self._buffer.lstrip().removeprefix(THINK_END), self._content, True
-        return found
-
-    def _content(self, deltas: list[Delta]) -> bool:
-        text, found = self._take_until(CALL_START if self._tools else None)
-        deltas.append(Delta(content=text))
-        if found:
-            self._read = self._call
-        return found
-
-    def _call(self, deltas: list[Delta]) -> bool:
-        body = self._buffer.partition(CALL_START)[2]
-        # The closing marker may also stand inside an argument's string, so try each one.
-        ends = [index for index in range(len(body)) if body.startswith(CALL_END, index)] if CALL_END in body else []
-        for end in [*ends, len(body)] if self._ended else ends:
-            if (call := _tool_call(body[:end])) is not None:
-                deltas.append(Delta(tool_call=call))
-                self._buffer, self._read, self._trim = body[end + len(CALL_END) :], self._content, True
-                return True
-        if not self._ended:
-            return False
-        # What is not a call stays visible as content.
-        broken, marker, self._buffer = self._buffer.partition(CALL_END)
-        deltas.append(Delta(content=broken + marker))
-        self._read, self._trim = self._content, False
-        return True
-
-    def _take_until(self, marker: str | None) -> tuple[str, bool]:
-        """The text that surely precedes the marker and the whitespace before it, and whether the marker is here."""
-        text = self._buffer.lstrip() if self._trim else self._buffer
-        cut, found = len(text), marker is not None and marker in text
-        if marker is not None and (found or not self._ended):
-            cut = len(text[: text.index(marker) if found else start_of_partial(text, [marker])].rstrip())
-        self._buffer, self._trim = text[cut:], self._trim and not text
-        return text[:cut], found
+    def _until_stop(self, parts: list[Part], last: bool) -> Iterator[Part]:
+        for part in [*parts, *[Part("layout", "")] * last]:
+            is_content = part.field == "content"
+            if text := self._content_filter.push(part.text if is_content else "", last=not is_content):
+                yield Part("content", text)
+            if self._content_filter.stopped:
+                return
+            if part.text and not is_content:
+                yield part
 
 
-def _tool_call(text: str) -> ToolCall | None:
-    try:
-        call = json.loads(text)
-        arguments = call.get("arguments", {})
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (AttributeError, ValueError, RecursionError):
-        return None
-    return (
-        ToolCall(call["name"], arguments) if isinstance(call.get("name"), str) and isinstance(arguments, dict) else None
-    )
+def deltas_of(parts: Iterable[Part]) -> Iterator[Delta]:
+    for part in parts:
+        if part.field == "reasoning":
+            yield Delta(reasoning=part.text)
+        elif part.field == "content":
+            yield Delta(content=part.text)
+        yield from (Delta(tool_call=call) for call in part.calls)

@@ -1,65 +1,81 @@
 """Token ids to text as they come, and stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
+_CONTEXT = 4  # tokens that hold at least one whole character
+_LONGEST_WINDOW = 12
 
 
 class TextStream:
-    """Pieces whose concatenation equals one-shot decoding, cut before the first stop string."""
+    """Pieces whose concatenation is what these tokens add to the decoding of those `before` them."""
 
-    def __init__(self, tokenizer: Tokenizer | None, stop: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
-        self._window: list[int] = []  # the last settled tokens, for context, then the unsettled ones
-        self._settled = 0
-        self._taken = 0  # characters of the window's text that have been passed on
-        self._held = ""  # text that may yet become a stop string
-        self.stopped = False
+    def __init__(self, tokenizer: Tokenizer, hidden: Collection[int], before: Sequence[int] = ()) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
+        # Some decoders treat a first token apart, so the window never starts empty again.
+        self._window = [token for token in before if token not in hidden][-_CONTEXT:]
+        self._given = self._decode()  # of the window's text
+        self.settled = True  # whether all of the tokens' text has been given
 
     def push(self, token: int) -> str:
-        if self._tokenizer is None:
+        if token in self._hidden or (name := self._tokenizer.id_to_token(token)) is None:
             return ""
         self._window.append(token)
-        if self._in_byte_run(self._tokenizer, token):
+        if len(name) == 6 and name.startswith("<0x"):  # SentencePiece decodes a run of bytes as a whole
+            self.settled = False
             return ""
-        text = self._tokenizer.decode(self._window)
-        certain = text.rstrip(_INCOMPLETE)
-        fresh = certain[self._taken :]
-        self._taken += len(fresh)
-        if fresh and certain == text:
-            # Some decoders treat a first token apart, so the window never starts empty again.
-            self._window = self._window[self._settled :]
-            self._settled = len(self._window)
-            self._taken = len(self._tokenizer.decode(self._window))
-        return self._release(fresh, final=False)
+        text = self._decode()
+        self.settled = not text.endswith(_INCOMPLETE)
+        fresh = self._give(text.removesuffix(_INCOMPLETE))
+        if len(self._window) > _LONGEST_WINDOW:
+            del self._window[:-_CONTEXT]
+            self._given = self._decode().removesuffix(_INCOMPLETE)
+        return fresh
 
     def finish(self) -> str:
-        if self._tokenizer is None or self.stopped:
-            return ""
-        return self._release(self._tokenizer.decode(self._window)[self._taken :], final=True)
+        self.settled = True
+        return self._give(self._decode())
 
-    @staticmethod
-    def _in_byte_run(tokenizer: Tokenizer, token: int) -> bool:
-        """SentencePiece decodes a run of <0xNN> tokens as a whole, and skipped special tokens do not end one."""
-        name = tokenizer.id_to_token(token) or ""
-        return (len(name) == 6 and name.startswith("<0x")) or (name.startswith("<") and not tokenizer.decode([token]))
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._window, skip_special_tokens=False)
 
-    def _release(self, fresh: str, final: bool) -> str:
+    def _give(self, text: str) -> str:
+        # The two differ only if the tokens before ended inside a character.
+        start = len(self._given)
+        while not text.startswith(self._given[:start]):
+            start -= 1
+        if start < len(text):
+            self._given = text
+        return text[start:]
+
+
+class StopFilter:
+    """Lets text through up to the first stop string, and holds back what may yet become one."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self._stop, self._held = stop, ""
+        self.stopped = False
+
+    def push(self, fresh: str, last: bool = False) -> str:
+        if self.stopped or not self._stop:
+            return "" if self.stopped else fresh
         text = self._held + fresh
         if found := [position for stop in self._stop if (position := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
+            self.stopped = True
             return text[: min(found)]
-        cut = len(text) if final else start_of_partial(text, self._stop)
+        cut = len(text) if last else start_of_partial(text, self._stop)
         self._held = text[cut:]
         return text[:cut]
 
 
 def start_of_partial(text: str, markers: Sequence[str]) -> int:
     """Where the longest ending of the text that could begin a marker starts; len(text) if there is none."""
-    longest = max(map(len, markers), default=0)
-    for start in range(max(0, len(text) - longest), len(text)):
-        if any(marker.startswith(text[start:]) for marker in markers):
-            return start
-    return len(text)
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker)), earliest)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, earliest)
+        earliest = earliest if start < 0 else start
+    return earliest

@@ -151,16 +151,6 @@ def test_other_formats(checkpoint, refused, name, remedy):
     refused(checkpoint / name, name, remedy)
 
 
-def test_a_hub_model_is_refused_before_its_weights_are_fetched(checkpoint, refused, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.extend(allow_patterns) or checkpoint
-    )
-    edit_json(checkpoint / "config.json", model_type="qwen3_moe")
-    refused("someone/moe", "qwen3_moe")
-    assert asked == ["*.json", "*.jinja"]
-
-
 def test_missing_files(checkpoint, refused):
     refused(checkpoint / "absent.safetensors", "absent.safetensors", "no such file")
     (checkpoint / "generation_config.json").unlink()
@@ -177,12 +167,13 @@ def test_the_output_cannot_overwrite_the_checkpoint(checkpoint):
     assert weights.read_bytes() == before
 
 
-def test_files_as_downloaders_and_editors_leave_them(checkpoint, tmp_path, tiny):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_downloaders_and_editors_leave_them(checkpoint, tmp_path, tiny, encoding):
     folder = tmp_path / "模型 é [1]"
     folder.mkdir()
     for index, path in enumerate(sorted(checkpoint.iterdir())):
         if path.suffix == ".json":
-            path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+            path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
         (folder / path.name).symlink_to(path.rename(checkpoint / f"blob{index}"))
     folder.chmod(0o555)
     out = export(folder / "model.safetensors", tmp_path / "输出 é [2]" / "out.onnx")

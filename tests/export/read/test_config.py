@@ -34,6 +34,7 @@ def changed(folder, family="qwen3", drop=DERIVED, **changes):
         {"rope_parameters": {"rope_type": "yarn", **YARN, "beta_fast": 4, "beta_slow": 0.5, "truncate": False}},
         {"rope_scaling": {"rope_type": "yarn", **YARN, "attention_factor": 1.5}},
         {"rope_scaling": {"rope_type": "yarn", **YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": {"rope_type": "yarn", **YARN, "attn_factor": 0.88}},
         {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
         {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 0},
         {**SLIDING, "max_window_layers": 0},

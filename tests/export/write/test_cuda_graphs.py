@@ -1,5 +1,6 @@
 """All of the CUDA path that can be tested without a GPU. test_gpu.py has the rest."""
 
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,9 @@ from checkpoints import assert_close, cut, edit_tensors, shared_cache_logits, so
 from mutations import dropped_bias
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model, QwenOnnxError
-from qwen_runtime.backend.session import Session, cuda_installed
+from qwen_runtime.backend import cuda
+from qwen_runtime.backend.cuda import Driver, cuda_installed
+from qwen_runtime.backend.session import Session
 from qwen_runtime.format.modelfile import read_metadata
 
 pytestmark = pytest.mark.skipif(cuda_installed(), reason="these tests are for the CPU build of ONNX Runtime")
@@ -25,13 +28,20 @@ HALF = {"FLOAT16", "BFLOAT16"}
 # Each operator's first input, from ONNX Runtime's docs/OperatorKernels.md and cuda_contrib_kernels.cc.
 CUDA_KERNELS = {
     **dict.fromkeys(["Gemm", "MatMul", "MatMulNBits", "GroupQueryAttention", "QuickGelu"], HALF),
-    **dict.fromkeys(["SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "Flatten", "Split"], HALF),
+    **dict.fromkeys(["SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "Split"], HALF),
     **dict.fromkeys(["Add", "Sub", "Mul", "Cast", "Concat", "Gather", "Reshape", "Shape", "Slice"], HALF | {"INT64"}),
     "ReduceSum": {"INT64"},
     "GatherBlockQuantized": {"UINT8"},
     "Unsqueeze": HALF | {"UINT8"},
 }
 HOST_INPUTS = {"Reshape": {1}, "Slice": {1, 2, 3}, "Split": {1}, "ReduceSum": {1}, "GroupQueryAttention": {6}}
+
+
+def pretend_gpu(monkeypatch, driver=(13, 9), version="1.32.0"):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Skip loading CUDA DLLs"))
+    monkeypatch.setattr(onnxruntime, "__version__", version)
+    monkeypatch.setattr("qwen_runtime.backend.cuda.read_driver", lambda: driver and Driver(*driver))
 
 
 @pytest.mark.parametrize("flags", [CUDA, FP16, INT4, INT8_FP16], ids=" ".join)
@@ -116,8 +126,7 @@ def test_cuda_never_becomes_the_cpu_in_silence(tiny, export_of, monkeypatch):
     with pytest.raises(InputError, match="only on CUDA"):
         Model(export_of("qwen3", *CUDA), device="cpu")
 
-    monkeypatch.setattr("qwen_runtime.backend.session.cuda_installed", lambda: True)
-    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    pretend_gpu(monkeypatch)
     on_host = SimpleNamespace(
         ep_name="CPUExecutionProvider", get_nodes=lambda: [SimpleNamespace(op_type="MatMulNBits")]
     )
@@ -139,3 +148,52 @@ def test_cuda_never_becomes_the_cpu_in_silence(tiny, export_of, monkeypatch):
 )
 def test_impossible_combinations_are_refused(checkpoint, tmp_path, flags):
     assert main([str(checkpoint), str(tmp_path / "out.onnx"), *flags]) == 1
+
+
+def test_the_gpu_build_with_no_driver_exports_bf16_unverified(checkpoint, tmp_path, monkeypatch):
+    pretend_gpu(monkeypatch, driver=None)
+    assert main([str(checkpoint), str(tmp_path / "out.onnx"), *CUDA]) == 0
+    assert read_metadata(tmp_path / "out.onnx").verification["verified_on_device"] is False
+
+
+@pytest.mark.parametrize(
+    ("driver", "remedy"), [((12, 9), "<1.27"), ((13, 7), "--precision fp16"), (None, "nvidia-smi")]
+)
+def test_a_gpu_that_cannot_run_the_file_gets_the_remedy(export_of, monkeypatch, driver, remedy):
+    path = export_of("qwen3", *CUDA)
+    pretend_gpu(monkeypatch, driver)
+    with pytest.raises(QwenOnnxError, match=remedy):
+        Model(path)
+
+
+@pytest.mark.parametrize(("version", "strict"), [("1.24.4", 1), ("1.26.0", 1), ("1.27.0", None)])
+def test_old_versions_sum_norms_in_float32_and_nothing_reaches_standard_output(monkeypatch, capsys, version, strict):
+    pretend_gpu(monkeypatch, version=version)
+    assert cuda.provider("bfloat16", capture=True)[1].get("enable_skip_layer_norm_strict_mode") == strict
+    assert capsys.readouterr().out == ""
+
+
+def test_a_cache_that_the_device_cannot_hold_gets_the_remedy(model, monkeypatch):
+    def fail(*_):
+        raise onnxruntime.capi.onnxruntime_pybind11_state.Fail("CUDA failure 2: out of memory")
+
+    monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", fail)
+    with pytest.raises(InputError, match="fewer slots"):
+        model.generate("hi")
+
+
+def test_captures_stay_on_one_thread_and_are_bounded_in_number(tiny, monkeypatch):
+    session, runs = Session(tiny, read_metadata(tiny), capture=True), set()
+    run = session._session.run_with_iobinding
+
+    def spy(binding, options):
+        runs.add((threading.current_thread(), options.get_run_config_entry("gpu_graph_id")))
+        run(binding, options)
+
+    monkeypatch.setattr(session._session, "run_with_iobinding", spy)
+    for capacity in range(8, 208):
+        session.reserve(1, capacity)
+        (caller := threading.Thread(target=session.forward, args=[0, [[1]], [0]])).start()
+        caller.join()
+    assert len({thread for thread, _ in runs}) == 1
+    assert len(runs) == 128 + 1  # the last is for the steps that were not captured

@@ -5,7 +5,7 @@ import pytest
 
 from checkpoints import cut, export, shared_cache_logits, some_ids, transformers_logits
 from qwen_runtime import Model
-from qwen_runtime.backend.session import cuda_installed
+from qwen_runtime.backend.cuda import cuda_installed
 from qwen_runtime.format.modelfile import read_metadata
 
 pytestmark = pytest.mark.skipif(not cuda_installed(), reason="needs a GPU and onnxruntime-gpu: make test-cuda")

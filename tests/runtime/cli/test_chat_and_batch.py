@@ -3,11 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 
 import pexpect
+import pytest
 
 from qwen_runtime.cli import batch
 from qwen_runtime.cli.generate import main
+from schemas import SCHEMA, chain_of_references
 
 
 def open_chat(commands, tiny, *flags):
@@ -50,7 +53,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(commands, tiny):
 
 
 def test_a_batch_keeps_its_order_and_survives_bad_lines(tiny, model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(batch, "MAX_LINE_BYTES", 200)
+    monkeypatch.setattr(batch, "MAX_LINE_CHARACTERS", 200)
     good = [{"id": f"n{n}", "prompt": f"é {n}", "max_new_tokens": 40 - n, "seed": n} for n in range(40)]
     bad = [b"{oops", b'"\xe9"', b'{"prompt": "a", "colour": 1}', b'{"prompt": [999]}', b"{}", b"null", b"7" * 999]
     lines = [json.dumps(line, ensure_ascii=False).encode() for line in good]
@@ -69,3 +72,28 @@ def test_a_batch_keeps_its_order_and_survives_bad_lines(tiny, model, tmp_path, c
     for line, record in zip(good, [record for record in records if "id" in record], strict=True):
         solo = model.generate(line["prompt"], temperature=1, max_new_tokens=line["max_new_tokens"], seed=line["seed"])
         assert (record["id"], record["text"]) == (line["id"], solo.text)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8-sig", "\n")])
+def test_batch_files_and_schemas_as_other_programs_save_them(tiny, model, tmp_path, capsys, encoding, newline):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "é\u2028"}\n\n{"prompt": "b"}\n', encoding, newline=newline)
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA, indent=1, ensure_ascii=False), encoding, newline=newline)
+    assert main([str(tiny), "--batch", str(tmp_path / "in.jsonl"), "--json-schema", str(tmp_path / "schema.json")]) == 0
+    texts = [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()]
+    assert texts == [model.generate(prompt, json_schema=SCHEMA).text for prompt in ("é\u2028", "b")]
+
+
+def test_every_record_is_valid_json_and_a_ruinous_line_costs_no_other(tiny, tmp_path, capsys):
+    lines = ['{"id": NaN, "prompt": "a"}', '{"id": [1e999], "prompt": "a"}', '"a"']
+    lines += [json.dumps({"prompt": "a", "json_schema": chain_of_references(1500)}), '"b"']
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    assert main([str(tiny), "--batch", str(tmp_path / "in.jsonl"), "--max-new-tokens", "1"]) == 1
+    records = [json.loads(line, parse_constant=pytest.fail) for line in capsys.readouterr().out.splitlines()]
+    assert ["error" in record for record in records] == [True, True, False, True, False]
+
+
+@pytest.mark.parametrize(("flags", "notices"), [("--prompt Summarize.", 1), ("--prompt-file /dev/stdin", 0)])
+def test_a_pipe_beside_a_prompt_draws_a_notice_and_stays_unread(commands, tiny, flags, notices):
+    command = f"echo notes | {{ {commands / 'ort-generate'} {tiny} {flags} --max-new-tokens 1 > /dev/null; cat; }}"
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, check=True)
+    assert (done.stderr.count("--system"), done.stdout) == (notices, "notes\n" * notices)

@@ -109,7 +109,7 @@ def test_the_repetition_penalty_applies_under_greedy_decoding():
     [
         {"temperature": -1},
         {"temperature": float("nan")},
-        {"top_k": -1},
+        {"top_k": -2},
         {"top_k": 1.5},
         {"top_p": 0},
         {"top_p": 1.1},

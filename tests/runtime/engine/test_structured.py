@@ -1,26 +1,15 @@
-"""Constrained output, and replies parsed into fields."""
+"""Constrained output."""
 
-import itertools
 import json
 import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from qwen_runtime import InputError, ToolCall
 from qwen_runtime.cli.generate import main
-from qwen_runtime.text.reply import ReplyParser
-from schemas import CALL, SCHEMA, TOOLS, fits_schema
+from schemas import CALL, SCHEMA, TOOLS, chain_of_references, fits_schema
 from scripted import script, spy_on_steps
-
-PARSED = ToolCall("weather", {"city": "</tool_call>"})
-
-
-def fields(pieces, **state):
-    deltas = list(ReplyParser(**state).parse(pieces))
-    calls = [delta.tool_call for delta in deltas if delta.tool_call]
-    return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
+from templates import model_with
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -92,34 +81,60 @@ def test_the_flags(tiny, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("text", "state", "expected"),
+    ("options", "text"),
     [
-        ("  a < b <think> \n", {}, ("", "  a < b <think> \n", [])),
-        ("<think>\nhm\n</think>\n\nYes.", {}, ("hm", "Yes.", [])),
-        ("hm\n</think>\n\nYes.", {"inside_think": True}, ("hm", "Yes.", [])),
-        ("<think>\ncut o", {}, ("cut o", "", [])),
-        (f"<think>{CALL}</think>Looking.\n{CALL}\n{CALL}", {"tools": True}, (CALL, "Looking.", [PARSED] * 2)),
-        (CALL, {}, ("", CALL, [])),
-        ("<tool_call>\n{oops}\n</tool_call>", {"tools": True}, ("", "<tool_call>\n{oops}\n</tool_call>", [])),
-        ('So <tool_call>{"name": "cut', {"tools": True}, ("", 'So <tool_call>{"name": "cut', [])),
+        ({"regex": "<tool_call>yes</tool_call>"}, "<tool_call>yes</tool_call>"),
+        ({"regex": r"a<\|im_end\|>b"}, "a<|im_end|>b"),
+        ({"json_schema": {"enum": ["<think>"]}}, '"<think>"'),
     ],
 )
-def test_replies_are_parsed_whole_and_by_the_character(text, state, expected):
-    assert fields([text], **state) == fields(text, **state) == expected
+def test_text_that_is_also_an_added_token(model, options, text):
+    assert model.generate("hi", **options).text == text
 
 
-@given(
-    st.lists(st.sampled_from(["<think>", "</think>", CALL, "<tool_call>", "</tool_call>", "\n", " ", "<", "x"])),
-    st.data(),
+@pytest.mark.parametrize(
+    "awkward",
+    [
+        {"type": "string", "pattern": r"^(?!\.$)\d*$"},
+        {"$ref": "absent.json"},
+        {"type": "str"},
+        chain_of_references(300),
+    ],
+    ids=["look-ahead", "reference", "type", "deep"],
 )
-def test_the_fields_do_not_depend_on_the_cuts(parts, data):
-    text = "".join(parts)
-    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
-    assert fields([text[a:b] for a, b in itertools.pairwise(cuts)], tools=True) == fields([text], tools=True)
+def test_a_tool_that_is_not_strict_is_served_whatever_its_schema(tiny, monkeypatch, awkward):
+    model = model_with(monkeypatch, tiny, chat_template="{{ tools | length }}")
+    parameters = {"properties": {"n": awkward}, "required": ["n"], "$defs": awkward.get("$defs", {})}
+    function = {"name": "f", "parameters": parameters}
+    script(model, ["Well.\n", CALL.replace('</tool_call>"', 'Paris", "days": 2'), "\n", CALL])
+    result = model.generate("hi", tools=[function, *TOOLS], parallel_tool_calls=False)
+    assert (result.content, result.tool_calls) == ("Well.", [ToolCall("weather", {"city": "Paris", "days": 2})])
+    assert (
+        '{"name": "f", "arguments": {"n": '
+        in model.generate("hi", tools=[function], tool_choice="f", max_new_tokens=40).text
+    )
+    with pytest.raises(InputError):
+        model.generate("hi", tools=[function | {"strict": True}], parallel_tool_calls=False)
 
 
-def test_fields_in_python(model):
-    script(model, [f"<think>\nhm\n</think>\n\nLooking.\n{CALL}"])
-    result, deltas = model.generate("hi", tools=TOOLS), list(model.stream_fields("hi", tools=TOOLS))
-    assert (result.reasoning, result.content, result.tool_calls) == ("hm", "Looking.", [PARSED])
-    assert ([delta.reasoning for delta in deltas[:2]], deltas[-1].tool_call) == (["h", "m"], PARSED)
+def test_a_tool_with_no_parameters_takes_none(model):
+    result = model.generate("hi", tools=[{"name": "now", "parameters": None}], tool_choice="now")
+    assert result.tool_calls == [ToolCall("now", {})]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
+        ({"json_schema": {"type": "string", "format": "zip"}}, "format zip cannot be enforced"),
+        ({"json_schema": {"$ref": "#/$defs/a"}}, "names nothing"),
+        ({"json_schema": {"type": "string", "minLength": 3, "maxLength": 1}}, "no answer can fit it: minLength"),
+        ({"regex": "(a"}, "not valid: unclosed group"),
+        ({"regex": "a(?=b)"}, "look-ahead"),
+        ({"regex": r"(\w*\s?a?){1,200}" * 99}, "too complex to enforce"),
+    ],
+)
+def test_a_refusal_is_in_the_users_terms(model, options, words):
+    with pytest.raises(InputError, match=words) as caught:
+        model.generate("hi", **options)
+    assert not re.search(r"%json|start:|coerce|lark|lexer|\d\(\d", str(caught.value))

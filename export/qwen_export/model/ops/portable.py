@@ -50,7 +50,7 @@ class PortableOps(Ops):
         # Gemm reads [rows, columns] as stored, so a tied table needs no transposed copy.
         rows, columns = weight.shape
         tokens = x.shape[0] * x.shape[1]
-        flat = node("Flatten", [x], (tokens, columns), x.dtype, axis=2)
+        flat = node("Reshape", [x, self.integers(-1, columns)], (tokens, columns), x.dtype)  # older CUDA lacks Flatten
         y = node("Gemm", [flat, dense(weight)], (tokens, rows), x.dtype, transB=1)
         shape = torch.cat([node("Shape", [x], (2,), torch.int64, end=2), self.integers(rows)])
         return node("Reshape", [y, shape], (*x.shape[:2], rows), x.dtype)

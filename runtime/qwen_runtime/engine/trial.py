@@ -1,0 +1,70 @@
+"""Compile grammars in a process of their own first, where running out of time, memory or stack harms nobody.
+
+The child runs this file as a script, so it imports nothing of the package.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+MAX_SECONDS = 3  # of the processor
+MAX_BYTES = 2**29
+TOO_COSTLY = "too costly"
+_STACK_BYTES = 2**21  # less than the parent's threads have
+_WAIT = 5 * MAX_SECONDS
+_READY = b"<ready>"
+_turns = threading.Semaphore(2)
+
+
+def faults_of(grammars: list[str]) -> list[str]:
+    """For each, the compiler's complaint or TOO_COSTLY; empty if it compiles."""
+    output = b""
+    if grammars and Path(sys.executable or "").name.lower().startswith("python"):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "MALLOC_ARENA_MAX": "1"}
+        command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
+        try:
+            with _turns:
+                output = subprocess.run(
+                    command, input=given, capture_output=True, env=environment, timeout=_WAIT
+                ).stdout
+        except subprocess.TimeoutExpired:
+            output = _READY
+        except OSError:
+            pass
+    if _READY not in output:  # a bundled application has no interpreter to start
+        return [_fault(grammar) for grammar in grammars]
+    faults = [json.loads(line) for line in output.partition(_READY)[2].strip().splitlines()]
+    return faults + [TOO_COSTLY] * (len(grammars) - len(faults))
+
+
+def _fault(grammar: str) -> str:
+    """Some of the work waits for the first mask, so that is made too, over single bytes."""
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    matcher.compute_bitmask()
+    return matcher.get_error()[:2000]
+
+
+def _report(grammars: list[str]) -> None:
+    print(_READY.decode(), flush=True)
+    for grammar in grammars:
+        print(json.dumps(_fault(grammar)), flush=True)
+
+
+if __name__ == "__main__":
+    with suppress(ImportError, ValueError):  # Windows has the time limit alone
+        import resource
+
+        for kind, limit in [
+            (resource.RLIMIT_CORE, 0),
+            (resource.RLIMIT_CPU, MAX_SECONDS),
+            (resource.RLIMIT_DATA, MAX_BYTES),
+        ]:
+            resource.setrlimit(kind, (limit, limit))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_report, args=[json.load(sys.stdin)]).start()

@@ -1,0 +1,82 @@
+"""Messages and tools, as clients send them, to the form that a model's template takes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from qwen_runtime.errors import InputError
+from qwen_runtime.text.calls import CALL_END, CALL_START, ToolCall
+from qwen_runtime.text.style import CallForm
+
+Message = dict[str, Any]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def check_message(given: Any, index: int) -> Message:
+    """Its content is a string, its calls are whole, and what is null or empty is left out."""
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise InputError(f"message {index} needs a role and a content")
+    if given["role"] not in _ROLES:  # templates skip a role that they do not know, without a word
+        raise InputError(f"message {index} has role {given['role']!r}; use system, user, assistant or tool")
+    if unsupported := [key for key in ("function_call", "audio") if given.get(key)]:
+        raise InputError(f"message {index}: {unsupported[0]} is not supported")
+    message = without_nulls(given) | {"role": _ROLES[given["role"]]}
+    content = message.get("content", "" if message["role"] in ("assistant", "tool") else None)
+    if isinstance(content, list | tuple):
+        texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in content]
+        content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
+    if content == "":
+        content = message.get("refusal", "")
+    if not isinstance(content, str):
+        raise InputError(f"the content of message {index} must be text, or a list of text parts")
+    if calls := message.pop("tool_calls", None):
+        if message["role"] != "assistant" or not isinstance(calls, list | tuple):
+            raise InputError(f"message {index}: tool_calls must be a list, in an assistant's message")
+        message["tool_calls"] = [_check_call(call, index, number) for number, call in enumerate(calls)]
+    return message | {"content": content}
+
+
+def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """A null is the same as a key that is left out."""
+    return [
+        without_nulls(tool) | ({"function": without_nulls(tool["function"])} if "function" in tool else {})
+        for tool in tools
+    ]
+
+
+def in_form(message: Message, form: CallForm | None) -> list[Message]:
+    """Messages that the template will show, for one that has calls."""
+    calls, rest = message["tool_calls"], {key: value for key, value in message.items() if key != "tool_calls"}
+    if form is None:
+        texts = [f"{CALL_START}\n{_as_text(call['function'])}\n{CALL_END}" for call in calls]
+        return [rest | {"content": "\n".join(filter(None, [rest["content"], *texts]))}]
+    if form.arguments_as_text:
+        calls = [c | {"function": c["function"] | {"arguments": _as_text(c["function"]["arguments"])}} for c in calls]
+    groups = [calls] if form.several else [[call] for call in calls]
+    turns = [rest | {"content": "" if form.with_content else None, "tool_calls": group} for group in groups]
+    if form.with_content:
+        turns[0]["content"] = rest["content"]
+    return [rest, *turns] if rest["content"] and not form.with_content else turns
+
+
+def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _check_call(given: Any, index: int, number: int) -> dict[str, Any]:
+    """OpenAI's form, or a bare name and arguments as a Result has them. The arguments become an object."""
+    call = vars(given) if isinstance(given, ToolCall) else given
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"tool call {number} of message {index} needs a function with a name")
+    arguments: Any = function.get("arguments") or {}
+    with suppress(TypeError, ValueError, RecursionError):  # what a model once got wrong is shown as it was
+        arguments = json.loads(arguments)
+    function = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+    return {"id": call.get("id") or f"call{index:03}{number:02}", "type": "function", "function": function}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

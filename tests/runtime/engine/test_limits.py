@@ -1,0 +1,89 @@
+"""Preparing a request is bounded, and what people really send is within the bounds."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from qwen_runtime import Model
+from qwen_runtime.engine import trial
+from schemas import SCHEMA, chain_of_references
+from scripted import script
+from templates import model_with
+
+# Each case must be refused before the process has had 5 more seconds or 300 more MB.
+CAPPED = """
+import dataclasses, json, math, resource, sys, time, psutil, qwen_runtime.loaded as loaded
+from qwen_runtime import InputError, Model
+read = loaded.read_metadata
+for case in json.load(sys.stdin):
+    loaded.read_metadata = lambda path: dataclasses.replace(read(path), **case.pop("metadata", {}))
+    model = Model(sys.argv[1], threads=1)
+    model.generate([1], max_new_tokens=1)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 300 * 2**20, -1))
+    resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(time.process_time()) + 5, -1))
+    try:
+        print("served", model.generate(case.pop("prompt", "hi"), max_new_tokens=1, **case).token_ids, flush=True)
+    except InputError as error:
+        print(error, flush=True)
+"""
+LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
+
+
+def template(text):
+    return {"metadata": {"chat_template": text}}
+
+
+RUINOUS = [
+    ({"json_schema": chain_of_references(1500)}, "256 levels"),
+    ({"json_schema": {"enum": list(range(300_000))}}, "200000 values"),
+    (
+        {"json_schema": {"allOf": [{"anyOf": [{"required": [f"{n}{c}"]} for c in "ab"]} for n in range(40)]}},
+        "too complex",
+    ),
+    ({"regex": "a?" * 100_000}, "limit is 2048"),
+    ({"json_schema": {"type": "string", "pattern": "b" + "(a|)" * 50_000}}, "limit is 2048"),
+    ({"regex": "a" * 300_000}, "limit is 262144"),
+    ({"prompt": "word " * 400_000}, "no room to answer"),
+    ({"prompt": [{"role": "user", "content": ""}] * 9000}, "limit is 8192"),
+    (template(LOOP.replace("BODY", "")), "over 2 seconds"),
+    (template("{% set x %}" + LOOP.replace("BODY", "word" * 999) + "{% endset %}"), "characters"),
+    (template("{% set n = namespace(s='a') %}" + LOOP.replace("BODY", "{% set n.s = n.s ~ n.s %}")), "characters"),
+    (template("{{ 'a' * 10**10 }}"), "characters"),
+    (template("{{ 9 ** (9 ** 9) }}"), "characters"),
+    (template("{{ 'a' | center(10**10) }}"), "characters"),
+    (template("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}"), "over 2 seconds"),
+]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+def test_ruinous_requests_are_refused_under_a_cap_on_time_and_memory(tiny):
+    cases = json.dumps([case for case, _ in RUINOUS])
+    done = subprocess.run([sys.executable, "-c", CAPPED, tiny], input=cases, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for (_, words), line in zip(RUINOUS, done.stdout.splitlines(), strict=True):
+        assert words in line
+
+
+def test_an_agent_with_100_tools_is_served(tiny, monkeypatch):
+    fields = {f"field{n}": {"type": "string", "description": "What it is for. " * 20} for n in range(10)}
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | fields}
+    tools = [{"name": f"tool{n}", "parameters": schema, "strict": True} for n in range(100)]
+    model = model_with(monkeypatch, tiny, chat_template="{{ tools | tojson | length }}")
+    script(model, ['<tool_call>\n{"name": "tool99", "arguments": {"city": "Paris", "days": 1}}\n</tool_call>'])
+    assert model.generate("hi", tools=tools, tool_choice="required").tool_calls[0].name == "tool99"
+
+
+def test_a_schema_is_compiled_once_for_all_choices_and_later_requests(tiny, monkeypatch):
+    tried, faults_of = [], trial.faults_of
+    monkeypatch.setattr(trial, "faults_of", lambda grammars: tried.append(grammars) or faults_of(grammars))
+    loaded = Model(tiny)._loaded
+    for _ in range(2):
+        assert len(loaded.requests("hi", {"json_schema": SCHEMA}, 8)) == 8
+    assert len(tried) == loaded.grammars._compiled.cache_info().misses == 1
+
+
+def test_with_no_interpreter_to_start_constraints_still_work(model, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/opt/app/launcher")
+    assert model.generate("hi", regex="yes").text == "yes"

@@ -1,0 +1,82 @@
+"""A loaded model, when its files are replaced or its process forks."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from qwen_runtime import Model, QwenOnnxError
+
+# The writer empties the file, as cp does first, while steps are running.
+OVERWRITING = """
+import subprocess, sys
+from qwen_runtime import Model, QwenOnnxError
+model = Model(sys.argv[1])
+expected = model.generate([1], max_new_tokens=200, ignore_eos=True).token_ids
+subprocess.Popen(["sh", "-c", 'sleep 0.2; : > "$0"', sys.argv[1] + ".data"])
+try:
+    while model.generate([1], max_new_tokens=200, ignore_eos=True).token_ids == expected:
+        pass
+except QwenOnnxError as error:
+    print(error)
+"""
+FORKING = """
+import os, sys, threading
+from qwen_runtime import Model, QwenOnnxError
+model = Model(sys.argv[1])
+
+def in_child():
+    if os.fork() == 0:
+        try:
+            print(model.generate("hi", regex="yes").text, flush=True)
+        except QwenOnnxError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+model.generate("hi", max_new_tokens=2)
+in_child()
+backend, inside = model._loaded.engine.backend, threading.Event()
+backend.forward = lambda spans: (inside.set(), threading.Event().wait())
+threading.Thread(target=model.generate, args=["hi"], daemon=True).start()
+inside.wait()
+in_child()
+"""
+
+
+@pytest.fixture(params=["fp32", "int8"])
+def path(request, export_of, tmp_path):
+    return shutil.copytree(export_of("qwen3", "--precision", request.param).parent, tmp_path / "copy") / "out.onnx"
+
+
+def run(code, path):
+    return subprocess.run(
+        [sys.executable, "-c", code, path], capture_output=True, text=True, timeout=60, check=True
+    ).stdout
+
+
+def test_weights_that_are_copied_over_fail_with_the_cause(path, export_of):
+    model = Model(path)
+    shutil.copyfile(export_of("qwen2").with_name("out.onnx.data"), path.with_name("out.onnx.data"))
+    with pytest.raises(QwenOnnxError, match="overwritten while the model was loaded"):
+        model.generate("hi")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
+def test_a_writer_in_the_middle_of_a_step_causes_no_crash(path):
+    assert "overwritten" in run(OVERWRITING, path)
+
+
+def test_weights_that_are_renamed_over_disturb_nothing(path):
+    model = Model(path)
+    before = model.logits([1, 2])
+    path.with_name("new").write_text("other weights")
+    path.with_name("new").replace(path.with_name("out.onnx.data"))
+    assert (model.logits([1, 2]) == before).all()
+
+
+def test_a_forked_child_generates_unless_a_request_was_running(path):
+    idle, busy = run(FORKING, path).splitlines()
+    assert idle == "yes"
+    assert "load a Model after the fork" in busy
