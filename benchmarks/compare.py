@@ -81,7 +81,7 @@ class Race:
 
     def at_depth(self, depth, index):
         """One long prefill each, then bursts of decoding after it."""
-        workers, steps = self.workers(), STEPS // 4
+        workers, steps = self.workers(but="stock"), STEPS // 4
         prefill, decode = self.samples[f"prefill of {depth}, tok/s"], self.samples[f"decode at {depth}, tok/s"]
         for kind in filter(workers.get, self.in_turn(index)):
             workers[kind].ask("first_token")
@@ -95,8 +95,9 @@ class Race:
         for worker in workers.values():
             worker.close()
 
-    def workers(self):
-        return {kind: Worker(kind, path, self.release) for kind, path in self.models.items() if kind != "llama.cpp"}
+    def workers(self, but=None):
+        kinds = [kind for kind in self.models if kind not in ("llama.cpp", but)]
+        return {kind: Worker(kind, self.models[kind], self.release) for kind in kinds}
 
 
 def read_bandwidth():
@@ -111,12 +112,12 @@ def read_bandwidth():
 
 
 def bytes_per_step(path):
-    """What a decode step must read. On x86 a block costs 4 bytes beyond its codes, or 8 with a zero point."""
+    """What a decode step must read. A native block costs 2 bytes beyond its codes, or 3 with a zero point."""
     total = 0
     for node in onnx.load(path, load_external_data=False).graph.node:
         if node.op_type == "MatMulNBits":
             size = {attribute.name: attribute.i for attribute in node.attribute}
-            total += size["N"] * size["K"] * (size["bits"] / 8 + (8 if node.input[3:] else 4) / size["block_size"])
+            total += size["N"] * size["K"] * (size["bits"] / 8 + (3 if node.input[3:] else 2) / size["block_size"])
     return total
 
 
@@ -149,6 +150,7 @@ def main():
     checkpoint, work, precision = arguments.checkpoint, arguments.work, arguments.precision
     work.mkdir(parents=True, exist_ok=True)
     models = {"ours": build_ours(checkpoint, work, precision)}
+    models["stock"] = models["ours"]
     if arguments.release:
         models["release"] = models["ours"]
     if not arguments.no_genai:

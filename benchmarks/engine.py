@@ -1,13 +1,18 @@
-"""What speculation, prefix reuse and batching gain, and what capacity costs: medians of interleaved pairs."""
+"""What speculation, reuse, batching and a narrow cache gain, in interleaved pairs; and what a stream waits for."""
 
 import argparse
+import itertools
+import json
 import random
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
+from contenders import THREADS, run
 from qwen_runtime import Model
+from qwen_runtime.backend.native_session import NativeSession
+from qwen_runtime.format.modelfile import read_metadata
 
 CODE = """def load_orders(path):
     orders = []
@@ -74,31 +79,95 @@ def reuse(path, rounds):
     race("first token of a 20-token turn after 1,000 tokens, warm against cold", warm, cold, rounds)
 
 
-def batching(path, rounds):
+def together(model, count, steps=48, **options):
+    """Seconds a token while `count` streams decode, and the share of them that is spent in the kernels."""
+    loaded, options = model._loaded, PLAIN | options | {"max_new_tokens": steps + 1}
+    requests, engine = [loaded.request(random_ids(1), options) for _ in range(count)], loaded.engine
+    for request in requests:
+        engine.submit(request)
+    engine.step()
+    started, busy = time.perf_counter(), engine.backend.busy_seconds
+    engine.run_until(lambda: all(request.finish_reason for request in requests))
+    seconds = time.perf_counter() - started
+    return seconds / (steps * count), (engine.backend.busy_seconds - busy) / seconds
+
+
+def batching(path, rounds, llama=None):
+    model = Model(path, threads=THREADS)
+    eight = lambda: together(model, 8)[0]  # noqa: E731
+    race("total rate of eight streams against one", eight, lambda: together(model, 1)[0], rounds)
+
+    def theirs():
+        sizes = ("-npp", 1, "-ntg", 48, "-npl", 8, "-c", 2048, "-t", THREADS, "-tb", THREADS)
+        output = run(llama[0] / "build/bin/llama-batched-bench", "-m", llama[1], *sizes, "--output-format", "jsonl")
+        return 1 / next(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
+
+    if llama:
+        race("total rate of eight streams against llama.cpp's", eight, theirs, rounds)
+
+
+def sampling(path, rounds):
     model = Model(path)
-
-    def streams(count):
-        started = time.perf_counter()
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(partial(model.generate, max_new_tokens=64, **PLAIN), [random_ids(4) for _ in range(count)]))
-        return (time.perf_counter() - started) / (64 * count)
-
-    race("total rate of eight streams against one", partial(streams, 8), partial(streams, 1), rounds)
+    for count in (1, 8):
+        share = statistics.median(together(model, count, temperature=0.7)[1] for _ in range(rounds))
+        print(f"share of a sampled step in the kernels, {count} at once: {share:.1%}", flush=True)
 
 
-def capacity(path, rounds):
-    large, small = (
-        partial(per_token, Model(path, context=size), [1, 2], max_new_tokens=33, **PLAIN) for size in (32768, 64)
+def chats(path, rounds):
+    """The least possible is the system prompt once, each question, and the last token of each answer."""
+    model, system = Model(path), random_ids(500)
+    histories, read, least = [list(system) for _ in range(8)], 0, len(system)
+    for turn in range(rounds):
+        for history in histories:
+            history += random_ids(20)
+            result = model.generate(history, max_new_tokens=4, **PLAIN)
+            history += result.token_ids
+            read, least = read + result.prompt_tokens - result.cached_tokens, least + 20 + (turn > 0)
+    print(f"tokens prefilled by 8 chats in turn, against the least possible: {read / least:.3f}x", flush=True)
+
+
+def pause(path, _):
+    loaded, times = Model(path)._loaded, []
+    long = loaded.request(random_ids(4096), {"max_new_tokens": 1})
+    for _ in loaded.pieces(loaded.request(random_ids(4), PLAIN | {"max_new_tokens": 4096})):
+        times.append(time.perf_counter())
+        if len(times) == 48:
+            loaded.engine.submit(long)
+        if long.finish_reason:
+            break
+    gaps = [after - before for before, after in itertools.pairwise(times)]
+    step, during = statistics.median(gaps[:47]), gaps[47:]
+    print(
+        f"a stream's pauses while 4,096 tokens are read, in steps: longest {max(during) / step:.1f}, "
+        f"median {statistics.median(during) / step:.1f}",
+        flush=True,
     )
-    race("a step with room for 32,768 tokens against 64", large, small, rounds)
+
+
+def cache(path, rounds):
+    """The caches are filled with zeros: a step's time does not depend on their values."""
+    sessions = [NativeSession(path, read_metadata(path), kind, pages=257) for kind in ("int8", "fp16")]
+
+    def steps(session):
+        time.sleep(0.1)  # lets the other session's threads stop spinning
+        before = session.busy_seconds
+        for _ in range(8):
+            session.run([0], [(8192, 1, 1, 0)], range(257))
+        return (session.busy_seconds - before) / 8
+
+    for session in sessions:
+        session.pool.fill(0)
+    race("a step at 8,192 tokens, int8 cache against fp16", *(partial(steps, each) for each in sessions), rounds)
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (speculation, reuse, batching, capacity)}
+    benchmarks = {each.__name__: each for each in (speculation, reuse, batching, sampling, chats, pause, cache)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", type=Path)
     parser.add_argument("benchmarks", nargs="+", choices=benchmarks, help="speculation needs real weights")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("SOURCE", "GGUF"), help="for batching")
     arguments = parser.parse_args()
+    benchmarks["batching"] = partial(batching, llama=arguments.llama_cpp)
     for name in arguments.benchmarks:
         benchmarks[name](arguments.model, arguments.rounds)

@@ -51,6 +51,11 @@ def measure(checkpoint, work, text, llama_cpp):
     original, report = list(original_logits(str(checkpoint), windows, metadata)), {}
     for precision, path in ours.items():
         report[f"ours {precision}"] = score(Model(path).logits, windows, iter(original))
+        report[f"stock {precision}"] = score(Model(path, kernels="stock").logits, windows, iter(original))
+        for kind in ("fp32", "int8"):
+            report[f"ours {precision}, {kind} cache"] = score(
+                Model(path, cache_type=kind).logits, windows, iter(original)
+            )
         report[f"genai {precision}"] = score(
             genai_logits(build_genai(checkpoint, work, precision)), windows, iter(original)
         )
@@ -96,6 +101,6 @@ if __name__ == "__main__":
         saved.write_text(json.dumps(figures, indent=2))
     report = json.loads(saved.read_text())
     for name, figures in report.items():
-        print(f"{name:<16}KL {figures['kl']:.4f}   same top token {figures['top_token_agreement']:.1%}")
+        print(f"{name:<24}KL {figures['kl']:.4f}   same top token {figures['top_token_agreement']:.1%}")
     if arguments.plot:
         plot(report, *arguments.plot)

@@ -6,6 +6,7 @@ import random
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -13,10 +14,10 @@ THREADS = 2
 
 
 class Ours:
-    def __init__(self, path):
+    def __init__(self, path, **loading):
         from qwen_runtime import Model
 
-        self.model = Model(path, threads=THREADS)
+        self.model = Model(path, threads=THREADS, **loading)
         self.ids = []
 
     def first_token(self, text):
@@ -77,6 +78,7 @@ def answer(contender, command, count=0, room=0):
 
 if __name__ == "__main__":
     random.seed(0)
-    contender = {"ours": Ours, "release": Ours, "genai": Genai}[sys.argv[1]](sys.argv[2])
+    kinds = {"ours": Ours, "stock": partial(Ours, kernels="stock"), "release": Ours, "genai": Genai}
+    contender = kinds[sys.argv[1]](sys.argv[2])
     for line in sys.stdin:
         print(json.dumps(answer(contender, *json.loads(line))), flush=True)

@@ -6,7 +6,35 @@
 namespace qwen {
 
 constexpr Index kWordRowBytes = kPanelRows * kWordBytes;
-constexpr Index kPrefetchBytes = 2048;  // about what memory delivers to a core while one request is on its way
+constexpr Index kPrefetchBytes = 4096;  // more than memory delivers to a core while one request is on its way
+constexpr int kToSecondCache = 2;       // the first is for the activations
+
+// Runs ahead of the weights that are being read. When a panel takes several passes, each fetches its share of the next
+// panel, so that memory is busy during all of them.
+class Fetcher {
+ public:
+  Fetcher(const Panel& panel, Index passes)
+      : at_(panel.blocks + (passes == 1 ? kPrefetchBytes : panel.columns / panel.block * BlockBytes(panel))),
+        word_step_((kWordRowBytes + passes - 1) / passes),
+        scale_step_(kPanelScaleBytes / passes) {}
+
+  template <int Vectors>
+  void PassWord() {
+    __builtin_prefetch(at_, 0, kToSecondCache);
+    if (Index{Vectors} * kLanes == kPanelRows) __builtin_prefetch(at_ + kCacheLine, 0, kToSecondCache);
+    at_ += word_step_;
+  }
+  void PassScales() {
+    __builtin_prefetch(at_, 0, kToSecondCache);
+    at_ += scale_step_;
+  }
+
+ private:
+  static Index BlockBytes(const Panel& panel) { return kPanelRows * panel.block * panel.bits / 8 + kPanelScaleBytes; }
+
+  const uint8_t* at_;
+  Index word_step_, scale_step_;
+};
 
 // Adds one word of each lane's weights to the sums of each row.
 template <int Width, int Rows, int Vectors>
@@ -27,36 +55,42 @@ static inline void AddWord(const uint8_t* word, const int8_t* codes, Index row_s
 }
 
 template <int Width, int Rows, int Vectors>
-static inline void AddWords(const uint8_t* words, Index count, const int8_t* codes, Index row_stride,
+static inline void AddWords(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
                             Ints (&sums)[Rows][Vectors]) {
   for (Index word = 0; word < count; ++word, words += kWordRowBytes, codes += kWordBytes * 8 / Width) {
-    __builtin_prefetch(words + kPrefetchBytes);
-    if (Index{Vectors} * kLanes == kPanelRows) __builtin_prefetch(words + kPrefetchBytes + kCacheLine);
+    fetcher.PassWord<Vectors>();
     AddWord<Width>(words, codes, row_stride, sums);
   }
 }
 
+template <int Length, int Rows, int Vectors>
+static inline void AddRuns(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
+                           Ints (&sums)[Rows][Vectors]) {
+  for (Index word = 0; word < count; word += Length) {
+    Ints run[Rows][Vectors] = {};
+    AddWords<4>(words + word * kWordRowBytes, Length, codes + word * 2 * kWordBytes, row_stride, fetcher, run);
+    QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
+      QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = EndRun(sums[r][v], run[r][v]);
+    }
+  }
+}
+
 template <int Width, int Rows, int Vectors>
-static inline void AddBlock(const uint8_t* words, Index count, const int8_t* codes, Index row_stride,
+static inline void AddBlock(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
                             Ints (&sums)[Rows][Vectors]) {
   if constexpr (Width == 8 || kWordsPerRun == 0) {
-    AddWords<Width>(words, count, codes, row_stride, sums);
-  } else {
-    const Index length = count < kWordsPerRun ? count : kWordsPerRun;
-    for (Index word = 0; word < count; word += length) {
-      Ints run[Rows][Vectors] = {};
-      AddWords<Width>(words + word * kWordRowBytes, length, codes + word * 2 * kWordBytes, row_stride, run);
-      QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
-        QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = EndRun(sums[r][v], run[r][v]);
-      }
-    }
+    AddWords<Width>(words, count, codes, row_stride, fetcher, sums);
+  } else if (count >= kWordsPerRun) {
+    AddRuns<kWordsPerRun>(words, count, codes, row_stride, fetcher, sums);
+  } else {  // the smallest block
+    AddRuns<kWordsPerRun / 2>(words, count, codes, row_stride, fetcher, sums);
   }
 }
 
 // `Rows` rows of activations by `Vectors` vectors of the panel's lanes, from `lane` on. Width is the weights' bits.
 template <int Width, int Rows, int Vectors>
-static void MultiplyLanes(const Panel& panel, const Activations& activations, Index lane, float* out,
-                          Index out_stride) {
+static Fetcher MultiplyLanes(const Panel& panel, const Activations& activations, Fetcher fetcher, Index lane,
+                             float* out, Index out_stride) {
   constexpr int kOffset = Width == 8 ? kByteOffset : 0;
   const Index blocks = panel.columns / panel.block, words = panel.block * Width / (8 * kWordBytes);
   const Index row_stride = activations.terms * panel.columns, summary_stride = activations.terms * blocks;
@@ -73,9 +107,9 @@ static void MultiplyLanes(const Panel& panel, const Activations& activations, In
         const Ints zeros = (panel.zeros != nullptr ? Widen(panel.zeros + at) : Splat(1 << (Width - 1))) - kOffset;
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = zeros * summaries[r * summary_stride].negated_sum;
       }
-      AddBlock<Width>(data + lane * kWordBytes, words, codes, row_stride, sums);
+      AddBlock<Width>(data + lane * kWordBytes, words, codes, row_stride, fetcher, sums);
       data += words * kWordRowBytes;
-      __builtin_prefetch(data + kPrefetchBytes);
+      fetcher.PassScales();
       QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Floats scales = ToFloats(Widen(reinterpret_cast<const int16_t*>(data) + lane + Index{v} * kLanes));
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -90,27 +124,34 @@ static void MultiplyLanes(const Panel& panel, const Activations& activations, In
     const Floats bias = panel.bias != nullptr ? Load<Floats>(panel.bias + lane) : Floats{};
     QWEN_UNROLL for (int r = 0; r < Rows; ++r) Store(totals[r][v] * scales + bias, out + r * out_stride + lane);
   }
+  return fetcher;
 }
 
 // Tiles of `Rows` rows, then one smaller tile for what is left.
 template <int Width, int Rows>
-static void MultiplyRows(const Panel& panel, Activations activations, Index rows, float* out, Index out_stride) {
+static void MultiplyRows(const Panel& panel, Activations activations, Fetcher fetcher, Index rows, float* out,
+                         Index out_stride) {
   constexpr int kVectors = TileVectors(Rows, kPanelRows / kLanes);
   for (; rows >= Rows; rows -= Rows, out += Rows * out_stride) {
     for (Index lane = 0; lane < kPanelRows; lane += Index{kVectors} * kLanes) {
-      MultiplyLanes<Width, Rows, kVectors>(panel, activations, lane, out, out_stride);
+      fetcher = MultiplyLanes<Width, Rows, kVectors>(panel, activations, fetcher, lane, out, out_stride);
     }
     activations.codes += Rows * activations.terms * panel.columns;
     activations.summaries += Rows * activations.terms * (panel.columns / panel.block);
   }
   if constexpr (Rows > 1) {
-    if (rows > 0) MultiplyRows<Width, Rows - 1>(panel, activations, rows, out, out_stride);
+    if (rows > 0) MultiplyRows<Width, Rows - 1>(panel, activations, fetcher, rows, out, out_stride);
   }
 }
 
 static void Multiply(const Panel& panel, const Activations& activations, Index rows, float* out, Index out_stride) {
-  (panel.bits == 4 ? MultiplyRows<4, kTileRows> : MultiplyRows<8, kTileRows>)(panel, activations, rows, out,
-                                                                              out_stride);
+  const auto passes_for = [](Index tile) {
+    return tile == 0 ? 0 : kPanelRows / kLanes / TileVectors(static_cast<int>(tile), kPanelRows / kLanes);
+  };
+  const Index passes = (rows / kTileRows * passes_for(kTileRows) + passes_for(rows % kTileRows)) * activations.terms;
+  if (passes == 0) return;
+  (panel.bits == 4 ? MultiplyRows<4, kTileRows>
+                   : MultiplyRows<8, kTileRows>)(panel, activations, Fetcher(panel, passes), rows, out, out_stride);
 }
 
 }  // namespace qwen

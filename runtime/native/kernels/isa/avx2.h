@@ -59,11 +59,17 @@ static inline Ints EndRun(Ints sum, Ints run) { return sum + run; }
 // Two of 255 * 127 do not, so bytes are centred, and each one's sign moves to its activation.
 constexpr int kWordsPerRun = 4, kByteOffset = 128;
 
+// Keeps the compiler from regrouping a chain of sums, which takes more registers than there are.
+static inline Ints Pinned(Ints x) {
+  asm("" : "+x"(x));
+  return x;
+}
+
 static inline Ints EndRun(Ints sum, Ints run) {
   return sum + Ints(_mm256_madd_epi16(__m256i(run), _mm256_set1_epi16(1)));
 }
 static inline Ints DotNibbles(Ints run, Ints codes, Ints activations) {
-  return Ints(_mm256_add_epi16(__m256i(run), _mm256_maddubs_epi16(__m256i(codes), __m256i(activations))));
+  return Pinned(Ints(_mm256_add_epi16(__m256i(run), _mm256_maddubs_epi16(__m256i(codes), __m256i(activations)))));
 }
 static inline Ints DotBytes(Ints sum, Ints codes, Ints activations) {
   const __m256i signed_activations = _mm256_sign_epi8(__m256i(activations), __m256i(codes));
