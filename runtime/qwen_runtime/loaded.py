@@ -40,8 +40,11 @@ class LoadedModel:
         watch = WeightsWatch(path, metadata)
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes about as long to load as the weights
             encoder = pool.submit(PromptEncoder, metadata)
-            with watch.unchanged():
-                backend, self.context = open_backend(path, metadata, asked)
+            try:
+                with watch:
+                    backend, self.context = open_backend(path, metadata, asked)
+            finally:
+                watch.rest()
         self.encoder = encoder.result()
         self.encoder.context = self.context
         self.grammars = Grammars(metadata, self.encoder)
@@ -98,6 +101,6 @@ class LoadedModel:
                     break
                 yield request.pieces.popleft()
         finally:
-            request.cancel()
+            self.engine.cancel(request)
         if request.error is not None:
             raise request.error

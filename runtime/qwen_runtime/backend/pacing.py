@@ -3,7 +3,7 @@
 from qwen_runtime.backend.base import Pace
 
 PREFILL_CHUNK = 256
-_LEAST_CHUNK = 8
+_LEAST_CHUNK = 4
 _PAUSE_STEPS = 5  # the prompts in a step may take as long as this many decode steps
 _DRAFT_COSTS = (0.05, 0.7)  # never so dear that drafting stops, and its cost is not measured again
 _MEMORY = 0.8

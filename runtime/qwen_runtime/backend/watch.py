@@ -4,8 +4,7 @@ import os
 import signal
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from qwen_runtime.errors import QwenOnnxError
@@ -26,45 +25,48 @@ class WeightsWatch:
         self._file = os.open(self._path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
         self._stamp = self._read_stamp()
-        self._lessee = None  # a forked child shares the lease, and must leave it alone
-        if sys.platform == "linux":
-            with suppress(OSError):
-                self._take_lease()
-                self._end_lease()
-                self._lessee = os.getpid()
+        self._lessee = os.getpid() if sys.platform == "linux" else None  # a forked child must leave the lease alone
+        self._leased = False
+        try:
+            self._take_lease()
+        except OSError:  # it is someone else's, or whoever wrote it still has it open
+            self._lessee = None
 
     @property
     def changed(self) -> bool:
         return self._read_stamp() != self._stamp
 
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        leased = False
+    def __enter__(self) -> None:
+        """Around each use of the weights. The lease is kept from one to the next, since taking it is slow."""
+        if self._leased and self._lessee == os.getpid() and fcntl.fcntl(self._file, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
+            return
+        self.rest()
         try:
-            if self._lessee == os.getpid():
-                try:
-                    self._take_lease()
-                    leased = True
-                except BlockingIOError as error:  # someone has it open for writing
-                    raise self._error() from error
-                except OSError:  # it has a new owner
-                    self._lessee = None
-            if self.changed:
-                raise self._error()
-            yield
-            if not leased and self.changed:
-                raise self._error()
-        finally:
-            if leased:
-                self._end_lease()
+            self._take_lease()
+        except BlockingIOError as error:  # someone has it open for writing
+            raise self._error() from error
+        except OSError:  # it has a new owner
+            self._lessee = None
+        if self.changed:
+            self.rest()
+            raise self._error()
+
+    def __exit__(self, *_: object) -> None:
+        if not self._leased and self.changed:
+            raise self._error()
+
+    def rest(self) -> None:
+        """Let writers in. Without this, one waits for the next use, or for 45 seconds."""
+        if self._leased and self._lessee == os.getpid():
+            with suppress(OSError):  # the system may have ended it
+                fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        self._leased = False
 
     def _take_lease(self) -> None:
-        fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)  # a waiting writer sends this, and it is ignored
-        fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-
-    def _end_lease(self) -> None:
-        with suppress(OSError):  # the system ends a lease that a writer has waited too long for
-            fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        if self._lessee == os.getpid():
+            fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)  # a waiting writer sends this, and it is ignored
+            fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            self._leased = True
 
     def _read_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file)

@@ -40,6 +40,13 @@ class Engine:
     def submit(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
 
+    def cancel(self, request: Request) -> None:
+        request.cancel()
+        if self._process == os.getpid():
+            with self._turn:
+                if self._owner is None:
+                    self._rest_if_idle()
+
     def run_until(self, ready: Callable[[], object]) -> None:
         self.check_process()
         while not ready():
@@ -92,8 +99,13 @@ class Engine:
     def _give_way(self) -> None:
         if self._owner == threading.get_ident():
             with self._turn:
+                self._rest_if_idle()
                 self._owner = None
                 self._turn.notify_all()
+
+    def _rest_if_idle(self) -> None:
+        if self.watch and all(request.finish_reason for request in self.scheduler.running_requests()):
+            self.watch.rest()
 
     def _step(self) -> None:
         """A failure ends the requests that it touched, and no others."""
@@ -112,7 +124,7 @@ class Engine:
         self.scheduler.release_finished()
 
     def _forward(self, spans: list[Span]) -> list[Floats]:
-        with self.watch.unchanged() if self.watch else nullcontext():
+        with self.watch or nullcontext():
             return self.backend.forward(spans)
 
     def _commit(self, feed: Feed, logits: Floats) -> None:

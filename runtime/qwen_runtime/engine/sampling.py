@@ -94,13 +94,20 @@ class Sampler:
         penalty, presence, frequency = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
         if count <= 0 or penalty < 1 or presence < 0 or frequency < 0:  # these can lift a token from outside
             return []
-        scored = [pair for pair in zip(shortlist.ids, shortlist.logits, strict=True) if pair[0] < vocabulary]
-        if penalty > 1 or presence or frequency:
-            for index, (token, score) in enumerate(scored):
-                if token in self._places:
-                    times = self._times[self._places[token]]
-                    deducted = presence + frequency * times if times else 0
-                    scored[index] = token, min(score * penalty, score / penalty) - deducted
+        scored: list[Scored] = []
+        untouched, last = 0, math.inf
+        for token, score in zip(shortlist.ids, shortlist.logits, strict=True):
+            if untouched >= count and score < last:  # penalties only lower, so no later one can count
+                break
+            if token >= vocabulary:
+                continue
+            if (penalty > 1 or presence or frequency) and token in self._places:
+                times = self._times[self._places[token]]
+                score = min(score * penalty, score / penalty) - (presence + frequency * times if times else 0)
+            else:
+                untouched, last = untouched + 1, score
+            scored.append((token, score))
+        if untouched < len(scored):
             scored.sort(key=itemgetter(1), reverse=True)
         if len(scored) < count or not scored[count - 1][1] > shortlist.bound:
             return []

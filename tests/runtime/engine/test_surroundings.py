@@ -1,5 +1,6 @@
 """A loaded model, when its files are replaced or its process forks."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,10 @@ def run(code, path):
 
 def test_weights_that_are_copied_over_fail_with_the_cause(path, export_of):
     model = Model(path)
+    stream = model.stream("hi", ignore_eos=True)
+    next(stream)
+    stream.close()
+    os.close(os.open(path.with_name("out.onnx.data"), os.O_WRONLY | os.O_NONBLOCK))  # an idle model keeps no writer out
     shutil.copyfile(export_of("qwen2").with_name("out.onnx.data"), path.with_name("out.onnx.data"))
     with pytest.raises(QwenOnnxError, match="overwritten while the model was loaded"):
         model.generate("hi")
