@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import numpy as np
 import onnx
 
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
+from qwen_runtime.format.modelfile import read_metadata
 
 PROMPT, STEPS, SHORT, BURSTS = 512, 32, 16, 5
 PAUSE = 0.1  # lets the last contender's threads stop spinning
@@ -113,12 +115,16 @@ def read_bandwidth():
 
 def bytes_per_step(path):
     """What a decode step must read. A native block costs 2 bytes beyond its codes, or 3 with a zero point."""
-    total = 0
-    for node in onnx.load(path, load_external_data=False).graph.node:
+    total, graph = 0, onnx.load(path, load_external_data=False).graph
+    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    for node in graph.node:
+        size = {attribute.name: attribute.i for attribute in node.attribute}
         if node.op_type == "MatMulNBits":
-            size = {attribute.name: attribute.i for attribute in node.attribute}
             total += size["N"] * size["K"] * (size["bits"] / 8 + (3 if node.input[3:] else 2) / size["block_size"])
-    return total
+        elif node.op_type == "QMoE":
+            for _, *rest in (shapes[node.input[2]], shapes[node.input[5]]):
+                total += size["k"] * math.prod(rest) * (1 + 2 / (size["block_size"] * size["expert_weight_bits"] / 8))
+    return total + 2 * 4 * read_metadata(path).state_floats
 
 
 def file_megabytes(path):
@@ -143,6 +149,7 @@ def main():
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, natively built in its build/ folder")
     parser.add_argument("--release", type=Path, help="a checkout of another commit, whose runtime races on our file")
     parser.add_argument("--no-genai", action="store_true")
+    parser.add_argument("--no-stock", action="store_true", help="leave out our file on stock kernels")
     parser.add_argument("--deep-rounds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--depth", type=int, default=4096, help="the long context; 0 skips it")
@@ -150,7 +157,8 @@ def main():
     checkpoint, work, precision = arguments.checkpoint, arguments.work, arguments.precision
     work.mkdir(parents=True, exist_ok=True)
     models = {"ours": build_ours(checkpoint, work, precision)}
-    models["stock"] = models["ours"]
+    if not arguments.no_stock:
+        models["stock"] = models["ours"]
     if arguments.release:
         models["release"] = models["ours"]
     if not arguments.no_genai:

@@ -36,10 +36,19 @@ def build_genai(checkpoint, work, precision, *options):
 
 
 def build_gguf(checkpoint, work, kind, llama_cpp):
-    full, out = work / "F32.gguf", work / f"{kind}.gguf"
+    source = "F32" if kind == "F32" else "BF16"  # the checkpoints' own type
+    full, out = work / f"{source}.gguf", work / f"{kind}.gguf"
     if not out.exists():
         if not full.exists():
-            run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", checkpoint, "--outfile", full, "--outtype", "f32")
+            run(
+                sys.executable,
+                llama_cpp / "convert_hf_to_gguf.py",
+                checkpoint,
+                "--outfile",
+                full,
+                "--outtype",
+                source.lower(),
+            )
         if out != full:
             run(llama_cpp / "build/bin/llama-quantize", full, out, kind)
     return out

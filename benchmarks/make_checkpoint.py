@@ -8,47 +8,59 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from qwen_export.model.table import layer_table
+from qwen_export.read.config import read_config
+
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "max_position_embeddings": 32768}
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "max_position_embeddings": 40960}
+QWEN3 |= {"head_dim": 128}
+MOE = QWEN3 | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": True}
+MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+HYBRID = {"model_type": "qwen3_5_text", "max_position_embeddings": 262144, "head_dim": 256}
+HYBRID |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6, "full_attention_interval": 4}
+HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_conv_kernel_dim": 4}
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+HYBRID["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+HYBRID["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
     "qwen2.5-0.5b": (QWEN2, (896, 4864, 24, 14, 2), 151936, True),
     "qwen2.5-1.5b": (QWEN2, (1536, 8960, 28, 12, 2), 151936, True),
     "qwen2.5-7b": (QWEN2, (3584, 18944, 28, 28, 4), 152064, False),
-    "qwen3-0.6b": (QWEN3 | {"head_dim": 128}, (1024, 3072, 28, 16, 8), 151936, True),
+    "qwen3-0.6b": (QWEN3, (1024, 3072, 28, 16, 8), 151936, True),
+    "qwen3-30b-a3b-8-layers": (MOE, (2048, 6144, 8, 32, 4), 151936, False),
+    "qwen3.5-0.8b": (HYBRID, (1024, 3584, 24, 8, 2), 248320, True),
 }
 SHARD_BYTES = 3 * 2**30
 
 
 def tensor_shapes(config):
-    hidden, inner, layers, heads, kv_heads = (config[name] for name in SIZES)
-    head_dim, qwen3 = config.get("head_dim", hidden // heads), config["model_type"] == "qwen3"
-    yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
-    for layer in range(layers):
-        prefix = f"model.layers.{layer}"
-        for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
-            yield f"{prefix}.self_attn.{name}_proj.weight", (count * head_dim, hidden)
-            if not qwen3:
-                yield f"{prefix}.self_attn.{name}_proj.bias", (count * head_dim,)
-            elif name != "v":
-                yield f"{prefix}.self_attn.{name}_norm.weight", (head_dim,)
-        yield f"{prefix}.self_attn.o_proj.weight", (hidden, heads * head_dim)
-        yield f"{prefix}.mlp.gate_proj.weight", (inner, hidden)
-        yield f"{prefix}.mlp.up_proj.weight", (inner, hidden)
-        yield f"{prefix}.mlp.down_proj.weight", (hidden, inner)
-        yield f"{prefix}.input_layernorm.weight", (hidden,)
-        yield f"{prefix}.post_attention_layernorm.weight", (hidden,)
-    yield "model.norm.weight", (hidden,)
-    if not config["tie_word_embeddings"]:
-        yield "lm_head.weight", (config["vocab_size"], hidden)
+    prefix = "model.language_model" if config.delta_net else "model"
+    yield f"{prefix}.embed_tokens.weight", (config.vocab_size, config.hidden_size)
+    for layer in range(config.layers):
+        for entry in layer_table(config, layer).values():
+            yield from ((f"{prefix}.layers.{layer}.{name}", shape) for name, shape in entry.parts.items())
+    yield f"{prefix}.norm.weight", (config.hidden_size,)
+    if not config.tied:
+        yield "lm_head.weight", (config.vocab_size, config.hidden_size)
+
+
+def random_tensor(name, dims, hybrid):
+    is_gain = "norm" in name and (not hybrid or "linear_attn" in name)  # a hybrid stores its other gains less 1
+    return torch.empty(dims).normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv1d" in name else 0.02).bfloat16()
 
 
 def write_checkpoint(shape, folder, tokenizer):
     family, sizes, vocabulary, tied = SHAPES[shape]
     config = family | dict(zip(SIZES, sizes, strict=True))
-    config |= {"vocab_size": vocabulary, "tie_word_embeddings": tied, "rope_theta": 1e6, "rms_norm_eps": 1e-6}
+    config |= {"vocab_size": vocabulary, "tie_word_embeddings": tied, "rms_norm_eps": 1e-6}
     config |= {"hidden_act": "silu", "torch_dtype": "bfloat16", "bos_token_id": 151643, "eos_token_id": 151645}
-    qwen3 = config["model_type"] == "qwen3"
+    if family is HYBRID:
+        outer = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+        config = outer | {"text_config": config, "tie_word_embeddings": tied}
+    else:
+        config["rope_theta"] = 1e6
+    qwen3 = family is not QWEN2
     sampling = {"temperature": 0.6, "top_p": 0.95} if qwen3 else {"temperature": 0.7, "top_p": 0.8}
     sampling |= {"do_sample": True, "top_k": 20, "repetition_penalty": 1.0 if qwen3 else 1.1}
     sampling |= {"bos_token_id": 151643, "pad_token_id": 151643, "eos_token_id": [151645, 151643]}
@@ -59,7 +71,7 @@ def write_checkpoint(shape, folder, tokenizer):
         shutil.copyfile(tokenizer / name, folder / name)
 
     shards, size = [[]], 0
-    for name, dims in tensor_shapes(config):
+    for name, dims in tensor_shapes(read_config(folder / "config.json")):
         if size > SHARD_BYTES:
             shards, size = [*shards, []], 0
         shards[-1].append((name, dims))
@@ -68,8 +80,8 @@ def write_checkpoint(shape, folder, tokenizer):
     weight_map = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        tensors = {name: torch.empty(dims).normal_(float("norm" in name), 0.02).bfloat16() for name, dims in shard}
-        if qwen3:  # the published file stores its tied head too
+        tensors = {name: random_tensor(name, dims, family is HYBRID) for name, dims in shard}
+        if family is QWEN3:  # the published file stores its tied head too
             tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
         save_file(tensors, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)

@@ -45,6 +45,27 @@ SHAPE = {
     "eos_token_id": TURN_END,
 }
 
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 64,
+    # A first token's output is its value times a random q · k, and a norm with no floor would magnify its rounding.
+    "rms_norm_eps": 1e-3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+NEWER_FAMILIES = {
+    "qwen2_moe": SHARED_EXPERT | {"mlp_only_layers": [0]},
+    "qwen3_moe": EXPERTS,
+    "qwen3_next": HYBRID | SHARED_EXPERT,
+    "qwen3_5": HYBRID,
+    "qwen3_5_moe": HYBRID | SHARED_EXPERT,
+}
+
 
 def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -57,12 +78,15 @@ def byte_tokenizer():
 
 
 def make_checkpoint(folder, family="qwen3", dtype=torch.float32, shard_size="1GB", **overrides):
-    config = transformers.AutoConfig.for_model(family, **(SHAPE | overrides))
+    kind = f"{family}_text" if family.startswith("qwen3_5") else family
+    config = transformers.AutoConfig.for_model(kind, **(SHAPE | NEWER_FAMILIES.get(family, {}) | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         # Ones and zeros would hide a skipped norm or bias.
-        parameter.data.normal_(1 if "norm" in name else 0, 0.2 if parameter.dim() == 1 else 0.1)
+        is_gain = "norm" in name and (not hasattr(config, "linear_num_key_heads") or "linear_attn" in name)
+        mean = -2 if "A_log" in name else is_gain  # a state that fades slowly
+        parameter.data.normal_(mean, 0.5 if "conv1d" in name else 0.2 if parameter.dim() == 1 else 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
@@ -107,14 +131,14 @@ def growing_cache_logits(path, chunks):
     """A simple host: stock ONNX Runtime, with each present fed back as the next past."""
     metadata = read_metadata(path)
     session = onnxruntime.InferenceSession(path.read_bytes() if not metadata.data_file else str(path))
-    past = [np.zeros((1, metadata.kv_heads, 0, metadata.head_dim), metadata.cache_type)] * (2 * metadata.layers)
+    past = [np.zeros((1, *shape), metadata.cache_type) for shape in metadata.past_shapes(0)]
     total, rows = 0, []
     for chunk in chunks:
         total += len(chunk)
-        feeds = dict(zip(contract.past_names(metadata.layers), past, strict=True))
+        feeds = dict(zip(contract.past_names(metadata.layers, metadata.recurrent_layers), past, strict=True))
         feeds["input_ids"], feeds["attention_mask"] = np.array([chunk]), np.ones((1, total), np.int64)
         logits, *past = session.run(None, feeds | {"num_logits_to_keep": np.array(len(chunk))})
-        assert past[0].shape[2] == total
+        assert past[-1].shape[2] == total
         rows.append(logits[0])
     return np.concatenate(rows)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from qwen_export.model.ops.base import Cache, Ops
+from qwen_export.model.ops.base import Ops, blank_past
 from qwen_export.model.qwen import Qwen
 from qwen_export.read.checkpoint import Checkpoint
 
@@ -11,8 +11,7 @@ def eager_logits(source, chunks):
     checkpoint = Checkpoint(str(source))
     config = checkpoint.config
     weights = {stage.name: stage.weights for stage in checkpoint.stages()}
-    empty = torch.zeros(1, config.kv_heads, 0, config.head_dim)
-    past, total, rows = [Cache(empty, empty)] * config.layers, 0, []
+    past, total, rows = [blank_past(config, layer, 1) for layer in range(config.layers)], 0, []
     for chunk in chunks:
         total += len(chunk)
         mask, keep = torch.ones(1, total, dtype=torch.int64), torch.tensor(len(chunk))

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from qwen_export.model import rope
+from qwen_export.model import rope, table
 from qwen_export.model.ops import fused
 from qwen_export.model.ops.base import Ops
 from qwen_export.model.ops.native import NativeOps
@@ -13,6 +13,7 @@ from qwen_export.read import checkpoint
 from qwen_export.write import datafile
 from qwen_runtime.backend.native_session import NativeSession
 from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.states import BLANK, StatePool
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -46,10 +47,10 @@ def spoil_attribute(monkeypatch, name, value):
 def spoil_steps(monkeypatch, change):
     """change(run, tokens, starts) stands in for each cached step."""
 
-    def forward(original, self, slot, tokens, starts, keep=1):
+    def forward(original, self, slot, tokens, starts, *rest):
         if len(tokens[0]) > 1:
-            return original(self, slot, tokens, starts, keep)
-        return change(lambda tokens, starts: original(self, slot, tokens, starts, keep), tokens, starts)
+            return original(self, slot, tokens, starts, *rest)
+        return change(lambda tokens, starts: original(self, slot, tokens, starts, *rest), tokens, starts)
 
     wrap(monkeypatch, Session, "forward", forward)
 
@@ -221,3 +222,42 @@ def native_pages_crossed(monkeypatch):
         return original(self, ids, spans, table[::-1] if len(spans) > 1 else table, *rest)
 
     wrap(monkeypatch, NativeSession, "run", run)
+
+
+# Hybrids and experts
+
+
+def gates_read_as_queries(monkeypatch):
+    monkeypatch.setattr(
+        table, "_gates_last", lambda _, parts: torch.cat([parts[0].chunk(2)[0], *parts[1:], parts[0].chunk(2)[1]])
+    )
+
+
+def key_heads_left_grouped(monkeypatch):
+    monkeypatch.setattr(table, "_ungrouped", lambda _, parts: torch.cat(parts))
+
+
+def convolution_backward(monkeypatch):
+    spoil_writing(monkeypatch, "conv", lambda taps: taps.flip(-1))
+
+
+def router_left_unrotated(monkeypatch):
+    def rotate(original, stage, config):
+        return changed(original(stage, config), "router", lambda _: stage.weights["router"])
+
+    wrap(monkeypatch, plan, "rotate", rotate)
+
+
+def one_expert_too_few(monkeypatch):
+    def emit(node, op, *arguments, **attributes):
+        return node(op, *arguments, **attributes | ({"k": attributes["k"] - 1} if "k" in attributes else {}))
+
+    wrap(monkeypatch, fused, "node", emit)
+
+
+def native_shares_normalized(monkeypatch):
+    spoil_native(monkeypatch, "normalized", lambda _: 1)
+
+
+def state_forgotten_between_steps(monkeypatch):
+    wrap(monkeypatch, StatePool, "for_span", lambda f, *arguments: (BLANK, f(*arguments)[1]))

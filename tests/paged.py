@@ -14,15 +14,17 @@ from qwen_runtime.backend.native_session import page_bytes, pages_for
 class Layer:
     """The second of two, in a pool that starts out full of NaN."""
 
-    def __init__(self, lengths, heads=4, kv_heads=2, size=16, window=0, normed=False, cache_type="fp32"):
+    def __init__(self, lengths, heads=4, kv_heads=2, size=16, window=0, normed=False, cache_type="fp32", turned=None):
+        """With `turned`, RoPE takes that many channels and the output is gated, as in a hybrid."""
         self.heads, self.kv_heads, self.size, self.window, self.cache_type = heads, kv_heads, size, window, cache_type
-        self.frequencies = rope.Rope(1e6).frequencies(size)
+        self.frequencies = rope.Rope(1e6).frequencies(turned or size)
+        self.gates = heads if turned else 0
         self.gains = list(1 + 0.2 * torch.randn(2, size)) if normed else [None, None]
-        self.qkv = [torch.randn(length, heads + 2 * kv_heads, size) for length in lengths]
+        self.qkv = [torch.randn(length, heads + 2 * kv_heads + self.gates, size) for length in lengths]
         counts = [pages_for(length) for length in lengths]
         self.first_pages = np.cumsum([0, *counts]).tolist()
         self.table = torch.randperm(sum(counts), dtype=torch.int32)
-        shape = SimpleNamespace(layers=2, kv_heads=kv_heads, head_dim=size)
+        shape = SimpleNamespace(attention_layers=[0, 1], kv_heads=kv_heads, head_dim=size)
         self.pool = np.full((sum(counts), page_bytes(shape, cache_type)), 0xFF, np.uint8)
 
     def arguments(self, parts):
@@ -33,7 +35,7 @@ class Layer:
         spans = np.array([(start, end - start, 0, self.first_pages[number]) for number, start, end in parts], np.int32)
         attributes = {"heads": self.heads, "kv_heads": self.kv_heads, "layer": 1, "layers": 2, "window": self.window}
         attributes |= {"q_norm": file.add(self.gains[0]), "k_norm": file.add(self.gains[1]), "epsilon": 1e-6}
-        attributes["frequencies"] = self.frequencies.tolist()
+        attributes |= {"frequencies": self.frequencies.tolist(), "head_dim": self.size, "gated": int(self.gates > 0)}
         return file, [qkv, cos, sin, spans, self.table, self.pool], attributes
 
     def attend(self, steps, **settings):
@@ -51,7 +53,7 @@ class Layer:
         return torch.cat([self._one_in_torch(qkv) for qkv in self.qkv])
 
     def _one_in_torch(self, qkv):
-        q, k, v = qkv.transpose(0, 1).split([self.heads, self.kv_heads, self.kv_heads])
+        q, k, v, gates = qkv.transpose(0, 1).split([self.heads, self.kv_heads, self.kv_heads, self.gates])
         if self.gains[0] is not None:
             q, k = F.rms_norm(q, [self.size], self.gains[0], 1e-6), F.rms_norm(k, [self.size], self.gains[1], 1e-6)
         positions = torch.arange(len(qkv))
@@ -59,4 +61,5 @@ class Layer:
         distance = positions.unsqueeze(1) - positions
         visible = (distance >= 0) & (distance < (self.window or len(qkv)))
         attended = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), visible, enable_gqa=True)
+        attended = attended * gates.sigmoid() if self.gates else attended
         return attended.transpose(0, 1).flatten(1).float()

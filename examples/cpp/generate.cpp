@@ -19,13 +19,24 @@ void Generate(const std::filesystem::path& path, Ids tokens, int64_t max_new, in
   Ort::IoBinding binding(session);
 
   // One buffer is both past and present, so a step copies no cache.
-  const Ids shape{1, file.Number("kv_heads"), capacity, file.Number("head_dim")};
-  std::vector<std::vector<float>> cache(2 * file.Number("layers"), std::vector<float>(shape[1] * shape[2] * shape[3]));
-  for (size_t i = 0; i < cache.size(); ++i) {
-    const std::string name = std::to_string(i / 2) + (i % 2 ? ".value" : ".key");
-    Ort::Value buffer = View(cache[i].data(), shape);
-    binding.BindInput(("past_key_values." + name).c_str(), buffer);
+  std::vector<std::vector<float>> buffers;
+  const auto bind = [&](const std::string& past_prefix, const std::string& name, Ids shape) {
+    shape.insert(shape.begin(), 1);
+    const Ort::Value buffer = View(buffers.emplace_back(CountOf(shape)).data(), shape);
+    binding.BindInput((past_prefix + name).c_str(), buffer);
     binding.BindOutput(("present." + name).c_str(), buffer);
+  };
+  const Ids recurrent = ParseIds(file.Entry("recurrent_layers"));
+  for (int64_t layer = 0; layer < file.Number("layers"); ++layer) {
+    const std::string number = std::to_string(layer);
+    if (std::count(recurrent.begin(), recurrent.end(), layer) > 0) {
+      bind("past.", number + ".conv", ParseIds(file.Entry("conv_shape")));
+      bind("past.", number + ".recurrent", ParseIds(file.Entry("recurrent_shape")));
+    } else {
+      const Ids shape{file.Number("kv_heads"), capacity, file.Number("head_dim")};
+      bind("past_key_values.", number + ".key", shape);
+      bind("past_key_values.", number + ".value", shape);
+    }
   }
   int64_t keep = 1, fed = 0;
   Ids mask(capacity, 1);

@@ -59,7 +59,9 @@ void Generate(const char* library, const std::filesystem::path& path, Ids tokens
   const Ids stop_ids = ParseIds(file.Entry("stop_ids"));
   const int64_t capacity = file.Capacity(tokens, max_new), pages = (capacity + kPageTokens - 1) / kPageTokens;
   const int64_t tile_bytes = 2 * kPageTokens * file.Number("head_dim") * (cache_type == "fp32" ? 4 : 2);
-  const int64_t page_bytes = file.Number("layers") * file.Number("kv_heads") * tile_bytes, sampled = file.SampledIds();
+  const auto recurrent = static_cast<int64_t>(ParseIds(file.Entry("recurrent_layers")).size());
+  const int64_t page_bytes = (file.Number("layers") - recurrent) * file.Number("kv_heads") * tile_bytes;
+  const int64_t sampled = file.SampledIds();
   std::vector<uint8_t> cache(pages * page_bytes);
   std::vector<int32_t> table(pages);
   std::iota(table.begin(), table.end(), 0);
@@ -67,6 +69,15 @@ void Generate(const char* library, const std::filesystem::path& path, Ids tokens
   binding.BindInput("weights", MapFile(file.weights()));
   binding.BindInput("cache", View(cache.data(), {pages, page_bytes}));
   binding.BindInput("page_table", View(table.data(), {pages}));
+  // A hybrid reads one state and writes the other, by turns.
+  const int64_t state_floats =
+      recurrent * (CountOf(ParseIds(file.Entry("conv_shape"))) + CountOf(ParseIds(file.Entry("recurrent_shape"))));
+  std::vector<float> states(2 * state_floats);
+  int32_t state_table[] = {0, 1};
+  if (recurrent > 0) {
+    binding.BindInput("states", View(states.data(), {2, state_floats}));
+    binding.BindInput("state_table", View(state_table, {1, 2}));
+  }
   std::vector<float> logits(file.Number("vocab_size"));
   float bound = 0;
   binding.BindOutput("logits", View(logits.data(), {1, file.Number("vocab_size")}));
@@ -78,6 +89,7 @@ void Generate(const char* library, const std::filesystem::path& path, Ids tokens
     binding.BindInput("input_ids", View(tokens.data() + fed, {count}));
     binding.BindInput("spans", View(span, {1, 4}));
     session.Run(Ort::RunOptions{}, binding);
+    std::swap(state_table[0], state_table[1]);
     fed += count;
     if (fed < static_cast<int64_t>(tokens.size())) continue;
     if (std::isnan(bound)) throw std::runtime_error("non-finite logits");

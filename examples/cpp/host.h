@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <sstream>
 
 using Ids = std::vector<int64_t>;
@@ -22,10 +23,15 @@ inline Ids ParseIds(std::string text) {
   return ids;
 }
 
+inline int64_t CountOf(const Ids& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
 class Export {
  public:
   Export(const Ort::Session& session, const std::filesystem::path& path) : metadata_(session.GetModelMetadata()) {
-    if (Entry("format_version") != "1") throw std::runtime_error("not written by export-onnx, or by a newer one");
+    const std::string version = Entry("format_version");
+    if (version != "1" && version != "2") throw std::runtime_error("not written by export-onnx, or by a newer one");
     if (Entry("cache_type") != "float32") throw std::runtime_error("this host runs CPU exports only");
     const std::string file = Entry("data_file"), id = Entry("data_id");
     weights_ = file.empty() ? path : path.parent_path() / file;
@@ -66,7 +72,5 @@ class Export {
 template <typename Value>
 Ort::Value View(Value* data, const Ids& shape) {
   static const auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-  size_t count = 1;
-  for (const int64_t size : shape) count *= size;
-  return Ort::Value::CreateTensor(memory, data, count, shape.data(), shape.size());
+  return Ort::Value::CreateTensor(memory, data, CountOf(shape), shape.data(), shape.size());
 }

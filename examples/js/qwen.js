@@ -34,7 +34,7 @@ export function readMetadata(onnxBytes) {
     metadata[utf8.decode(key).replace("qwen_onnx.", "")] = utf8.decode(value);
   }
   if (!metadata.format_version) throw new Error("the .onnx file is cut short, or export-onnx did not write it; export it again");
-  if (metadata.format_version !== "1") throw new Error("the .onnx file is of a newer format; update this example");
+  if (Number(metadata.format_version) > 2) throw new Error("the .onnx file is of a newer format; update this example");
   if (metadata.cache_type !== "float32") throw new Error("this host runs CPU exports only; export it with --device cpu");
   if (!metadata.tokenizer) throw new Error("this export has no tokenizer; export it with tokenizer.json beside the weights");
   return metadata;
@@ -84,9 +84,12 @@ export class Qwen {
     if (ids.length >= context) throw new Error(`the prompt has ${ids.length} tokens and the context ${context}; shorten it`);
     if (ids.some((id) => id >= this.entry("vocab_size"))) throw new Error("a token is outside the model's vocabulary");
     const feeds = {};
-    const pastNames = this.session.inputNames.filter((name) => name.startsWith("past_key_values"));
-    const noPast = [1, this.entry("kv_heads"), 0, this.entry("head_dim")];
-    for (const name of pastNames) feeds[name] = new Tensor("float32", [], noPast);
+    const pastNames = this.session.inputNames.filter((name) => name.startsWith("past"));
+    for (const name of pastNames) {
+      const [prefix, , kind] = name.split(".");
+      const shape = prefix === "past" ? this.entry(`${kind}_shape`) : [this.entry("kv_heads"), 0, this.entry("head_dim")];
+      feeds[name] = new Tensor("float32", new Float32Array(shape.reduce((a, b) => a * b)), [1, ...shape]);
+    }
 
     for (let [fed, size] = [0, 4]; ids.length < Math.min(promptIds.length + maxNewTokens, context); ) {
       const [chunk, started] = [ids.slice(fed, fed + size), performance.now()];
@@ -95,7 +98,7 @@ export class Qwen {
       feeds.input_ids = int64(chunk, [1, chunk.length]);
       feeds.attention_mask = int64(Array(fed).fill(1), [1, fed]);
       const outputs = await this.session.run(feeds);
-      for (const name of pastNames) feeds[name] = outputs[name.replace("past_key_values", "present")];
+      for (const name of pastNames) feeds[name] = outputs[name.replace(/^\w+/, "present")];
       if (fed < ids.length) {
         const fitting = (size * CHUNK_MILLISECONDS) / (performance.now() - started);
         size = 4 * Math.max(1, Math.floor(Math.min(fitting, 4 * size, LARGEST_CHUNK) / 4));

@@ -56,7 +56,7 @@ def export(
     gate = Gate(checkpoint, recipe, metadata, max_kl) if verify else None
     with bundle.staging(graph_path) as folder:
         if recipe.calibrate and calibration_ids is None:
-            sampling_graph = "portable" if config.head_dim % 16 else "fused"
+            sampling_graph = "portable" if config.head_dim % 16 or config.rotary_dim % 16 else "fused"
             _write(checkpoint, replace(_SAMPLING_RECIPE, graph=sampling_graph), metadata, folder)
             calibration_ids = samples.from_model(folder / bundle.STAGED_GRAPH, metadata)
         model, metadata = _write(checkpoint, recipe, metadata, folder, calibration_ids, gate)
@@ -86,7 +86,7 @@ def _write(
     with (folder / bundle.STAGED_DATA).open("wb") as file:
         writer = DataWriter(file, recipe, checkpoint.tied)
         if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
-            writer.add(Stage("rope", rope.whole_tables(config.rope, config.head_dim, config.max_positions)))
+            writer.add(Stage("rope", rope.whole_tables(config.rope, config.rotary_dim, config.max_positions)))
         for stage in progress(checkpoint.stages(), label, config.layers + 2):
             transformed = converter.transform(stage)
             del stage

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from qwen_export.model.config import Config
+from qwen_export.model.weights import block_size
 from qwen_runtime.errors import InputError
 
 _FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -64,3 +65,17 @@ class Recipe:
             raise InputError(
                 f"head_dim is {config.head_dim}, and fused attention needs a multiple of 16; use --graph portable"
             )
+        if self.graph == "fused" and config.rotary_dim % 16:
+            raise InputError(
+                f"RoPE turns {config.rotary_dim} channels, and fused attention needs 16, 32, ...; use --graph portable"
+            )
+        if config.delta_net and self.activations != "fp32":
+            raise InputError(f"{config.family}: DeltaNet layers are exported for the CPU only, in fp32, int8 or int4")
+        if config.experts and self.bits and self.activations != "fp32":
+            raise InputError(
+                f"{config.family}: quantized experts are exported for the CPU only; on CUDA use bf16 or fp16"
+            )
+        if config.experts and self.bits and not (block_size(config.hidden_size) and block_size(config.experts.size)):
+            raise InputError(f"{config.family}: experts can be quantized only if their widths are multiples of 16")
+        if (config.delta_net or config.experts) and self.layout == "hub":
+            raise InputError(f"{config.family}: --layout hub takes dense qwen2, qwen3 and llama models only")

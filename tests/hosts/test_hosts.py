@@ -87,6 +87,22 @@ def test_node(hub):
     assert done.stdout == hub["expected"].text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
 
 
+@pytest.mark.parametrize("host", ["cpp", "native", "node"])
+def test_a_hybrid_with_experts(export_of, host):
+    # conda-forge's ONNX Runtime may be too old for the fused recurrence; the portable graph runs on any.
+    flags = {"cpp": ["--graph", "portable"], "native": ["--precision", "int8"], "node": []}[host]
+    model = Model(path := export_of("qwen3_5_moe", *flags))
+    ids = ",".join(map(str, model._loaded.encoder.encode(PROMPT, Options())))
+    if host == "node":
+        tokens = json.loads(run("node", ROOT / "examples/js/generate.js", path, PROMPT, COUNT).stderr.splitlines()[-1])
+    else:
+        command = (
+            [ROOT / "build/cpp/generate"] if host == "cpp" else [ROOT / "build/cpp/generate_native", library.path()]
+        )
+        tokens = [int(token) for token in run(*command, path, ids, COUNT).stdout.split()]
+    assert tokens == model.generate(PROMPT, max_new_tokens=COUNT, temperature=0).token_ids
+
+
 def test_a_control_token_typed_in_node_is_text(tiny):
     script = f"""
         import {{ readFileSync }} from "node:fs";

@@ -26,6 +26,7 @@ TOLERANCES = {"fp32": 2e-6, "fp16": 2e-3, "int8": 0.04}
         {"heads": 2, "kv_heads": 2, "size": 48, "normed": True},
         {"heads": 6, "kv_heads": 2, "size": 32, "window": 21},
         {"heads": 2, "kv_heads": 1, "size": 128, "window": 270, "normed": True},
+        {"heads": 4, "kv_heads": 1, "size": 64, "turned": 16, "normed": True},
     ],
     ids=str,
 )

@@ -86,8 +86,10 @@ def test_an_input_of_attention(index, change, words):
         ({"kv_heads": 3}, "must divide"),
         ({"layer": 2}, "out of range"),
         ({"window": -1}, "negative"),
-        ({"frequencies": [1.0] * 7}, "multiple of 16"),
-        ({"frequencies": [1.0] * 264}, "up to 512"),
+        ({"head_dim": 14}, "multiple of 16"),
+        ({"head_dim": 528}, "up to 512"),
+        ({"frequencies": [1.0] * 16}, "RoPE"),
+        ({"gated": 1}, "wrong shape"),
         ({"q_norm": 0}, "outside the data file"),
     ],
 )

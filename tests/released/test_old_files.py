@@ -30,11 +30,6 @@ def test_format_1_gives_its_logits_and_tokens(format1, name):
     assert model.generate("hi", max_new_tokens=1).prompt_tokens == 21  # the template and tokenizer came too
 
 
-def test_format_1_still_opens_once_there_is_a_format_2(format1, monkeypatch):
-    monkeypatch.setattr("qwen_runtime.format.modelfile.FORMAT_VERSION", 2)
-    assert Model(format1 / "fp32.onnx").logits([1]).shape == (1, 272)
-
-
 def test_a_file_from_before_the_native_kernels_runs_with_a_hint(format1, caplog):
     assert Model(format1 / "int4.onnx").info.kernels == "stock"
     assert "export it again" in caplog.text

@@ -58,7 +58,7 @@ def _command(
     no_verify: bool,
     verbose: bool,
 ) -> None:
-    """Export a Qwen2, Qwen3 or Llama checkpoint to a verified ONNX file.
+    """Export a Qwen or Llama checkpoint to a verified ONNX file.
 
     SOURCE is a safetensors file, a checkpoint folder or a hub id. The weights go beside OUT.onnx, in OUT.onnx.data.
     """

@@ -6,6 +6,41 @@ from qwen_export.model.rope import Rope
 
 
 @dataclass(frozen=True)
+class DeltaNet:
+    """The gated DeltaNet mixer, which keeps a state of fixed size in place of keys and values."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int  # neighbours share a key head
+    key_dim: int
+    value_dim: int
+    kernel: int  # of the convolution
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [self.key_heads * self.key_dim] * 2 + [self.value_heads * self.value_dim]
+
+    @property
+    def mixed_sizes(self) -> list[int]:
+        """Its input: Q, K and V together, the output's gate, the write strengths and the decay steps."""
+        return [sum(self.qkv_sizes), self.qkv_sizes[2], self.value_heads, self.value_heads]
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (sum(self.qkv_sizes), self.kernel - 1), (self.value_heads, self.key_dim, self.value_dim)
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: tuple[int, ...]
+    count: int
+    active: int  # for each token
+    size: int
+    normalized: bool  # whether the chosen experts' shares are scaled to add up to 1
+    shared_size: int  # of one more expert that every token takes; 0 for none
+
+
+@dataclass(frozen=True)
 class Config:
     family: str
     vocab_size: int
@@ -23,6 +58,21 @@ class Config:
     mlp_bias: bool
     qk_norm: bool
     tied: bool
+    rotary_dim: int  # RoPE turns a head's first channels
+    gated_attention: bool = False
+    offset_norms: bool = False  # the checkpoint stores each gain less 1
+    delta_net: DeltaNet | None = None
+    experts: Experts | None = None
+
+    def delta_net_at(self, layer: int) -> DeltaNet | None:
+        return self.delta_net if self.delta_net and layer in self.delta_net.layers else None
+
+    def experts_at(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if not self.delta_net_at(layer)]
 
     @property
     def layers(self) -> int:

@@ -1,4 +1,4 @@
-"""The Qwen definition. Qwen2, Qwen3 and Llama are this one block, with optional biases and Q/K norms.
+"""The Qwen definition. A layer is a mixer, attention or DeltaNet, and a feed-forward, dense or of experts.
 
 Weights are arguments, so that the same code runs a stage at a time, calibrates, and is exported.
 """
@@ -8,10 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Cache, Ops, Place, Stream
-from qwen_export.model.weights import Weight
-
-Weights = Mapping[str, Weight]
+from qwen_export.model.ops.base import Cache, Ops, Past, Place, State, Stream, Weights
 
 
 class Qwen:
@@ -24,8 +21,8 @@ class Qwen:
         input_ids: Tensor,
         place: Place,
         keep: Tensor | None,
-        past: Sequence[Cache],
-    ) -> tuple[Tensor, list[Cache]]:
+        past: Sequence[Past],
+    ) -> tuple[Tensor, list[Past]]:
         """`keep` says how many of the last positions get logits."""
         stream = self.embed(weights["embedding"], input_ids)
         present = []
@@ -41,26 +38,37 @@ class Qwen:
         return Stream(self.ops.label(self.ops.embedding(w["table"], input_ids), "embedding"))
 
     def layer(
-        self, w: Weights, index: int, stream: Stream, place: Place, cache: Cache, keep: Tensor | None = None
-    ) -> tuple[Stream, Cache]:
-        stream, cache = self.attention(w, index, stream, place, cache, keep)
-        return self.feed_forward(w, index, stream), cache
+        self, w: Weights, index: int, stream: Stream, place: Place, past: Past, keep: Tensor | None = None
+    ) -> tuple[Stream, Past]:
+        ops, mixer = self.ops, self.delta_net if self.config.delta_net_at(index) else self.attention
+        mixed, residual, present = mixer(w, index, stream, place, past)
+        if keep is not None:  # from here on, no position depends on another
+            mixed, residual = ops.keep_last(mixed, keep), ops.keep_last(residual, keep)
+        stream = Stream(residual, ops.linear(mixed, w["out"], w.get("out_bias")))
+        experts = self.config.experts_at(index)
+        update, residual = ops.mixture(experts, stream, w) if experts else self.feed_forward(w, stream)
+        return Stream(residual, ops.label(update, f"layers.{index}")), present
 
     def attention(
-        self, w: Weights, index: int, stream: Stream, place: Place, cache: Cache, keep: Tensor | None
-    ) -> tuple[Stream, Cache]:
-        ops = self.ops
-        qkv, residual = ops.normed_linear(stream, w["attention_norm"], w["qkv"], w.get("qkv_bias"))
+        self, w: Weights, index: int, stream: Stream, place: Place, past: Past
+    ) -> tuple[Tensor, Tensor, Past]:
+        assert isinstance(past, Cache)
+        qkv, residual = self.ops.normed_linear(stream, w["attention_norm"], w["qkv"], w.get("qkv_bias"))
         gains = (w["q_norm"], w["k_norm"]) if self.config.qk_norm else None
-        attended, cache = ops.normed_attention(qkv, gains, cache, place, index)
-        if keep is not None:  # from here on, no position depends on another
-            attended, residual = ops.keep_last(attended, keep), ops.keep_last(residual, keep)
-        return Stream(residual, ops.linear(attended, w["out"], w.get("out_bias"))), cache
+        attended, cache = self.ops.normed_attention(qkv, gains, past, place, index)
+        return attended, residual, cache
 
-    def feed_forward(self, w: Weights, index: int, stream: Stream) -> Stream:
-        ops = self.ops
-        hidden, residual = ops.gated_linear(stream, w["mlp_norm"], w["gate_up"], w.get("gate_up_bias"))
-        return Stream(residual, ops.label(ops.linear(hidden, w["down"], w.get("down_bias")), f"layers.{index}"))
+    def delta_net(
+        self, w: Weights, index: int, stream: Stream, place: Place, past: Past
+    ) -> tuple[Tensor, Tensor, Past]:
+        assert isinstance(past, State) and self.config.delta_net
+        mixed, residual = self.ops.normed_linear(stream, w["attention_norm"], w["mixed"], None)
+        recalled, state = self.ops.delta_net(self.config.delta_net, mixed, w, past, place, index)
+        return recalled, residual, state
+
+    def feed_forward(self, w: Weights, stream: Stream) -> tuple[Tensor, Tensor]:
+        hidden, residual = self.ops.gated_linear(stream, w["mlp_norm"], w["gate_up"], w.get("gate_up_bias"))
+        return self.ops.linear(hidden, w["down"], w.get("down_bias")), residual
 
     def head(self, w: Weights, stream: Stream) -> Tensor:
         return self.ops.logits(self.head_input(w, stream), w["table"], w.get("coarse_table"))

@@ -62,7 +62,8 @@ def whole_tables(rope: Rope, head_dim: int, positions: int) -> dict[str, Tensor]
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + head_dim / 2) of a head by its angle."""
-    half = heads.shape[-1] // 2
-    first, second = heads[..., :half], heads[..., half:]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    """Turn each pair (i, i + half) of a head by its angle. Channels past the pairs stay as they are."""
+    half = cos.shape[-1]
+    first, second = heads[..., :half], heads[..., half : 2 * half]
+    rest = [heads[..., 2 * half :]] if 2 * half < heads.shape[-1] else []
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], dim=-1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qwen_export.model.ops.base import Cache, Ops, Stream
+from qwen_export.model.ops.base import Ops, Stream, blank_past
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.weights import Stage
 
@@ -19,8 +19,6 @@ class StagedRun:
         self.outputs: dict[str, Tensor] = {}  # each stage's contribution to the stream, if recording
         self._ids, self._record = input_ids, record
         self._place = ops.place(input_ids, torch.ones_like(input_ids))
-        nothing = torch.empty(len(input_ids), config.kv_heads, 0, config.head_dim)
-        self._no_past = Cache(nothing, nothing)
 
     def advance(self, stage: Stage) -> None:
         if stage.name == "head":
@@ -29,6 +27,7 @@ class StagedRun:
         if stage.layer is None:
             self.stream = self.qwen.embed(stage.weights, self._ids)
         else:
-            self.stream, _ = self.qwen.layer(stage.weights, stage.layer, self.stream, self._place, self._no_past)
+            past = blank_past(self.qwen.config, stage.layer, len(self._ids))
+            self.stream, _ = self.qwen.layer(stage.weights, stage.layer, self.stream, self._place, past)
         if self._record:
             self.outputs[stage.name] = self.stream.residual if self.stream.update is None else self.stream.update

@@ -10,7 +10,7 @@ from torch import Tensor
 from qwen_export.model.weights import Quantized
 from qwen_export.quantize.rounding import search_scales, to_codes
 
-_DAMPING = 0.03
+DAMPING = 0.03
 _PANEL = 64
 _CHUNK_ELEMENTS = 2**23
 
@@ -18,14 +18,14 @@ _CHUNK_ELEMENTS = 2**23
 class Moments:
     """The second moments of a matrix's inputs, [tokens, columns], damped and factored."""
 
-    def __init__(self, inputs: Tensor) -> None:
+    def __init__(self, inputs: Tensor, damping: float = DAMPING) -> None:
         columns = inputs.shape[1]
         moments = torch.empty(columns, columns)
         for start in range(0, columns, 512):  # the matrix is symmetric, so compute half
             band = inputs[:, start : start + 512].T @ inputs[:, start:]
             moments[start : start + 512, start:], moments[start:, start : start + 512] = band, band.T
         diagonal = moments.diagonal()
-        diagonal += _DAMPING * (diagonal + diagonal.mean()) + 1e-12  # do not trust a small sample too far
+        diagonal += damping * (diagonal + diagonal.mean()) + 1e-12  # do not trust a small sample too far
         self.order = diagonal.argsort(descending=True, stable=True)  # the weightiest column has the most helpers
         backward = self.order.flip(0)
         # In that order, moments = upper @ upper.T.

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qwen_export.model.config import Config
 from qwen_export.model.ops.base import dense
+from qwen_export.model.table import FLOAT_MATRICES
 from qwen_export.model.weights import Quantized, Stage, block_size
 from qwen_export.quantize.calibration import Calibrator
 from qwen_export.quantize.rotation import rotate
@@ -38,7 +39,7 @@ class Converter:
 
     def _round(self, name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
         recipe = self._recipe
-        if isinstance(weight, Tensor) and recipe.bits is not None and weight.dim() == 2 and name != "gain":
+        if isinstance(weight, Tensor) and recipe.bits is not None and weight.dim() == 2 and name not in FLOAT_MATRICES:
             weight = round_to_nearest(weight, TABLE_BITS if name == "table" else recipe.bits, recipe.dtype)
         # Widening to float32 is exact, and is left to the writer, which does it piece by piece.
         return weight.to(recipe.dtype) if isinstance(weight, Tensor) and recipe.activations != "fp32" else weight

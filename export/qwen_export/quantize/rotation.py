@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qwen_export.model.config import Config
 from qwen_export.model.ops.base import dense
-from qwen_export.model.table import layer_table
+from qwen_export.model.table import MIXER_NORM, MLP_NORM, layer_table
 from qwen_export.model.weights import Stage, row_chunks
 
 
@@ -28,8 +28,9 @@ def turn(x: Tensor) -> Tensor:
 def rotate(stage: Stage, config: Config) -> Stage:
     w = {name: dense(weight) for name, weight in stage.weights.items()}
     if stage.layer is not None:
-        _rotate_stream(w, config)
-        _rotate_values(w, config)
+        _rotate_stream(w, config, stage.layer)
+        if not config.gated_attention:  # a gate acts channel by channel
+            _rotate_values(w, config)
     else:
         w["table"] = turn(w["table"])
     if stage.name == "head":
@@ -39,14 +40,14 @@ def rotate(stage: Stage, config: Config) -> Stage:
     return Stage(stage.name, w, stage.layer)
 
 
-def _rotate_stream(w: dict[str, Tensor], config: Config) -> None:
-    for name, entry in layer_table(config).items():
+def _rotate_stream(w: dict[str, Tensor], config: Config, layer: int) -> None:
+    for name, entry in layer_table(config, layer).items():
         if (norm := entry.reads_through) is not None:
             # RMSNorm commutes with a rotation once its gain has moved into the next matrix.
             w[name] = turn(w[name].float() * w[norm].float())
-            w[norm] = torch.ones(config.hidden_size)
         elif entry.writes:
             w[name] = turn(w[name].t()).t().contiguous()
+    w[MIXER_NORM] = w[MLP_NORM] = torch.ones(config.hidden_size)
 
 
 def _rotate_values(w: dict[str, Tensor], config: Config) -> None:

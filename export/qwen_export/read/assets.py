@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE
 
 from qwen_export.model.config import Config
+from qwen_export.read.config import text_settings
 from qwen_export.read.jsonfile import is_present, read_optional_json, refuse_lfs_pointer
 from qwen_export.read.jsonobject import JsonObject
 from qwen_runtime.errors import InputError
@@ -33,7 +34,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def read_assets(folder: Path, config: Config) -> Metadata:
     model, generation, tokenizer_config = (
-        JsonObject(read_optional_json(folder / name), str(folder / name))
+        JsonObject(text_settings(read_optional_json(folder / name)), str(folder / name))
         for name in ("config.json", "generation_config.json", "tokenizer_config.json")
     )
     has_generation_file = is_present(folder / "generation_config.json")
@@ -52,6 +53,9 @@ def read_assets(folder: Path, config: Config) -> Metadata:
         chat_template=templates.get("default", ""),
         tool_chat_template=templates.get("tool_use", ""),
     )
+    if net := config.delta_net:
+        conv, recurrent = map(list, net.state_shapes)
+        metadata = replace(metadata, recurrent_layers=list(net.layers), conv_shape=conv, recurrent_shape=recurrent)
     tokenizer = _tokenizer(folder, tokenizer_config)
     if tokenizer is None:
         return metadata

@@ -15,13 +15,21 @@ _log = logging.getLogger("qwen_export")
 _MEANT = re.compile(r"^((short_|long_)?factor)$|mrope|interleav|_attention$")
 
 
-def read_rope(config: JsonObject, max_positions: int) -> Rope:
+def read_rope(config: JsonObject, max_positions: int, head_dim: int, hybrid: bool) -> tuple[Rope, int]:
+    """Also returns how many of a head's channels it turns."""
     entries = _gather(config)
     kind = entries.get("rope_type", "default")
     if kind not in ("default", "linear", "yarn", "llama3"):
         entries.refuse("rope_type", "only default, linear, yarn and llama3 RoPE are supported")
-    if entries.positive("partial_rotary_factor", 1) != 1:
-        entries.refuse("partial_rotary_factor", "only whole heads can be rotated")
+    turned = int(head_dim * entries.positive("partial_rotary_factor", 0.25 if hybrid else 1))
+    if turned != head_dim and not (hybrid and turned % 2 == 0 and 0 < turned < head_dim):
+        entries.refuse(
+            "partial_rotary_factor",
+            "must leave an even part of a head" if hybrid else "only whole heads can be rotated",
+        )
+    if hybrid:  # on text, M-RoPE's three positions are equal, so it is plain RoPE
+        entries.get("mrope_section")
+        entries.get("mrope_interleaved")
     original = entries.count("original_max_position_embeddings", max_positions)
     rope = Rope(entries.positive("rope_theta", 10000.0), kind, original_positions=original)
     if rope.base <= 1:
@@ -42,7 +50,7 @@ def read_rope(config: JsonObject, max_positions: int) -> Rope:
             _log.warning(
                 "%s: %s is not a setting of %s RoPE, and is ignored as in transformers", entries.origin, key, kind
             )
-    return rope
+    return rope, turned
 
 
 def _read_yarn(rope: Rope, entries: JsonObject, max_positions: int) -> Rope:

@@ -16,9 +16,13 @@ def refuse(reason: str) -> NoReturn:
     raise QwenOnnxError(f"verification failed: {reason}. Nothing was written")
 
 
+def errors_by_position(actual: Floats, expected: Floats) -> Floats:
+    errors: Floats = np.linalg.norm(actual - expected, axis=-1) / np.maximum(np.linalg.norm(expected, axis=-1), 1e-20)
+    return errors
+
+
 def worst_error(actual: Floats, expected: Floats) -> float:
-    sizes = np.linalg.norm(expected, axis=-1)
-    return float((np.linalg.norm(actual - expected, axis=-1) / np.maximum(sizes, 1e-20)).max())
+    return float(errors_by_position(actual, expected).max())
 
 
 def forgive_ties(actual: Floats, expected: Floats) -> Floats:

@@ -8,18 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen_export.model.ops.base import Ops, dense
+from qwen_export.model.ops.base import dense
 from qwen_export.model.staged import StagedRun
 from qwen_export.model.weights import Quantized, Stage
 from qwen_export.progress import say
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
-from qwen_export.verify.errors import describe, forgive_ties, overall_error, refuse, rounding_steps, worst_error
+from qwen_export.verify.errors import (
+    describe,
+    forgive_ties,
+    overall_error,
+    refuse,
+    rounding_steps,
+    worst_error,
+)
 from qwen_export.verify.native import trace_native
 from qwen_export.verify.original import run_original
 from qwen_export.verify.probe import probe_ids, run_probe
 from qwen_export.verify.quality import divergence
+from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
 from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Backend, Floats, check_finite
@@ -43,10 +51,14 @@ class Gate:
         self._original, self._original_logits = run_original(checkpoint, self._ids)
         check_finite(self._original_logits.numpy())
         config, ids = checkpoint.config, torch.tensor([self._ids])
-        self._unrounded = StagedRun(Ops(config), ids, record=True)
-        self._exact = recipe.precision == "fp32"
-        self._expected = self._unrounded if self._exact else StagedRun(Ops(config, recipe.dtype), ids, record=True)
+        self._exact, float_ops = recipe.precision == "fp32", TieNotingOps(config)
+        self._ops = float_ops if self._exact else TieNotingOps(config, recipe.dtype)
+        self._unrounded = StagedRun(float_ops, ids, record=True)
+        self._expected = self._unrounded if self._exact else StagedRun(self._ops, ids, record=True)
+        self._to_original = Comparison(float_ops, len(self._ids))
+        self._comparable = len(self._ids)  # positions, before any tie that a graph broke the other way
         self._rounding_steps = 0.0
+        self._worst_rounded = limits.WORST_MIXTURE_TOLERANCE if config.experts else limits.WORST_KERNEL_TOLERANCE
 
     def follow(self, transformed: Stage, rounded: Stage) -> None:
         """Takes each stage before rounding and after."""
@@ -64,12 +76,14 @@ class Gate:
             figures["exact_error"], logits = self._check_graph(path, metadata, verbose)
         elif verbose:
             self._check_graph(path, metadata, verbose)
-        backend, figures["ran_on"] = _open(path, metadata)
+        backend, figures["ran_on"] = _open(path, metadata, streamed=self._ops.config.experts is not None)
         if backend is not None:
             positions, logits = run_probe(backend, self._ids)
             del backend
             if self._exact and not worst_error(logits, self._expected_at(positions)) <= limits.EXACT_TOLERANCE:
                 self._check_graph(path, metadata, verbose=False)  # to name the layer, if one is at fault
+                kept = [index for index, position in enumerate(positions) if position < self._comparable]
+                positions, logits = [positions[index] for index in kept], logits[kept]
             figures |= self._check_kernels(positions, logits, "this machine's kernels")
         figures["verified_on_device"] = figures["ran_on"] == metadata.device
         if not self._exact:
@@ -79,6 +93,8 @@ class Gate:
         elif metadata.native_graph:
             cache_type, native = self._check_native(path, metadata, verbose)
             metadata, figures["native"] = replace(metadata, native_cache_type=cache_type), _rounded(native)
+        if (compared := min(self._comparable, self._to_original.positions)) < len(self._ids):
+            figures["exact_positions"] = compared
         return replace(metadata, verification=_rounded(figures))
 
     def _check_native(self, path: Path, metadata: Metadata, verbose: bool) -> tuple[str, Figures]:
@@ -94,7 +110,9 @@ class Gate:
             figures[f"{narrow}_cache_kl"] = max(kl, 0.0) if math.isfinite(kl) else None
         half_kl = figures["fp16_cache_kl"]
         cache_type = "fp16" if half_kl is not None and half_kl <= limits.HALF_CACHE_KL else "fp32"
-        session = NativeSession(path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1))
+        session = NativeSession(
+            path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1), states=4, streamed=True
+        )
         positions, logits = run_probe(NativeBackend(session, slots=2), self._ids)
         figures |= self._check_kernels(positions, logits, "the native kernels") | self._check_loss(logits)
         return cache_type, figures | {"cache_type": cache_type}
@@ -106,7 +124,10 @@ class Gate:
             # A rotation changes the stream's coordinates, but not its products with the embedding's rows.
             actual = _against_embedding({name: rows[0] for name, rows in self._unrounded.outputs.items()}, stage.name)
             original = _against_embedding(self._original, stage.name)
-        if not (error := worst_error(actual.numpy(), original.numpy())) <= limits.EXACT_TOLERANCE:
+        if (
+            not (error := self._to_original.worst_error(stage.name, actual.numpy(), original.numpy()))
+            <= limits.EXACT_TOLERANCE
+        ):
             refuse(
                 f"before any rounding, {describe(stage.name)} is the first to diverge from the checkpoint "
                 f"(relative error {error:.2g}, limit {limits.EXACT_TOLERANCE:g})"
@@ -130,10 +151,12 @@ class Gate:
         return self._check_stages(traced, "the torch definition", verbose), traced[LOGITS]
 
     def _check_stages(self, traced: dict[str, Floats], against: str, verbose: bool) -> float:
-        errors = {name: worst_error(traced[name], rows[0].numpy()) for name, rows in self._expected.outputs.items()}
+        comparison, outputs = Comparison(self._ops, len(self._ids)), self._expected.outputs
+        errors = {name: comparison.worst_error(name, traced[name], rows[0].numpy()) for name, rows in outputs.items()}
         expected = self._expected.logits[0].numpy()
         logits = forgive_ties(traced[LOGITS], expected) if self._recipe.rescored else traced[LOGITS]
-        errors[LOGITS] = worst_error(logits, expected)
+        errors[LOGITS] = comparison.worst_error(LOGITS, logits, expected)
+        self._comparable = min(self._comparable, comparison.positions)
         if verbose:
             say("\n".join(f"  {describe(name):<12} {error:.1e}" for name, error in errors.items()))
         for name, error in errors.items():
@@ -149,7 +172,7 @@ class Gate:
         expected = self._expected_at(positions)
         overall, worst = overall_error(logits, expected), worst_error(logits, expected)
         limit = limits.EXACT_TOLERANCE if self._exact else limits.KERNEL_TOLERANCE
-        worst_limit = limits.EXACT_TOLERANCE if self._exact else limits.WORST_KERNEL_TOLERANCE
+        worst_limit = limits.EXACT_TOLERANCE if self._exact else self._worst_rounded
         if not (overall <= limit and worst <= worst_limit):
             refuse(
                 f"every layer is right in plain arithmetic, but with {kernels} the runtime's logits are off by "
@@ -180,7 +203,7 @@ def _against_embedding(outputs: dict[str, Tensor], stage: str) -> Tensor:
     return outputs[stage] @ outputs["embedding"].T
 
 
-def _open(path: Path, metadata: Metadata) -> tuple[Backend | None, str | None]:
+def _open(path: Path, metadata: Metadata, streamed: bool) -> tuple[Backend | None, str | None]:
     """A backend on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
     if metadata.device == "cuda" and cuda_installed():
         try:
@@ -189,4 +212,4 @@ def _open(path: Path, metadata: Metadata) -> tuple[Backend | None, str | None]:
             say(str(error))
     if metadata.cache_type == "bfloat16":
         return None, None
-    return StockBackend(Session(path, metadata), max_slots=2), "cpu"
+    return StockBackend(Session(path, metadata, streamed=streamed), max_slots=2), "cpu"

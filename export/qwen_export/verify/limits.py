@@ -4,6 +4,7 @@
 EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic
 KERNEL_TOLERANCE = 0.2  # over all positions, with kernels that round activations to 8 or 16 bits
 WORST_KERNEL_TOLERANCE = 0.6  # the same, at the worst position
+WORST_MIXTURE_TOLERANCE = 0.9  # where that rounding can also make a router choose another expert
 
 # A matrix's root-mean-square error, in steps of the finest even grid that spans each block.
 NEAREST_STEPS = 0.6
@@ -11,3 +12,4 @@ CALIBRATED_STEPS = 2.0  # calibration moves weights on purpose, to make up for e
 
 DEFAULT_MAX_KL = 1.0  # nats
 HALF_CACHE_KL = 0.01  # if a 16-bit cache costs more, the file's default cache is fp32
+ROUTER_TIE = 1e-3  # experts whose scores are this close may be chosen in either order

@@ -24,10 +24,19 @@ def trace_native(path: Path, metadata: Metadata, chunks: list[list[int]], cache_
         model.graph.outputs.append(value)
     names = [*(str(value.name) for value in labelled), LOGITS]
     pages = pages_for(sum(map(len, chunks)))
-    session = NativeSession(path, replace(metadata, native_graph=encode(model)), cache_type, pages, exact=True)
+    session = NativeSession(
+        path,
+        replace(metadata, native_graph=encode(model)),
+        cache_type,
+        pages,
+        states=len(chunks),
+        exact=True,
+        streamed=True,
+    )
     steps, start = [], 0
-    for chunk in chunks:
-        steps.append(session.run(chunk, [(start, len(chunk), len(chunk), 0)], list(range(pages)), names))
+    for index, chunk in enumerate(chunks):
+        span = (start, len(chunk), len(chunk), 0)
+        steps.append(session.run(chunk, [span], list(range(pages)), [(index, index + 1)], names))
         start += len(chunk)
     return {
         name.removeprefix(LABEL_PREFIX): np.concatenate([step[index] for step in steps])

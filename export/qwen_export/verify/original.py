@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwen_export.model.config import DeltaNet, Experts
 from qwen_export.read.checkpoint import Checkpoint
 
 _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
@@ -16,14 +17,15 @@ _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
 def run_original(checkpoint: Checkpoint, ids: list[int]) -> tuple[dict[str, Tensor], Tensor]:
     """The embedding and each layer's last addition to the residual stream, [positions, hidden], and the logits."""
     x = checkpoint.read("embed_tokens.weight")[ids].float()
-    outputs = {"embedding": x}
-    for index in range(checkpoint.config.layers):
+    outputs, config = {"embedding": x}, checkpoint.config
+    for index in range(config.layers):
         layer = _Module(checkpoint, f"layers.{index}.")
-        x = x + _attention(layer, layer.norm(x, "input_layernorm"), checkpoint.config.windows[index])
-        normed = layer.norm(x, "post_attention_layernorm")
-        biased = checkpoint.config.mlp_bias
-        inner = F.silu(layer.linear(normed, "mlp.gate_proj", biased)) * layer.linear(normed, "mlp.up_proj", biased)
-        outputs[f"layers.{index}"] = update = layer.linear(inner, "mlp.down_proj", biased)
+        normed, net = layer.norm(x, "input_layernorm"), config.delta_net_at(index)
+        x = x + (_delta_net(layer, normed, net) if net else _attention(layer, normed, config.windows[index]))
+        normed, experts = layer.norm(x, "post_attention_layernorm"), config.experts_at(index)
+        outputs[f"layers.{index}"] = update = (
+            _experts(layer, normed, experts) if experts else _mlp(layer, normed, "mlp")
+        )
         x = x + update
     x = _Module(checkpoint, "").norm(x, "norm")
     return outputs, torch.cat(
@@ -35,13 +37,15 @@ class _Module:
     def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
         self.config, self._checkpoint, self._prefix = checkpoint.config, checkpoint, prefix
 
-    def linear(self, x: Tensor, name: str, biased: bool) -> Tensor:
-        return F.linear(x, self._read(f"{name}.weight"), self._read(f"{name}.bias") if biased else None)
+    def linear(self, x: Tensor, name: str, biased: bool = False) -> Tensor:
+        return F.linear(x, self.read(f"{name}.weight"), self.read(f"{name}.bias") if biased else None)
 
     def norm(self, x: Tensor, name: str) -> Tensor:
-        return F.rms_norm(x, [x.shape[-1]], self._read(f"{name}.weight"), self.config.norm_epsilon)
+        return F.rms_norm(
+            x, [x.shape[-1]], self.read(f"{name}.weight") + self.config.offset_norms, self.config.norm_epsilon
+        )
 
-    def _read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Tensor:
         return self._checkpoint.read(self._prefix + name).float()
 
 
@@ -51,12 +55,68 @@ def _attention(layer: _Module, x: Tensor, window: int | None) -> Tensor:
         layer.linear(x, f"self_attn.{name}_proj", config.qkv_bias).reshape(length, -1, config.head_dim).transpose(0, 1)
         for name in "qkv"
     )
+    q, gate = (q[0::2], q[1::2].sigmoid()) if config.gated_attention else (q, 1)
     if config.qk_norm:
         q, k = layer.norm(q, "self_attn.q_norm"), layer.norm(k, "self_attn.k_norm")
-    angles = torch.outer(torch.arange(length).float(), config.rope.frequencies(config.head_dim))
+    angles = torch.outer(torch.arange(length).float(), config.rope.frequencies(config.rotary_dim))
     turns = torch.polar(torch.full_like(angles, config.rope.amplitude), angles)
-    # A head's halves are the real and imaginary parts. The order of channels is nothing to a dot product.
-    q, k = (torch.view_as_real(torch.complex(*heads.chunk(2, -1)) * turns).flatten(-2) for heads in (q, k))
+
+    def turned(heads: Tensor) -> Tensor:
+        # The turned part's halves are real and imaginary. The order of channels is nothing to a dot product.
+        pairs = torch.complex(*heads[..., : config.rotary_dim].chunk(2, -1)) * turns
+        return torch.cat([pairs.real, pairs.imag, heads[..., config.rotary_dim :]], -1)
+
     visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - min(window or length, length))
-    attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    attended = F.scaled_dot_product_attention(turned(q), turned(k), v, visible, enable_gqa=True) * gate
     return layer.linear(attended.transpose(0, 1).flatten(1), "self_attn.o_proj", config.out_bias)
+
+
+def _delta_net(layer: _Module, x: Tensor, net: DeltaNet) -> Tensor:
+    length, group = len(x), net.value_heads // net.key_heads
+    if layer.config.family == "qwen3_next":
+        both, small = (
+            layer.linear(x, f"linear_attn.in_proj_{name}").reshape(length, net.key_heads, -1) for name in ("qkvz", "ba")
+        )
+        parts = [*both.split([net.key_dim] * 2 + [group * net.value_dim] * 2, -1), *small.chunk(2, -1)]
+        *inputs, z, b, a = (part.flatten(1) for part in parts)
+    else:
+        *inputs, z, b, a = (layer.linear(x, f"linear_attn.in_proj_{name}") for name in ("qkv", "z", "b", "a"))
+    windows = F.pad(torch.cat(inputs, 1), (0, 0, net.kernel - 1, 0)).unfold(0, net.kernel, 1)
+    q, k, v = F.silu((windows * layer.read("linear_attn.conv1d.weight")[:, 0]).sum(-1)).split(net.qkv_sizes, 1)
+    q, k = (
+        F.rms_norm(part.reshape(length, -1, net.key_dim), [net.key_dim], eps=1e-6 / net.key_dim).repeat_interleave(
+            group, 1
+        )
+        / net.key_dim**0.5
+        for part in (q, k)
+    )
+    kept = torch.exp(-layer.read("linear_attn.A_log").exp() * F.softplus(a + layer.read("linear_attn.dt_bias")))
+    state, read = torch.zeros(net.state_shapes[1]), []
+    for t, value in enumerate(v.reshape(length, -1, net.value_dim)):
+        state *= kept[t, :, None, None]
+        missed = value - torch.einsum("hk,hkv->hv", k[t], state)
+        state += torch.einsum("hk,hv->hkv", k[t], missed * b[t, :, None].sigmoid())
+        read.append(torch.einsum("hk,hkv->hv", q[t], state) / net.key_dim**0.5)
+    normed = F.rms_norm(
+        torch.stack(read), [net.value_dim], layer.read("linear_attn.norm.weight"), layer.config.norm_epsilon
+    )
+    return layer.linear(normed.flatten(1) * F.silu(z), "linear_attn.out_proj")
+
+
+def _mlp(layer: _Module, x: Tensor, name: str) -> Tensor:
+    biased = layer.config.mlp_bias
+    inner = F.silu(layer.linear(x, f"{name}.gate_proj", biased)) * layer.linear(x, f"{name}.up_proj", biased)
+    return layer.linear(inner, f"{name}.down_proj", biased)
+
+
+def _experts(layer: _Module, x: Tensor, experts: Experts) -> Tensor:
+    chances = layer.linear(x, "mlp.gate").softmax(-1)
+    shares = chances * (chances.argsort(descending=True).argsort() < experts.active)
+    shares /= shares.sum(-1, keepdim=True) if experts.normalized else 1
+    total = torch.zeros_like(x)
+    for number, own in enumerate(shares.T):
+        if (taken := own > 0).any():
+            total[taken] += own[taken, None] * _mlp(layer, x[taken], f"mlp.experts.{number}")
+    if experts.shared_size:
+        total += layer.linear(x, "mlp.shared_expert_gate").sigmoid() * _mlp(layer, x, "mlp.shared_expert")
+    return total

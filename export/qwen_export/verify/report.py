@@ -22,6 +22,8 @@ def summary(figures: dict[str, Any]) -> str:
         lines.append(
             f"in exact arithmetic, every layer is within {figures['exact_error']:.1e} (limit {EXACT_TOLERANCE:g})"
         )
+    if "exact_positions" in figures:
+        lines.append(f"two experts nearly tie after {figures['exact_positions']} positions, so exact checks stop there")
     if "kl" in figures:
         lines.append(
             f"loss against the original, on those positions: KL {figures['kl']:.3g}, "

@@ -34,7 +34,7 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")  # weights stay mapped, not copied
     names = [*(str(value.name) for value in labelled), contract.LOGITS]
-    past = [np.zeros((1, metadata.kv_heads, 0, metadata.head_dim), np.float32)] * (2 * metadata.layers)
+    past = [np.zeros((1, *shape), np.float32) for shape in metadata.past_shapes(0)]
     steps, total = [], 0
     try:
         # Folding would hold every widened weight at once.
@@ -47,9 +47,9 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
                 contract.INPUT_IDS: np.array([chunk], np.int64),
                 contract.ATTENTION_MASK: np.ones((1, total), np.int64),
                 contract.LOGITS_TO_KEEP: np.array(len(chunk), np.int64),
-                **dict(zip(contract.past_names(metadata.layers), past, strict=True)),
+                **dict(zip(contract.past_names(metadata.layers, metadata.recurrent_layers), past, strict=True)),
             }
-            outputs = session.run(names + contract.present_names(metadata.layers), feeds)
+            outputs = session.run(names + contract.present_names(metadata.layers, metadata.recurrent_layers), feeds)
             steps.append(outputs[: len(names)])
             past = outputs[len(names) :]
     except Exception as error:
@@ -67,6 +67,8 @@ def _use_exact_arithmetic(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "MatMulNBits":
             node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 1)
+        elif node.op_type == "Cast" and node.attributes["to"].value in _HALF_TYPES:
+            node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
     for value in (*graph.inputs, *graph.outputs):
         if value.dtype in _HALF_TYPES:
             value.dtype = ir.DataType.FLOAT

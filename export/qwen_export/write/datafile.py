@@ -12,6 +12,7 @@ from torch import Tensor
 from qwen_export.model.weights import Packed, Quantized, Stage, Transposed, Weight
 from qwen_export.quantize.packing import pack
 from qwen_export.recipe import Recipe
+from qwen_export.write.stacks import stack_experts
 from qwen_runtime.errors import InputError
 
 ALIGNMENT = 4096
@@ -65,7 +66,7 @@ class DataWriter:
 
     def add(self, stage: Stage) -> None:
         stored = self.stored[stage.name] = {}
-        for key, weight in stage.weights.items():
+        for key, weight in stack_experts(stage).items():
             name = f"{stage.name}.{key}"
             if name == "head.table" and self._tied:
                 stored[key] = self.stored["embedding"]["table"]
@@ -93,13 +94,15 @@ class DataWriter:
 
         # DequantizeLinear, and CUDA's GatherBlockQuantized on 8-bit tables, need their zero points spelt out.
         implied = self._recipe.graph == "fused" and matrix.bits == 4 and matrix.centred
+        whole_rows = matrix.codes.flatten(-2)
+        is_stack = whole_rows.dim() == 3
         return PackedExtents(
-            write_codes("codes", matrix.codes, matrix.shape),
+            write_codes("codes", whole_rows if is_stack else matrix.codes, whole_rows.shape),
             self._write(f"{name}.scales", matrix.scales, self._recipe.dtype),
             None if implied else write_codes("zeros", matrix.zeros, matrix.zeros.shape),
             matrix.bits,
             matrix.codes.shape[-1],
-            matrix.shape,
+            (whole_rows.shape[:-1].numel(), whole_rows.shape[-1]),
         )
 
     def _write(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Extent:

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Mapping
 
+import onnx.parser
 import onnx_ir as ir
 import torch
 import torch.fx.config
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Cache
+from qwen_export.model.ops.base import Cache, State, blank_past
 from qwen_export.model.ops.fused import FusedOps
-from qwen_export.model.ops.portable import PortableOps
+from qwen_export.model.ops.portable import SCAN_BODY, PortableOps
 from qwen_export.model.qwen import Qwen
 from qwen_export.recipe import Recipe
 from qwen_export.write.datafile import ONNX_TYPES, Extent, Stored, as_weight
@@ -39,6 +40,7 @@ def build_graph(config: Config, recipe: Recipe, stored: Mapping[str, Mapping[str
     common.RemoveUnusedNodesPass()(model)
     _drop_unread_statistics(model.graph)
     _forget_torch(model)
+    _attach_scan_bodies(model.graph)
     _declare_interface(model.graph, config)
     return model
 
@@ -69,7 +71,8 @@ class _Exportable(torch.nn.Module):
             name: {key: as_weight(item, self._stand_in) for key, item in stage.items()}
             for name, stage in self._stored.items()
         }
-        caches = [Cache(key, value) for key, value in zip(past[::2], past[1::2], strict=True)]
+        config = self._qwen.config
+        caches = [(State if config.delta_net_at(n) else Cache)(*past[2 * n : 2 * n + 2]) for n in range(config.layers)]
         place = self._qwen.ops.place(input_ids, attention_mask, weights.get("rope"))
         logits, present = self._qwen.forward(weights, input_ids, place, keep, caches)
         return [logits, *(part for cache in present for part in cache)]
@@ -85,11 +88,12 @@ def _buffer_name(extent: Extent) -> str:
 def _export(module: _Exportable, config: Config, recipe: Recipe) -> ir.Model:
     # Example sizes are distinct and above 1, or torch would freeze them into the graph.
     batch, new, cached = 2, 3, 5
-    cache_shape = (batch, config.kv_heads, cached, config.head_dim)
-    past = [torch.zeros(cache_shape, dtype=recipe.dtype) for _ in range(2 * config.layers)]
+    pasts = [blank_past(config, layer, batch, cached, recipe.dtype) for layer in range(config.layers)]
+    past, recurrent = [part for pair in pasts for part in pair], config.delta_net.layers if config.delta_net else ()
     ids, mask = (torch.ones(batch, length, dtype=torch.int64) for length in (new, cached + new))
     rows, new_dim, total_dim, past_dim = (torch.export.Dim(name) for name in ("batch", "new", "total", "past"))
-    cache_dims = {0: rows, 2: past_dim} if recipe.graph == "portable" else None
+    dims = [{0: rows} if isinstance(pair, State) else {0: rows, 2: past_dim} for pair in pasts for _ in pair]
+    past_dims = dims if recipe.graph == "portable" else [None] * len(dims)
     step_inputs = (contract.INPUT_IDS, contract.ATTENTION_MASK, contract.LOGITS_TO_KEEP)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.fx.config.do_not_emit_stack_traces = True
@@ -97,9 +101,9 @@ def _export(module: _Exportable, config: Config, recipe: Recipe) -> ir.Model:
         program = torch.onnx.export(
             module.eval(),
             (ids, mask, torch.tensor(1), past),
-            input_names=[*step_inputs, *contract.past_names(config.layers)],
-            output_names=[contract.LOGITS, *contract.present_names(config.layers)],
-            dynamic_shapes=({0: rows, 1: new_dim}, {0: rows, 1: total_dim}, None, [cache_dims] * len(past)),
+            input_names=[*step_inputs, *contract.past_names(config.layers, recurrent)],
+            output_names=[contract.LOGITS, *contract.present_names(config.layers, recurrent)],
+            dynamic_shapes=({0: rows, 1: new_dim}, {0: rows, 1: total_dim}, None, past_dims),
             opset_version=OPSET,
             dynamo=True,
             optimize=False,
@@ -159,6 +163,17 @@ def _forget_torch(model: ir.Model) -> None:
                 value.shape = value.type = None
 
 
+def _attach_scan_bodies(graph: ir.Graph) -> None:
+    for node in graph:
+        if node.op_type == "Scan":
+            body = ir.serde.deserialize_graph(onnx.parser.parse_graph(SCAN_BODY))
+            for value in (*body.inputs, *body.outputs):
+                value.shape = ir.Shape([None] * 4)
+            for value in (*body.inputs, *(output for inner in body for output in inner.outputs)):
+                value.name = f"{node.name}.{value.name}"
+            node.attributes["body"] = ir.AttrGraph("body", body)
+
+
 def _declare_interface(graph: ir.Graph, config: Config) -> None:
     ids, mask, _, *past = graph.inputs
     logits, *present = graph.outputs
@@ -166,5 +181,7 @@ def _declare_interface(graph: ir.Graph, config: Config) -> None:
     mask.shape = ir.Shape(["batch_size", "total_sequence_length"])
     logits.shape = ir.Shape(["batch_size", "kept_length", config.vocab_size])
     for values, length in ((past, "past_sequence_length"), (present, "present_sequence_length")):
-        for value in values:
-            value.shape = ir.Shape(["batch_size", config.kv_heads, length, config.head_dim])
+        for index, value in enumerate(values):
+            net = config.delta_net_at(index // 2)
+            shape = net.state_shapes[index % 2] if net else (config.kv_heads, length, config.head_dim)
+            value.shape = ir.Shape(["batch_size", *shape])

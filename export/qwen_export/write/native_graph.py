@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Cache
+from qwen_export.model.ops.base import Cache, Past, State
 from qwen_export.model.ops.native import NativeOps
 from qwen_export.model.qwen import Qwen
-from qwen_export.model.weights import block_size
 from qwen_export.recipe import Recipe
 from qwen_export.write.datafile import Extent, Stored, as_weight
 from qwen_export.write.graph import IR_VERSION, OPSET
@@ -22,8 +21,12 @@ def why_stock_only(config: Config, recipe: Recipe) -> str:
     """Empty if the native kernels can run this export."""
     if not recipe.int8_activations:
         return "they run exports made with --precision int8 or int4, for the CPU, with the fused graph"
-    if not (block_size(config.hidden_size) and block_size(config.intermediate_size)):
-        return "they need a model whose widths are multiples of 16"
+    net, experts = config.delta_net, config.experts
+    widths = [config.hidden_size, *([net.key_dim, net.value_dim] if net else [])]
+    widths += [experts.size, experts.shared_size] if experts else []
+    widths += [] if experts and len(experts.layers) == config.layers else [config.intermediate_size]
+    if any(width % 16 for width in widths) or (experts and config.hidden_size % 32):
+        return "they need a model whose widths are multiples of 16, and with experts a hidden size that is one of 32"
     return f"they take heads of up to {_LARGEST_HEAD} channels" if config.head_dim > _LARGEST_HEAD else ""
 
 
@@ -39,7 +42,12 @@ def build_native_graph(
     spans = ops.input(contract.SPANS, types.INT32, ["spans", 4])
     place = ops.paged_place(spans, ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]))
     pool = ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"])
-    Qwen(config, ops).forward(weights, ids, place, spans, [Cache(pool, pool)] * config.layers)
+    past: list[Past] = [Cache(pool, pool)] * config.layers
+    if config.delta_net:
+        table = ops.input(contract.STATE_TABLE, types.INT32, ["spans", 2])
+        states = State(table, ops.input(contract.STATES, types.FLOAT, ["states", "state_floats"]))
+        past = [states if config.delta_net_at(layer) else cache for layer, cache in enumerate(past)]
+    Qwen(config, ops).forward(weights, ids, place, spans, past)
 
     outputs = ops.nodes[-1].outputs
     for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=True):

@@ -1,8 +1,9 @@
 """Whether the weights fit inside the .onnx file, which protobuf limits to 2 GiB."""
 
+import math
 from dataclasses import replace
 
-from qwen_export.model.table import layer_table
+from qwen_export.model.table import FLOAT_MATRICES, Shape, layer_table
 from qwen_export.model.weights import block_size
 from qwen_export.quantize.plan import TABLE_BITS
 from qwen_export.read.checkpoint import Checkpoint
@@ -34,9 +35,13 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
         block = block_size(columns)
         return rows * columns * (bits / 8 + (width + bits / 8) / block if bits and block else width)
 
-    hidden, shapes = config.hidden_size, [entry.shape for entry in layer_table(config).values()]
-    layer = sum(matrix(shape[0], shape[1], recipe.bits) if len(shape) == 2 else shape[0] * width for shape in shapes)
+    def size_of(name: str, shape: Shape) -> float:
+        quantized = len(shape) == 2 and name not in FLOAT_MATRICES
+        return matrix(shape[0], shape[1], recipe.bits) if quantized else math.prod(shape) * width
+
+    hidden, entries = config.hidden_size, (layer_table(config, layer).items() for layer in range(config.layers))
+    layers = sum(size_of(name, entry.shape) for table in entries for name, entry in table)
     tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
     tables += recipe.rescored * matrix(config.vocab_size, hidden, 4) + recipe.rotated * hidden * hidden * width
     tables += (recipe.activations != "fp32") * config.max_positions * config.head_dim * width
-    return int(config.layers * (layer + _GRAPH_BYTES_PER_LAYER) + tables + len(metadata.tokenizer.encode()))
+    return int(layers + config.layers * _GRAPH_BYTES_PER_LAYER + tables + len(metadata.tokenizer.encode()))

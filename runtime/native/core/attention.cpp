@@ -158,9 +158,11 @@ class Attention::Pass {
   void Finish(const Chunk& chunk, const Partials& total) const {
     const Index group = spec_.group();
     for (Index query = 0; query < chunk.tokens() * group; ++query) {
-      const Index head = (chunk.first_token + query / group) * spec_.heads + chunk.kv_head * group + query % group;
+      const Index token = chunk.first_token + query / group, head = chunk.kv_head * group + query % group;
       const float* sums = total.sums + query * size_;
-      kernels_.blend(sums, 1 / total.weights[query].sum, sums, 0, size_, out_ + head * size_);
+      float* out = out_ + (token * spec_.heads + head) * size_;
+      kernels_.blend(sums, 1 / total.weights[query].sum, sums, 0, size_, out);
+      if (spec_.gated) kernels_.sigmoid_gate(out, HeadOf(token, spec_.heads + 2 * spec_.kv_heads + head), size_, out);
     }
   }
 
@@ -170,7 +172,7 @@ class Attention::Pass {
     } else {
       norm.Apply(kernels_, HeadOf(token, head), out);
     }
-    kernels_.rotate(in_.cos + token * size_ / 2, in_.sin + token * size_ / 2, size_ / 2, out);
+    kernels_.rotate(in_.cos + token * spec_.pairs(), in_.sin + token * spec_.pairs(), spec_.pairs(), out);
   }
 
   [[nodiscard]] const float* HeadOf(Index token, Index head) const {
@@ -202,13 +204,14 @@ Attention::Attention(AttentionSpec spec) : spec_(std::move(spec)) {
   Require(spec_.head_dim() > 0 && spec_.head_dim() <= kLargestHead && spec_.head_dim() % kWidestLanes == 0,
           "a head's size must be a multiple of 16, up to 512");
   Require(spec_.layer >= 0 && spec_.layer < spec_.layers && spec_.layers <= kMostLayers, "the layer is out of range");
+  Require(2 * spec_.pairs() <= spec_.head_dim(), "RoPE turns more channels than a head has");
   Require(spec_.window >= 0, "the window is negative");
 }
 
 void Attention::Load(const WeightFile& file) {
   q_norm_ = {file.Floats(spec_.q_norm, spec_.head_dim()), spec_.epsilon};
   k_norm_ = {file.Floats(spec_.k_norm, spec_.head_dim()), spec_.epsilon};
-  writer_ = TileWriter(spec_.element, spec_.frequencies, k_norm_.gains);
+  writer_ = TileWriter(spec_.element, spec_.head_dim(), spec_.frequencies, k_norm_.gains);
 }
 
 void Attention::Run(const Machine& machine, const AttentionInputs& inputs, float* out) const {

@@ -20,15 +20,19 @@ void Place(const Tile& tile, Index slot, Index head_dim, const Value* key, const
 
 }  // namespace
 
-TileWriter::TileWriter(Element element, std::vector<float> frequencies, const std::vector<float>& key_gains)
-    : element_(element),
-      head_dim_(2 * static_cast<Index>(frequencies.size())),
-      frequencies_(std::move(frequencies)),
-      pair_gains_(head_dim_ / 2, 1) {
-  for (size_t pair = 0; pair < key_gains.size() / 2; ++pair) {
-    pair_gains_[pair] =
-        std::max({kSmallestRange, std::abs(key_gains[pair]), std::abs(key_gains[pair + head_dim_ / 2])});
+TileWriter::TileWriter(Element element, Index head_dim, std::vector<float> frequencies,
+                       const std::vector<float>& key_gains)
+    : element_(element), head_dim_(head_dim), frequencies_(std::move(frequencies)), pair_gains_(head_dim / 2, 1) {
+  for (Index pair = 0; !key_gains.empty() && pair < head_dim / 2; ++pair) {
+    const auto [first, second] = ChannelsOf(pair);
+    pair_gains_[pair] = std::max({kSmallestRange, std::abs(key_gains[first]), std::abs(key_gains[second])});
   }
+}
+
+// Channels that RoPE does not turn are paired with their neighbours.
+std::array<Index, 2> TileWriter::ChannelsOf(Index pair) const {
+  const auto turned = static_cast<Index>(frequencies_.size());
+  return pair < turned ? std::array{pair, pair + turned} : std::array{2 * pair, 2 * pair + 1};
 }
 
 void TileWriter::Write(const Kernels& kernels, const Tile& tile, Index slot, const float* key,
@@ -48,16 +52,18 @@ void TileWriter::ChooseKeyGrid(const Tile& tile, const float* first_key) const {
   const Index half = head_dim_ / 2;
   float sizes[kLargestHead / 2], ranked[kLargestHead / 2];
   for (Index pair = 0; pair < half; ++pair) {
-    sizes[pair] = std::hypot(first_key[pair], first_key[pair + half]);
+    const auto [first, second] = ChannelsOf(pair);
+    sizes[pair] = std::hypot(first_key[first], first_key[second]);
     const float size = sizes[pair] / pair_gains_[pair];
     ranked[pair] = std::isnan(size) ? 0 : size;  // NaN cannot be sorted; it reaches the key scale instead
   }
   std::nth_element(ranked, ranked + half / 2, ranked + half);
   const float ordinary = kOrdinaryRange * ranked[half / 2];
   for (Index pair = 0; pair < half; ++pair) {
-    const float turn = frequencies_[pair] * kPageTokens;  // radians over a page
+    // In radians over a page.
+    const float turn = pair < static_cast<Index>(frequencies_.size()) ? frequencies_[pair] * kPageTokens : 0;
     const float spread = std::max(ordinary * pair_gains_[pair], sizes[pair] * std::min(turn, 1.0F));
-    for (const Index channel : {pair, pair + half}) {
+    for (const Index channel : ChannelsOf(pair)) {
       tile.centres()[channel] = ToBfloat16(turn < 1 ? first_key[channel] : 0);
       tile.spreads()[channel] = ToBfloat16(spread > kSmallestRange ? spread : 1);
     }

@@ -10,6 +10,7 @@
 // where a value is code * value scale, and a key is centre + code * spread * key scale.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -59,11 +60,12 @@ class TileWriter {
  public:
   TileWriter() = default;
   // `key_gains` are those of the key norm, or none.
-  TileWriter(Element element, std::vector<float> frequencies, const std::vector<float>& key_gains);
+  TileWriter(Element element, Index head_dim, std::vector<float> frequencies, const std::vector<float>& key_gains);
 
   void Write(const Kernels& kernels, const Tile& tile, Index slot, const float* key, const float* value) const;
 
  private:
+  [[nodiscard]] std::array<Index, 2> ChannelsOf(Index pair) const;
   void ChooseKeyGrid(const Tile& tile, const float* first_key) const;
   void WriteInt8(const Kernels& kernels, const Tile& tile, Index slot, const float* key, const float* value) const;
 

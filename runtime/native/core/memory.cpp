@@ -23,6 +23,14 @@ std::vector<float> WeightFile::Floats(Index offset, Index count) const {
   return values;
 }
 
+std::vector<float> WeightFile::TransposedFloats(Index offset, Index rows, Index columns) const {
+  const std::vector<float> stored = Floats(offset, rows * columns);
+  std::vector<float> values(stored.size());
+  for (Index at = 0; at < static_cast<Index>(stored.size()); ++at)
+    values[at % columns * rows + at / columns] = stored[at];
+  return values;
+}
+
 void WeightFile::Release(const uint8_t* start, Index length) const {
   if (!mapped_) return;
   // A mapping is whole pages, and any of them that is needed again is just mapped again.

@@ -17,6 +17,8 @@ class WeightFile {
 
   [[nodiscard]] const uint8_t* Bytes(Index offset, Index length) const;
   [[nodiscard]] std::vector<float> Floats(Index offset, Index count) const;  // none if the offset is kAbsent
+  // Of a matrix that the file has as [rows][columns].
+  [[nodiscard]] std::vector<float> TransposedFloats(Index offset, Index rows, Index columns) const;
   // If the file is mapped, lets these bytes leave the process's memory, so that weights are not held twice.
   void Release(const uint8_t* start, Index length) const;
 

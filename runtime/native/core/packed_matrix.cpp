@@ -35,19 +35,21 @@ void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* 
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(const MatrixSpec& spec, bool gated)
+PackedMatrix::PackedMatrix(const MatrixSpec& spec, Gating gating)
     : spec_(spec.Checked()),
-      gated_(gated),
+      gating_(gating),
       panels_(DivideUp(spec.rows, kPanelRows)),
       zero_bytes_(spec.zeros == kAbsent ? 0 : RoundUp(spec.blocks() * kPanelRows, kCacheLine)),
       code_bytes_(kPanelRows * spec.block * spec.bits / 8),
       panel_bytes_(kRowScaleBytes + zero_bytes_ + spec.blocks() * (code_bytes_ + kPanelScaleBytes)),
       buffer_(panels_ * panel_bytes_) {
-  Require(!gated || spec.rows % kPanelRows == 0, "a gated matrix needs a multiple of 32 rows");
+  Require(gating == Gating::kNone || spec.rows % kPanelRows == 0, "a gated matrix needs a multiple of 32 rows");
 }
 
 Index PackedMatrix::SourceRow(Index panel, Index lane) const {
-  return gated_ ? lane / kGatedRows * outputs() + panel * kGatedRows + lane % kGatedRows : panel * kPanelRows + lane;
+  if (gating_ == Gating::kNone) return panel * kPanelRows + lane;
+  const Index output = panel * kGatedRows + lane % kGatedRows, side = lane / kGatedRows;
+  return gating_ == Gating::kPairs ? 2 * output + side : side * outputs() + output;
 }
 
 Panel PackedMatrix::PanelAt(Index number) const {
@@ -106,6 +108,21 @@ void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, I
 
 void PackedMatrix::Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms,
                             float* out) const {
+  MultiplyParts(machine, row_of, {rows}, terms, out);
+}
+
+void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of, const std::vector<Index>& counts,
+                                 Index terms, float* out) const {
+  struct Batch {
+    Index part, first, rows;
+  };
+  const auto parts = static_cast<Index>(counts.size());
+  std::vector<Batch> batches;
+  Index rows = 0;
+  for (Index part = 0; part < parts; rows += counts[part++]) {
+    for (Index done = 0; done < counts[part]; done += kRowsPerTask)
+      batches.push_back({part, rows + done, std::min(kRowsPerTask, counts[part] - done)});
+  }
   thread_local Scratch<int8_t> code_space;
   thread_local Scratch<BlockSummary> summary_space;
   const Index row_codes = terms * spec_.columns, row_summaries = terms * spec_.blocks();
@@ -117,23 +134,26 @@ void PackedMatrix::Multiply(const Machine& machine, const RowSource& row_of, Ind
     QuantizeTerms(machine.kernels, spec_, row_of(row, scratch), terms, scratch, codes + row * row_codes,
                   summaries + row * row_summaries);
   });
-  machine.run(DivideUp(rows, kRowsPerTask) * panels_, [&](Index task) {
-    const Index first = task / panels_ * kRowsPerTask;
-    const Activations activations{codes + first * row_codes, summaries + first * row_summaries, terms};
-    MultiplyPanel(machine.kernels, task % panels_, activations, std::min(kRowsPerTask, rows - first),
-                  out + first * outputs());
+  const Index panels = panels_ / parts, width = outputs() / parts;
+  machine.run(static_cast<Index>(batches.size()) * panels, [&](Index task) {
+    const Batch& batch = batches[task / panels];
+    const Activations activations{codes + batch.first * row_codes, summaries + batch.first * row_summaries, terms};
+    MultiplyPanel(machine.kernels, batch.part * panels + task % panels, activations, batch.rows, width,
+                  out + batch.first * width);
   });
 }
 
+// `out` is [rows][width], for the part that the panel is in.
 void PackedMatrix::MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows,
-                                 float* out) const {
-  const Index first = panel * kPanelRows, width = outputs();
-  if (!gated_ && first + kPanelRows <= width)
+                                 Index width, float* out) const {
+  const bool gated = gating_ != Gating::kNone;
+  const Index first = panel * (gated ? kGatedRows : kPanelRows) % width;
+  if (!gated && first + kPanelRows <= width)
     return kernels.multiply(PanelAt(panel), activations, rows, out + first, width);
 
   alignas(kCacheLine) float tile[kRowsPerTask * kPanelRows];
   kernels.multiply(PanelAt(panel), activations, rows, tile, kPanelRows);
-  if (gated_) return kernels.gate(tile, rows, out + panel * kGatedRows, width);
+  if (gated) return kernels.gate(tile, rows, out + first, width);
   for (Index row = 0; row < rows; ++row) std::copy_n(tile + row * kPanelRows, width - first, out + row * width + first);
 }
 

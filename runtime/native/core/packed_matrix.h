@@ -8,10 +8,13 @@
 
 namespace qwen {
 
+// Which rows of a matrix gate which: its first half the second, or each even row the next.
+enum class Gating { kNone, kHalves, kPairs };
+
 class PackedMatrix {
  public:
-  // The first half of a gated matrix's rows gates the second. Each of its panels holds 16 rows of either half.
-  PackedMatrix(const MatrixSpec& spec, bool gated);
+  // Each panel of a gated matrix holds 16 gates, and then the rows that they gate.
+  PackedMatrix(const MatrixSpec& spec, Gating gating);
 
   void Pack(const Machine& machine, const WeightFile& file, Index bias_offset);
 
@@ -19,18 +22,22 @@ class PackedMatrix {
   // One term rounds them to 8 bits, and three make the product as exact as floats are.
   using RowSource = std::function<const float*(Index row, float* scratch)>;
   void Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms, float* out) const;
+  // The matrix as equal parts, each of whole panels. The first counts[0] rows go through the first part, and so on.
+  void MultiplyParts(const Machine& machine, const RowSource& row_of, const std::vector<Index>& counts, Index terms,
+                     float* out) const;
 
   [[nodiscard]] Index inputs() const { return spec_.columns; }
-  [[nodiscard]] Index outputs() const { return gated_ ? spec_.rows / 2 : spec_.rows; }
+  [[nodiscard]] Index outputs() const { return gating_ != Gating::kNone ? spec_.rows / 2 : spec_.rows; }
 
  private:
   [[nodiscard]] Index SourceRow(Index panel, Index lane) const;
   [[nodiscard]] Panel PanelAt(Index number) const;
   void PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane);
-  void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows, float* out) const;
+  void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows, Index width,
+                     float* out) const;
 
   MatrixSpec spec_;
-  bool gated_;
+  Gating gating_;
   Index panels_, zero_bytes_, code_bytes_, panel_bytes_;
   Buffer buffer_;
   std::vector<float> bias_;  // in the panels' order

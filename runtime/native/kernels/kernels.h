@@ -63,6 +63,18 @@ struct TileProduct {
   const void* next_b;  // fetched into the cache on the way
 };
 
+// One token of the gated delta rule, on a strip of a head's state: float[depth][width], where width is 16 or 32.
+//
+//   to = kept * from + key (x) strength * (value - key . kept * from)        out = query . to
+struct DeltaStep {
+  const float* from;
+  float* to;  // may be the same
+  const float *query, *key, *value;
+  float* out;
+  Index depth, width;
+  float kept, strength;
+};
+
 struct Exponentials {
   float max, sum;
 };
@@ -85,6 +97,10 @@ struct Kernels {
   void (*to_halves)(const float* x, Index count, uint16_t* out);
   // out = x * scales, and returns x . centres. Both are bfloat16.
   float (*rescale_query)(const float* x, const uint16_t* scales, const uint16_t* centres, Index count, float* out);
+
+  void (*delta_step)(const DeltaStep& step);
+  // out = x * sigmoid(gates)
+  void (*sigmoid_gate)(const float* x, const float* gates, Index count, float* out);
 
   // elementwise.h
   void (*blend)(const float* x, float x_weight, const float* y, float y_weight, Index count, float* out);

@@ -133,9 +133,27 @@ float RescaleQuery(const float* x, const uint16_t* scales, const uint16_t* centr
   return sum;
 }
 
+void StepDelta(const DeltaStep& s) {
+  for (Index column = 0; column < s.width; ++column) {
+    float known = 0, read = 0;
+    for (Index row = 0; row < s.depth; ++row) known = std::fma(s.key[row], s.from[row * s.width + column], known);
+    const float write = (s.value[column] - known * s.kept) * s.strength;
+    for (Index row = 0; row < s.depth; ++row) {
+      const Index at = row * s.width + column;
+      s.to[at] = std::fma(s.key[row], write, s.from[at] * s.kept);
+      read = std::fma(s.query[row], s.to[at], read);
+    }
+    s.out[column] = read;
+  }
+}
+
+void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
+  for (Index i = 0; i < count; ++i) out[i] = x[i] / (1 + std::exp(-gates[i]));
+}
+
 }  // namespace
 
-const Kernels kScalar = {"scalar", Quantize, Multiply,     MultiplyTile, Dot,   Max,   Exponentiate,
-                         Gate,     ToHalves, RescaleQuery, Blend,        Scale, Rotate};
+const Kernels kScalar = {"scalar", Quantize,     Multiply,  MultiplyTile, Dot,   Max,   Exponentiate, Gate,
+                         ToHalves, RescaleQuery, StepDelta, SigmoidGate,  Blend, Scale, Rotate};
 
 }  // namespace qwen

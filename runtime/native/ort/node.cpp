@@ -72,7 +72,8 @@ std::vector<float> Node::Reals(const char* name) const {
 
 SessionSettings Node::Settings() const {
   return {KernelsNamed(Entry("instruction_set", "best")), ElementNamed(Entry("cache_type", "fp16")),
-          Entry("exact", "0") == "1" ? kExactTerms : 1, Entry("weights_are_mapped", "0") == "1"};
+          Entry("exact", "0") == "1" ? kExactTerms : 1, Entry("weights_are_mapped", "0") == "1",
+          Entry("streamed", "0") == "1"};
 }
 
 std::string Node::Entry(const std::string& key, const char* fallback) const {

@@ -18,6 +18,7 @@ struct SessionSettings {
   Element cache_type;
   Index terms;  // of activations
   bool weights_are_mapped;
+  bool streamed;  // experts are repacked for each call, and not kept
 };
 
 class Node {

@@ -5,34 +5,15 @@
 #include <cmath>
 #include <optional>
 
-#include "core/attention.h"
 #include "core/dense_matrix.h"
+#include "core/experts.h"
 #include "core/head.h"
 #include "core/norm.h"
 #include "core/packed_matrix.h"
-#include "core/spans.h"
+#include "ort/reading.h"
 
 namespace qwen {
 namespace {
-
-MatrixSpec MatrixOf(const Node& node, const std::string& prefix = "") {
-  const auto get = [&](const char* name) { return node.Integer(prefix + name); };
-  return MatrixSpec{get("rows"), get("columns"), get("bits"), get("block"), get("codes"), get("scales"), get("zeros")}
-      .Checked();
-}
-
-Tensor<const float> RowsOf(const Call& call, size_t input, Index width, std::optional<Index> rows = {}) {
-  const auto tensor = call.Input<const float>(input);
-  Require(tensor.columns == width && tensor.rows <= kLargestDimension && tensor.rows == rows.value_or(tensor.rows),
-          "an input has the wrong shape");
-  return tensor;
-}
-
-Spans SpansOf(const Call& call, size_t input) {
-  const auto tensor = call.Input<const int32_t>(input);
-  Require(tensor.columns * sizeof(int32_t) == sizeof(Span), "spans must have four columns");
-  return {reinterpret_cast<const Span*>(tensor.data), tensor.rows};
-}
 
 // Inputs 1 and 2 are the residual and any update. Output 1 is their sum.
 Stream StreamOf(const Call& call, const Tensor<const float>& residual) {
@@ -128,7 +109,8 @@ class AddNorm : public Operator {
 
 class Product : public Operator {
  public:
-  explicit Product(const Node& node) : Operator(node), matrix_(MatrixOf(node), false), bias_(node.Integer("bias")) {}
+  explicit Product(const Node& node)
+      : Operator(node), matrix_(MatrixOf(node), Gating::kNone), bias_(node.Integer("bias")) {}
 
  private:
   void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), bias_); }
@@ -146,7 +128,7 @@ class NormedProduct : public Operator {
  public:
   explicit NormedProduct(const Node& node)
       : Operator(node),
-        matrix_(MatrixOf(node), node.Integer("gated") != 0),
+        matrix_(MatrixOf(node), node.Integer("gated") != 0 ? Gating::kHalves : Gating::kNone),
         bias_(node.Integer("bias")),
         gain_(node.Integer("gain")),
         norm_{{}, node.Real("epsilon")} {
@@ -192,43 +174,37 @@ class FloatProduct : public Operator {
   Index offset_;
 };
 
-class PagedAttention : public Operator {
+class Mixture : public Operator {
  public:
-  explicit PagedAttention(const Node& node)
-      : Operator(node),
-        attention_({node.Integer("heads"), node.Integer("kv_heads"), node.Integer("layer"), node.Integer("layers"),
-                    node.Integer("window"), node.Integer("q_norm"), node.Integer("k_norm"), node.Real("epsilon"),
-                    node.Reals("frequencies"), settings().cache_type}) {}
-
- private:
-  enum Inputs { kQkv = 1, kCos, kSin, kSpans, kPageTable, kCache };
-
-  void Load(const Call& call) override { attention_.Load(Weights(call)); }
-
-  void Compute(const Call& call) const override {
-    const AttentionSpec& spec = attention_.spec();
-    const Spans spans = SpansOf(call, kSpans);
-    const auto rows = [&](size_t input, Index width) { return RowsOf(call, input, width, spans.tokens()).data; };
-    const auto table = call.Input<const int32_t>(kPageTable);
-    const auto pool = call.Input<uint8_t>(kCache);
-    const AttentionInputs inputs{rows(kQkv, spec.input_width()),
-                                 rows(kCos, spec.head_dim() / 2),
-                                 rows(kSin, spec.head_dim() / 2),
-                                 spans,
-                                 table.data,
-                                 table.rows * table.columns,
-                                 pool.data,
-                                 pool.rows,
-                                 pool.columns};
-    attention_.Run(call.machine(), inputs, call.Output(0, spans.tokens(), spec.output_width()));
+  explicit Mixture(const Node& node)
+      : Operator(node), spec_{node.Integer("experts"), node.Integer("active"),      node.Integer("normalized") != 0,
+                              node.Integer("router"),  node.Integer("shared_gate"), MatrixOf(node, "gate_up_"),
+                              MatrixOf(node, "down_")} {
+    if (!settings().streamed) kept_.emplace(spec_);
   }
 
-  Attention attention_;
+ private:
+  void Load(const Call& call) override {
+    if (kept_) kept_->Load(call.machine(), Weights(call));
+  }
+
+  void Compute(const Call& call) const override {
+    std::optional<Experts> passing;
+    if (!kept_) passing.emplace(spec_).Load(call.machine(), Weights(call));
+    const Experts& experts = kept_ ? *kept_ : *passing;
+    const auto x = RowsOf(call, 1, experts.width());
+    const float* shared = call.Has(2) ? RowsOf(call, 2, x.columns, x.rows).data : nullptr;
+    experts.Run(call.machine(), x.data, shared, x.rows, settings().terms, call.Output(0, x.rows, x.columns));
+  }
+
+  ExpertsSpec spec_;
+  std::optional<Experts> kept_;
 };
 
 class Head : public Operator {
  public:
-  explicit Head(const Node& node) : Operator(node), matrix_(MatrixOf(node), false), count_(node.Integer("shortlist")) {
+  explicit Head(const Node& node)
+      : Operator(node), matrix_(MatrixOf(node), Gating::kNone), count_(node.Integer("shortlist")) {
     Require(count_ >= 1 && count_ <= matrix_.outputs(), "the shortlist must be no longer than the vocabulary");
     if (node.Integer("rescored") == 0) return;
     fine_ = MatrixOf(node, "fine_");
@@ -253,11 +229,6 @@ class Head : public Operator {
   Index count_;
   std::optional<MatrixSpec> fine_;
 };
-
-template <typename Kind>
-std::unique_ptr<Operator> Make(const Node& node) {
-  return std::make_unique<Kind>(node);
-}
 
 }  // namespace
 
@@ -285,7 +256,9 @@ std::vector<Signature> Signatures() {
       {"Product", {kUint8, kFloat}, {kFloat}, 2, Make<Product>},
       {"NormedProduct", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<NormedProduct>},
       {"FloatProduct", {kUint8, kFloat}, {kFloat}, 2, Make<FloatProduct>},
-      {"PagedAttention", {kUint8, kFloat, kFloat, kFloat, kInt32, kInt32, kUint8}, {kFloat}, 7, Make<PagedAttention>},
+      {"Experts", {kUint8, kFloat, kFloat}, {kFloat}, 2, Make<Mixture>},
+      PagedAttentionSignature(),
+      DeltaNetSignature(),
       {"Head", {kUint8, kFloat}, {kFloat, kInt32, kFloat, kFloat}, 2, Make<Head>},
   };
 }

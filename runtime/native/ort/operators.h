@@ -41,5 +41,7 @@ struct Signature {
 };
 
 std::vector<Signature> Signatures();
+Signature PagedAttentionSignature();
+Signature DeltaNetSignature();
 
 }  // namespace qwen

@@ -120,6 +120,22 @@ class Cases {
     return out;
   }
 
+  Floats StepDelta() {
+    const Index depth = 1 + Below(40), width = kWidestLanes * (1 + Below(2));
+    const Floats from = Normal(depth * width), x = Normal(2 * depth + width);
+    Floats out((depth + 1) * width);
+    kernels_.delta_step(
+        {from.data(), out.data(), x.data(), &x[depth], &x[2 * depth], &out[depth * width], depth, width, x[0], x[1]});
+    return out;
+  }
+
+  Floats SigmoidGate() {
+    const Index count = Length();
+    Floats x = Normal(count);
+    kernels_.sigmoid_gate(x.data(), Normal(count, static_cast<float>(1 + Below(80))).data(), count, x.data());
+    return x;
+  }
+
   Floats Elementwise() {
     const Index count = Length();
     Floats x = Normal(count);
@@ -173,6 +189,8 @@ bool Check(const Kernels& kernels) {
                 {"dot and max", &Cases::Reduce, kRounding},
                 {"exponentiate", &Cases::Exponentiate, kRounding},
                 {"gate", &Cases::Gate, kRounding},
+                {"sigmoid_gate", &Cases::SigmoidGate, kRounding},
+                {"delta_step", &Cases::StepDelta, 0},
                 {"rescale_query", &Cases::RescaleQuery, kRounding}};
   for (const auto& check : checks) {
     Cases actual(kernels), expected(kScalar);

@@ -22,6 +22,7 @@ class Sequence:
 
     number: int
     cached: list[int] = field(default_factory=list)  # the ids whose keys and values are there
+    pauses: list[int] = field(default_factory=list)  # lengths at which a span of its prompt should end
 
 
 class Span(NamedTuple):
@@ -100,7 +101,10 @@ class Backend(ABC):
         return None
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Keep these, the first tokens of the sequence's last span. The rest will be overwritten."""
+        """Keep these, the first tokens of the sequence's last span. The rest will be overwritten.
+
+        A recurrent model keeps a whole span or nothing, so `cached` may not grow.
+        """
         sequence.cached += tokens
 
     @abstractmethod

@@ -1,12 +1,15 @@
 """The preallocated KV buffers, on any device."""
 
+import math
 import mmap
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, past_names, present_names
 
 # ONNX element type, and an integer type of the same width: numpy has no bfloat16.
@@ -15,7 +18,7 @@ _ELEMENTS = {"float32": (1, "uint32"), "float16": (10, "uint16"), "bfloat16": (1
 
 def cache_bytes(metadata: Metadata, slots: int, capacity: int) -> int:
     width = np.dtype(_ELEMENTS[metadata.cache_type][1]).itemsize
-    return 2 * metadata.layers * slots * metadata.kv_heads * capacity * metadata.head_dim * width
+    return 2 * len(metadata.attention_layers) * slots * metadata.kv_heads * capacity * metadata.head_dim * width
 
 
 class KVCache:
@@ -31,12 +34,12 @@ class KVCache:
         self._metadata, self._device = metadata, device
         self._element, storage = _ELEMENTS[metadata.cache_type]
         self._slot_shape = (metadata.kv_heads, capacity, metadata.head_dim)
-        self._slot_bytes = cache_bytes(metadata, 1, capacity) // (2 * metadata.layers)
+        self._slot_bytes = cache_bytes(metadata, 1, capacity) // (2 * len(metadata.attention_layers))
         self._filled = [0] * slots
         self._buffers: list[Any] = []
         kept = [min(length, capacity) for length in previous._filled[:slots]] if previous else []
         self._filled[: len(kept)] = kept
-        for index in range(2 * metadata.layers):
+        for index in range(2 * len(metadata.attention_layers)):
             host = _untouched_zeros((slots, *self._slot_shape), storage)
             if previous is not None:
                 old = previous._buffers[index].numpy()
@@ -46,8 +49,7 @@ class KVCache:
 
     def bind(self, binding: Any, first_slot: int, rows: int) -> None:
         """Bind a run of slots as both past and present, so that a step copies nothing."""
-        layers = self._metadata.layers
-        for past, present, buffer in zip(past_names(layers), present_names(layers), self._buffers, strict=True):
+        for (past, present), buffer in zip(_names(self._metadata, recurrent=False), self._buffers, strict=True):
             address = buffer.data_ptr() + first_slot * self._slot_bytes
             view = (self._device, 0, self._element, (rows, *self._slot_shape), address)
             binding.bind_input(past, *view)
@@ -64,7 +66,43 @@ class KVCache:
         self._filled[first_slot : first_slot + len(lengths)] = lengths
 
 
+class StateBuffers:
+    """Whole recurrent states, on the CPU. The first is blank."""
+
+    def __init__(self, metadata: Metadata, count: int) -> None:
+        self.pool = untouched_pool(1 + count, 4 * metadata.state_floats)
+        self._names = _names(metadata, recurrent=True)
+        self._shapes = [[1, *metadata.conv_shape], [1, *metadata.recurrent_shape]] * len(metadata.recurrent_layers)
+
+    def bind(self, binding: Any, source: int, target: int) -> None:
+        offset = 0
+        for (past, present), shape in zip(self._names, self._shapes, strict=True):
+            binding.bind_input(past, "cpu", 0, np.float32, shape, self.pool[source].ctypes.data + offset)
+            binding.bind_output(present, "cpu", 0, np.float32, shape, self.pool[target].ctypes.data + offset)
+            offset += 4 * math.prod(shape)
+
+
+def _names(metadata: Metadata, recurrent: bool) -> list[tuple[str, str]]:
+    """Each past and its present, for the layers of one kind."""
+    layers, states = metadata.layers, metadata.recurrent_layers
+    pairs = zip(past_names(layers, states), present_names(layers, states), strict=True)
+    return [pair for index, pair in enumerate(pairs) if (index // 2 in states) == recurrent]
+
+
 def _untouched_zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     # np.zeros asks for huge pages, which would make the whole capacity resident at the first token.
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+
+
+def untouched_pool(pages: int, size: int) -> NDArray[np.uint8]:
+    """Address space alone: memory becomes resident as pages are written."""
+    try:
+        memory = mmap.mmap(-1, pages * size or 1, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"cannot set aside {pages * size >> 20} MiB for the cache; give a lower --cache-bytes"
+        ) from error
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, pages * size).reshape(pages, size)

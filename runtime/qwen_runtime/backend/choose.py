@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from qwen_runtime.backend import library
+from qwen_runtime.backend import library, states
 from qwen_runtime.backend.base import Backend
 from qwen_runtime.backend.machine import usable_memory
 from qwen_runtime.backend.native import NativeBackend
@@ -70,6 +70,7 @@ def open_backend(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backen
         )
     if asked.kernels == "auto" and _is_quantized_for_cpu(metadata) and not metadata.stock_only:
         _log.warning("running on stock kernels, and not the faster native ones: %s", reason)
+    state_count, cache_bytes = _divide_budget(metadata, asked)
     session = Session(
         path,
         metadata,
@@ -77,9 +78,21 @@ def open_backend(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backen
         threads=asked.threads,
         capture=asked.cuda_graph and device == "cuda",
         profile_prefix=asked.profile_prefix,
-        memory_limit=asked.cache_bytes,
+        memory_limit=cache_bytes,
+        states=state_count,
     )
     return StockBackend(session, asked.slots, asked.context), asked.context or metadata.max_positions
+
+
+def _divide_budget(metadata: Metadata, asked: Loading) -> tuple[int, int | None]:
+    """How many recurrent states to keep, and the bytes that are left for keys and values. States get up to half."""
+    if not (size := 4 * metadata.state_floats):
+        return 0, asked.cache_bytes
+    fitting = (asked.cache_bytes or usable_memory() // 2) // 2 // size
+    count = max(states.PER_SEQUENCE, min(states.PER_SLOT * asked.slots, fitting))
+    if asked.cache_bytes is not None and asked.cache_bytes <= count * size:
+        raise InputError(f"this model's recurrent state alone takes {count * size} bytes; give more cache bytes")
+    return count, asked.cache_bytes and asked.cache_bytes - count * size
 
 
 def _is_quantized_for_cpu(metadata: Metadata) -> bool:
@@ -102,8 +115,9 @@ def _why_not_native(path: Path, metadata: Metadata, device: str) -> str:
 def _open_native(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backend, int]:
     cache_type = asked.cache_type or metadata.native_cache_type
     size, context = page_bytes(metadata, cache_type), asked.context or metadata.max_positions
-    if asked.cache_bytes is not None:
-        pages = min(asked.cache_bytes, usable_memory()) // size
+    state_count, cache_bytes = _divide_budget(metadata, asked)
+    if cache_bytes is not None:
+        pages = min(cache_bytes, usable_memory()) // size
     else:
         # Half of the memory, unless one sequence of the context that was asked for takes more.
         one = min(pages_for(asked.context or 0), usable_memory() // size)
@@ -114,7 +128,13 @@ def _open_native(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backen
             f"{pages * PAGE_TOKENS} tokens; ask for a smaller context, a narrower cache type or more cache bytes"
         )
     session = NativeSession(
-        path, metadata, cache_type, pages, threads=asked.threads, profile_prefix=asked.profile_prefix
+        path,
+        metadata,
+        cache_type,
+        pages,
+        states=state_count,
+        threads=asked.threads,
+        profile_prefix=asked.profile_prefix,
     )
     backend = NativeBackend(session, asked.slots)
     if asked.cache_bytes is not None:

@@ -8,6 +8,7 @@ from qwen_runtime.backend.base import Backend, Floats, Pace, Sequence, Shortlist
 from qwen_runtime.backend.native_session import NativeSession, SpanRow, pages_for
 from qwen_runtime.backend.pacing import Pacer
 from qwen_runtime.backend.pages import Page, PagePool
+from qwen_runtime.backend.states import StatePool
 from qwen_runtime.format.contract import PAGE_TOKENS
 
 _SHORT_SEQUENCE = 512
@@ -28,6 +29,7 @@ class NativeBackend(Backend):
         self._slots, self._open = slots, 0
         self._numbers = itertools.count()
         self._pacer = Pacer()
+        self._states = StatePool(len(session.states) - 1) if self.metadata.recurrent_layers else None
         self._pool = PagePool(len(session.pool))
         self._pool.wanted = slots * pages_for(_SHORT_SEQUENCE)
 
@@ -37,7 +39,7 @@ class NativeBackend(Backend):
 
     @property
     def cache_bytes(self) -> int:
-        return self.session.pool.nbytes
+        return self.session.pool.nbytes + self.session.states[1:].nbytes
 
     def end_profiling(self) -> Path:
         return self.session.end_profiling()
@@ -47,18 +49,23 @@ class NativeBackend(Backend):
 
     def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
         pool = self._pool
-        found, length = pool.match(tokens[:-1]) if reuse else ([], 0)  # the last token must give logits
+        found, known = pool.match(tokens[:-1]) if reuse else ([], 0)  # the last token must give logits
+        if self._states and self._states.is_full:
+            return None
+        length = self._states.resumable(tokens, known) if self._states else known
         shared = found[: length // PAGE_TOKENS]
         # A page is left for each sequence that runs already, or this one would be put back at once.
         if pages_for(len(tokens)) - sum(page.users > 0 for page in shared) + self._open > pool.available:
             return None
-        sequence = _Paged(next(self._numbers), tokens[:length], shared)
+        sequence = _Paged(next(self._numbers), tokens[:length], pages=list(shared))
         self._expect(len(tokens))
         for page in shared:
             pool.hold(page)
         if rest := length % PAGE_TOKENS:
-            self._continue_page(sequence, found[-1], rest)
+            self._continue_page(sequence, found[len(shared)], rest)
         self.make_room(sequence, len(tokens))
+        if self._states:
+            self._states.open(sequence, tokens, known)
         self._open += 1
         return sequence
 
@@ -83,8 +90,9 @@ class NativeBackend(Backend):
             ids += tokens
             rows.append((start, len(tokens), wanted, len(table)))
             table += [page.number for page in sequence.pages]
+        states = [self._states.for_span(span.sequence, len(span.tokens)) for span in spans] if self._states else []
         before = self.session.busy_seconds
-        logits, *columns = self.session.run(ids, rows, table)
+        logits, *columns = self.session.run(ids, rows, table, states)
         shortlists = list(map(Shortlist, columns[0].tolist(), columns[1].tolist(), columns[2].ravel().tolist()))
 
         outputs, first, decoding, guesses = [], 0, 0, 0
@@ -104,12 +112,16 @@ class NativeBackend(Backend):
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
         assert isinstance(sequence, _Paged)
+        if self._states and not self._states.commit(sequence, tokens):
+            return
         self._pool.record(sequence.pages, len(sequence.cached), tokens)
         sequence.cached += tokens
 
     def close(self, sequence: Sequence, forget: bool = False) -> None:
         assert isinstance(sequence, _Paged)
         self._pool.release(sequence.pages, forget)
+        if self._states:
+            self._states.close(sequence, forget)
         self._open -= 1
 
     def _expect(self, length: int) -> None:

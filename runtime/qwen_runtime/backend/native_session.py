@@ -1,10 +1,8 @@
 """One forward pass of the native graph, over the mapped weights and a pool of pages."""
 
 import base64
-import mmap
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,9 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from qwen_runtime.backend import library
+from qwen_runtime.backend.cache import untouched_pool
 from qwen_runtime.backend.session_options import session_options
-from qwen_runtime.errors import InputError, QwenOnnxError
+from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
 from qwen_runtime.format.contract import PAGE_TOKENS, Metadata
 from qwen_runtime.format.modelfile import map_file
@@ -32,11 +31,15 @@ def page_bytes(metadata: Metadata, cache_type: str) -> int:
     """runtime/native/core/cache.h draws the layout."""
     tile = 2 * PAGE_TOKENS * metadata.head_dim * _ELEMENT_BYTES[cache_type]
     grids = 2 * (4 * PAGE_TOKENS + 2 * metadata.head_dim) if cache_type == "int8" else 0
-    return metadata.layers * metadata.kv_heads * (tile + grids)
+    return len(metadata.attention_layers) * metadata.kv_heads * (tile + grids)
 
 
 class NativeSession:
-    """`exact` keeps activations from being rounded, at three times the work."""
+    """Before the `states` is a blank one.
+
+    `exact` keeps activations from being rounded, at three times the work. `streamed` repacks a layer's experts at each
+    use, so that a mixture of any size fits in memory.
+    """
 
     def __init__(
         self,
@@ -45,8 +48,10 @@ class NativeSession:
         cache_type: str,
         pages: int,
         *,
+        states: int = 1,
         threads: int | None = None,
         exact: bool = False,
+        streamed: bool = False,
         profile_prefix: Path | None = None,
     ) -> None:
         self.metadata, self.cache_type = metadata, cache_type
@@ -54,7 +59,7 @@ class NativeSession:
         self.threads: int = options.intra_op_num_threads
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
         entries = {"cache_type": cache_type, "instruction_set": library.instruction_set(), "exact": str(int(exact))}
-        for key, value in (entries | {"weights_are_mapped": "1"}).items():
+        for key, value in (entries | {"weights_are_mapped": "1", "streamed": str(int(streamed))}).items():
             options.add_session_config_entry(contract.KEY_PREFIX + key, value)
         try:
             options.register_custom_ops_library(str(library.path()))
@@ -62,29 +67,35 @@ class NativeSession:
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot load the native graph: {error}") from error
-        self.pool = _untouched_pool(pages, page_bytes(metadata, cache_type))
+        self.pool = untouched_pool(pages, page_bytes(metadata, cache_type))
+        self.states = untouched_pool(1 + states, 4 * metadata.state_floats).view(np.float32)
         weights = np.frombuffer(map_file(path.parent / metadata.data_file if metadata.data_file else path), np.uint8)
         # These share their arrays' memory.
         self._feeds: dict[str, Any] = {
             contract.WEIGHTS: ort.OrtValue.ortvalue_from_numpy(weights),
             contract.CACHE: ort.OrtValue.ortvalue_from_numpy(self.pool),
         }
+        if metadata.recurrent_layers:
+            self._feeds[contract.STATES] = ort.OrtValue.ortvalue_from_numpy(self.states)
         self._options = ort.RunOptions()
         self._options.log_severity_level = 4
         self.busy_seconds = 0.0  # spent inside ONNX Runtime
-        self.run([0], [(0, 1, 1, 0)], [0])  # the operators repack their weights in their first call
+        self.run([0], [(0, 1, 1, 0)], [0], [(0, 1)])  # the operators repack their weights in their first call
 
     def run(
         self,
         ids: Sequence[int],
         spans: Sequence[SpanRow],
         page_table: Sequence[int],
+        state_table: Sequence[tuple[int, int]] = (),
         outputs: list[str] = contract.NATIVE_OUTPUTS,
     ) -> list[NDArray[Any]]:
         feeds = self._feeds
         feeds[contract.INPUT_IDS] = np.array(ids, np.int64)
         feeds[contract.SPANS] = np.array(spans, np.int32)
         feeds[contract.PAGE_TABLE] = np.array(page_table, np.int32)
+        if self.metadata.recurrent_layers:
+            feeds[contract.STATE_TABLE] = np.array(state_table, np.int32)
         started = time.perf_counter()
         try:
             results: list[NDArray[Any]] = self._session.run(outputs, feeds, self._options)
@@ -95,16 +106,3 @@ class NativeSession:
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
-
-
-def _untouched_pool(pages: int, size: int) -> NDArray[np.uint8]:
-    """Address space alone: memory becomes resident as pages are written."""
-    try:
-        memory = mmap.mmap(-1, pages * size, access=mmap.ACCESS_COPY)
-    except (OSError, OverflowError) as error:
-        raise InputError(
-            f"cannot set aside {pages * size >> 20} MiB for the cache; give a lower --cache-bytes"
-        ) from error
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8).reshape(pages, size)

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from qwen_runtime.backend import cuda
-from qwen_runtime.backend.cache import KVCache, cache_bytes
+from qwen_runtime.backend.cache import KVCache, StateBuffers, cache_bytes
 from qwen_runtime.backend.machine import usable_memory
 from qwen_runtime.backend.session_options import session_options
 from qwen_runtime.errors import InputError, NoGpuError, QwenOnnxError
@@ -35,6 +35,8 @@ class Session:
         capture: bool = False,
         profile_prefix: Path | None = None,
         memory_limit: int | None = None,
+        states: int = 4,
+        streamed: bool = False,
     ) -> None:
         self.metadata, self.device = metadata, device
         self._memory_limit = memory_limit
@@ -42,6 +44,8 @@ class Session:
         self.threads: int = options.intra_op_num_threads
         if metadata.graph == "portable":  # dequantize once, at load, and not at every step
             options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if streamed:  # the weights stay mapped, and are not copied
+            options.add_session_config_entry("session.disable_prepacking", "1")
         self._linked_weights = _follow_link(path, metadata, options)
         providers = _providers(path, metadata, device, capture)
         if device == "cuda":
@@ -58,6 +62,7 @@ class Session:
             cuda.check_on_gpu(self._session)
         self.busy_seconds = 0.0  # spent inside ONNX Runtime
         self._cache: KVCache | None = None
+        self.states = StateBuffers(metadata, states)
         self._bindings: dict[tuple[int, int, bool], _Binding] = {}
         self._captures = 0
         # A captured graph belongs to its thread, and stays after the thread ends. So one thread runs them all.
@@ -98,10 +103,16 @@ class Session:
         self._cache.copy_prefix(source, target, length)
 
     def forward(
-        self, first_slot: int, tokens: Sequence[Sequence[int]], cached: Sequence[int], keep: int = 1
+        self,
+        first_slot: int,
+        tokens: Sequence[Sequence[int]],
+        cached: Sequence[int],
+        keep: int = 1,
+        states: tuple[int, int] | None = None,
     ) -> NDArray[np.float32]:
         """Feed row i after the first cached[i] tokens of slot first_slot + i.
 
+        A recurrent model takes one row, and the numbers of the states to read and to write.
         Returns logits [rows, keep, vocabulary], valid until the next call.
         """
         cache = self._cache
@@ -119,6 +130,8 @@ class Session:
             self._bindings[key] = _Binding(self._session, self.device, self._captures if captured else _NO_CAPTURE)
             cache.bind(self._bindings[key].io, first_slot, rows)
         binding = self._bindings[key]
+        if states is not None:
+            self.states.bind(binding.io, *states)
         mask = np.zeros((rows, cache.capacity if captured else max(lengths)), np.int64)
         for row, length in enumerate(lengths):
             mask[row, :length] = 1

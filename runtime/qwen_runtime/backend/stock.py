@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qwen_runtime.backend.base import NO_DRAFTS, Backend, Floats, Pace, Sequence, Span, common_prefix
 from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.states import StatePool
 from qwen_runtime.errors import InputError, QwenOnnxError
 
 STOCK_CACHE_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -37,6 +38,7 @@ class StockBackend(Backend):
         self.maps_weights = session.device == "cpu" and bool(self.metadata.data_file)
         self._max_slots, self._least_capacity = max_slots, capacity or 0
         self._slots: list[_Slot] = []
+        self._states = StatePool(len(session.states.pool) - 1) if self.metadata.recurrent_layers else None
 
     @property
     def busy_seconds(self) -> float:
@@ -44,7 +46,7 @@ class StockBackend(Backend):
 
     @property
     def cache_bytes(self) -> int:
-        return self.session.cache_bytes
+        return self.session.cache_bytes + self.session.states.pool[1:].nbytes
 
     def end_profiling(self) -> Path:
         return self.session.end_profiling()
@@ -53,19 +55,24 @@ class StockBackend(Backend):
         self._reshape(self._max_slots, max(self._least_capacity, self.session.shape[1]))
 
     def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
+        if self._states and self._states.is_full:
+            return None
         if (slot := self._find_room(tokens if reuse else [], max_length)) is None:
             return None
         # A quantized model turns any rounding difference from a cold run into another answer for the same seed.
         # So resume on the edge of a row tile, and never with one token, which takes another attention kernel.
         reusable = tokens[:-2] if reuse else []
         sources = [slot, *self._slots] if self.session.device == "cpu" else [slot]
-        lengths = [common_prefix(other.cached, reusable) // _ROW_TILE * _ROW_TILE for other in sources]
-        source, length = sources[lengths.index(max(lengths))], max(lengths)
+        lengths = [common_prefix(other.cached, reusable) for other in sources]
+        source, known = sources[lengths.index(max(lengths))], max(lengths)
+        length = self._states.resumable(tokens, known) if self._states else known // _ROW_TILE * _ROW_TILE
         if source is not slot:
             slot.cached = []  # in case the copying is interrupted
             self.session.copy_prefix(source.number, slot.number, length)
         slot.cached = tokens[:length]
         slot.busy, slot.prompt_tokens, slot.max_length = True, len(tokens), max_length
+        if self._states:
+            self._states.open(slot, tokens, known)
         return slot
 
     def pace(self, decoding: int) -> Pace:
@@ -73,6 +80,8 @@ class StockBackend(Backend):
         return Pace(1, SHARED_PREFILL_CHUNK if decoding else PREFILL_CHUNK, _DRAFT_COST if decoding == 1 else NO_DRAFTS)
 
     def forward(self, spans: list[Span]) -> list[Floats]:
+        if self._states:  # each has its own buffers, so none can share a pass
+            return [self._forward_alone(span, self._states) for span in spans]
         singles = {span.sequence.number: span for span in spans if len(span.tokens) == 1}
         logits: dict[int, Floats] = {}
         # These go first: a filler lands just past its slot's end, where the slot's next real token overwrites it.
@@ -86,8 +95,20 @@ class StockBackend(Backend):
                 logits[sequence.number] = self.session.forward(sequence.number, [chunk], [start], max(rows, 1))[0]
         return [logits[span.sequence.number][: span.rows] for span in spans]
 
+    def _forward_alone(self, span: Span, states: StatePool) -> Floats:
+        sequence, start, tokens, rows = span
+        buffers = states.for_span(sequence, len(tokens))
+        logits: Floats = self.session.forward(sequence.number, [tokens], [start], max(rows, 1), buffers)[0, :rows]
+        return logits
+
+    def commit(self, sequence: Sequence, tokens: list[int]) -> None:
+        if not self._states or self._states.commit(sequence, tokens):
+            super().commit(sequence, tokens)
+
     def close(self, sequence: Sequence, forget: bool = False) -> None:
         slot = self._slots[sequence.number]
+        if self._states:
+            self._states.close(slot, forget)
         slot.busy, slot.closed_at = False, time.perf_counter()
         if forget:
             slot.cached.clear()

@@ -81,9 +81,10 @@ class Engine:
                     tokens = ids[start : start + chunk]
                     parts.append(self._forward([Span(sequence, start, tokens, len(tokens))])[0].copy())
                     check_finite(parts[-1])
+                    self.backend.commit(sequence, tokens)
                 return parts
             finally:
-                self.backend.close(sequence)
+                self.backend.close(sequence, forget=True)
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:

@@ -127,6 +127,7 @@ class Scheduler:
             # One over the budget, rather than leave a prompt's last token a pass of its own.
             count = job.missing if job.missing <= budget + 1 else budget
             start = len(job.sequence.cached)
+            count = min([count, *(pause - start for pause in job.sequence.pauses[:1])])
             feeds.append(Feed(job, job.request.tokens[start : start + count], []))
             job.last_turn = next(self._turns)
             budget -= count

@@ -1,11 +1,12 @@
 """What the exporter and every host agree on. docs/embedding.md describes it for other languages."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_origin
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds recurrent state. A file that has none is still written as format 1.
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
 HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
@@ -18,18 +19,25 @@ LOGITS = "logits"
 # The native graph: docs/kernels.md. It shares input_ids and logits with the stock one.
 NATIVE_DOMAIN = "qwen_onnx"
 WEIGHTS, SPANS, PAGE_TABLE, CACHE = "weights", "spans", "page_table", "cache"
+STATE_TABLE, STATES = "state_table", "states"
 SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND = "shortlist_ids", "shortlist_logits", "shortlist_bound"
 NATIVE_OUTPUTS = [LOGITS, SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND]
 PAGE_TOKENS = 32
 CACHE_TYPES = ("fp32", "fp16", "int8")
 
 
-def past_names(layers: int) -> list[str]:
-    return [f"past_key_values.{n}.{part}" for n in range(layers) for part in ("key", "value")]
+def past_names(layers: int, recurrent: Collection[int] = ()) -> list[str]:
+    return [f"{'past' if n in recurrent else 'past_key_values'}.{n}.{part}" for n, part in _parts(layers, recurrent)]
 
 
-def present_names(layers: int) -> list[str]:
-    return [f"present.{n}.{part}" for n in range(layers) for part in ("key", "value")]
+def present_names(layers: int, recurrent: Collection[int] = ()) -> list[str]:
+    return [f"present.{n}.{part}" for n, part in _parts(layers, recurrent)]
+
+
+def _parts(layers: int, recurrent: Collection[int]) -> list[tuple[int, str]]:
+    return [
+        (n, part) for n in range(layers) for part in (("conv", "recurrent") if n in recurrent else ("key", "value"))
+    ]
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,9 @@ class Metadata:
     vocab_size: int
     max_positions: int
     hidden_size: int = 0
+    recurrent_layers: list[int] = field(default_factory=list)  # these keep a state, and no keys or values
+    conv_shape: list[int] = field(default_factory=list)
+    recurrent_shape: list[int] = field(default_factory=list)
     sampled_ids: int = 0  # ids from here on are past the tokenizer; 0 with no tokenizer
     cache_type: str = "float32"
     precision: str = "fp32"
@@ -64,8 +75,22 @@ class Metadata:
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
 
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if layer not in self.recurrent_layers]
+
+    @property
+    def state_floats(self) -> int:
+        """Of one sequence."""
+        return len(self.recurrent_layers) * (math.prod(self.conv_shape) + math.prod(self.recurrent_shape))
+
+    def past_shapes(self, length: int) -> list[list[int]]:
+        """Of one sequence, in the order of the graph's inputs."""
+        cache, state = [[self.kv_heads, length, self.head_dim]] * 2, [self.conv_shape, self.recurrent_shape]
+        return [shape for layer in range(self.layers) for shape in (state if layer in self.recurrent_layers else cache)]
+
     def to_entries(self) -> dict[str, str]:
-        entries = {VERSION_KEY: str(FORMAT_VERSION)}
+        entries = {VERSION_KEY: "2" if self.recurrent_layers else "1"}
         for item in fields(self):
             value = getattr(self, item.name)
             entries[KEY_PREFIX + item.name] = value if item.type is str else json.dumps(value)

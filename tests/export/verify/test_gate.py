@@ -45,16 +45,34 @@ MUTATIONS = [
     (mutations.native_layers_share_a_cache, INT8, f"layer 0 {DEFINITION} in the native graph"),
     (mutations.native_pages_crossed, INT8, "with the native kernels"),
 ]
+FAMILY_MUTATIONS = {
+    "qwen3_5": [
+        (mutations.gates_read_as_queries, FP32, f"layer 2 {CHECKPOINT}"),
+        (mutations.convolution_backward, INT8, f"layer 1 {DEFINITION}"),
+        (mutations.state_forgotten_between_steps, INT8, "at the worst position"),
+    ],
+    "qwen3_next": [(mutations.key_heads_left_grouped, FP32, f"layer 0 {CHECKPOINT}")],
+    "qwen3_moe": [
+        (mutations.router_left_unrotated, INT8, f"layer 1 {CHECKPOINT}"),
+        (mutations.one_expert_too_few, FP32, f"layer 0 {DEFINITION}"),
+        (mutations.native_shares_normalized, INT8, f"layer 0 {DEFINITION} in the native graph"),
+    ],
+}
+CASES = [
+    pytest.param(family, *row, id=row[0].__name__)
+    for family, rows in ({"qwen2": MUTATIONS} | FAMILY_MUTATIONS).items()
+    for row in rows
+]
 
 
-@pytest.mark.parametrize(("fault", "flags", "words"), MUTATIONS, ids=[fault.__name__ for fault, *_ in MUTATIONS])
+@pytest.mark.parametrize(("family", "fault", "flags", "words"), CASES)
 def test_a_mutation_is_refused_and_the_earlier_export_stays_whole(
-    checkpoint_of, tiny, tmp_path, monkeypatch, capsys, fault, flags, words
+    checkpoint_of, tiny, tmp_path, monkeypatch, capsys, family, fault, flags, words
 ):
     folder = shutil.copytree(tiny.parent, tmp_path / "out")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     fault(monkeypatch)
-    assert main([str(checkpoint_of("qwen2")), str(folder / tiny.name), *flags.split()]) == 1
+    assert main([str(checkpoint_of(family)), str(folder / tiny.name), *flags.split()]) == 1
     assert words in capsys.readouterr().err.splitlines()[-1]
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 

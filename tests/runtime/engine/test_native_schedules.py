@@ -31,12 +31,13 @@ arrivals = st.fixed_dictionaries(
 
 @pytest.mark.parametrize(
     ("family", "precision", "cache_type"),
-    [("qwen3", "int4", "fp16"), ("qwen2", "int4", "int8"), ("qwen3", "int8", "fp32")],
+    [("qwen3", "int4", "fp16"), ("qwen2", "int4", "int8"), ("qwen3", "int8", "fp32"), ("qwen3_next", "int4", "fp16")],
 )
 def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch, family, precision, cache_type):
     path = export_of(family, "--precision", *PRECISIONS[precision])
     load = functools.partial(Model, path, kernels="native", cache_type=cache_type)
     page, solo = page_bytes(read_metadata(path), cache_type), load(threads=1)
+    states = 8 * 4 * read_metadata(path).state_floats
     seen, advance, happened = {}, Request.advance, set()
 
     def recording(request, logits, shortlist):
@@ -48,7 +49,7 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
     @settings(max_examples=25)
     @given(st.lists(arrivals, min_size=4, max_size=12), st.integers(12, 24), st.integers(1, 8), st.integers(1, 3))
     def check(schedule, pages, slots, threads):
-        model, requests = load(cache_bytes=pages * page, slots=slots, threads=threads), []
+        model, requests = load(cache_bytes=pages * page + states, slots=slots, threads=threads), []
         engine, steps = engine_of(model), spy_on_steps(model)
         options = [
             each["sampling"] | {"max_new_tokens": each["new_tokens"], "seed": seed, "ignore_eos": True}
@@ -62,7 +63,7 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
                 requests[each["cancels"] % len(requests)].cancel()
         finish(model, *requests)
         engine.step()
-        assert engine.backend._pool.available == pages  # none has leaked
+        assert engine.backend._pool.available == engine.backend._pool.size  # none has leaked
 
         for request, each, own in zip(requests, schedule, options, strict=True):
             assert request.finish_reason in ("length", "cancelled")

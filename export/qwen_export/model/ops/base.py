@@ -9,10 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model import rope
-from qwen_export.model.config import Config
+from qwen_export.model.config import Config, DeltaNet, Experts
+from qwen_export.model.delta_rule import delta_rule
+from qwen_export.model.table import expert_prefix
 from qwen_export.model.weights import Quantized, Weight, row_chunks
 
 RESCORED_TOKENS = 64
+UNIT_EPSILON = 1e-6  # in the length of a DeltaNet query or key
+
+Weights = Mapping[str, Weight]
 
 
 class Stream(NamedTuple):
@@ -25,6 +30,20 @@ class Stream(NamedTuple):
 class Cache(NamedTuple):
     key: Tensor  # [batch, kv_heads, length, head_dim]
     value: Tensor
+
+
+class State(NamedTuple):
+    conv: Tensor  # [batch, channels, kernel - 1]: the convolution's latest inputs
+    recurrent: Tensor  # [batch, value heads, key size, value size]
+
+
+Past = Cache | State
+
+
+def blank_past(config: Config, layer: int, batch: int, length: int = 0, dtype: torch.dtype = torch.float32) -> Past:
+    if net := config.delta_net_at(layer):
+        return State(*(torch.zeros(batch, *shape) for shape in net.state_shapes))
+    return Cache(*(torch.zeros(batch, config.kv_heads, length, config.head_dim, dtype=dtype) for _ in Cache._fields))
 
 
 @dataclass(frozen=True)
@@ -47,7 +66,7 @@ class Ops:
     def __init__(self, config: Config, rope_type: torch.dtype = torch.float32) -> None:
         self.config = config
         self.rope_type = rope_type
-        self.frequencies = config.rope.frequencies(config.head_dim)
+        self.frequencies = config.rope.frequencies(config.rotary_dim)
 
     def norm(self, stream: Stream, gain: Weight) -> tuple[Tensor, Tensor]:
         """The stream's norm, and the stream with its update added."""
@@ -62,18 +81,40 @@ class Ops:
     def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
         """The first half of the outputs gates the second."""
         both, residual = self.normed_linear(stream, gain, weight, bias)
-        gate, up = self.split(both, [self.config.intermediate_size] * 2)
-        return self.silu(gate) * up, residual
+        return self.gate_halves(both), residual
 
     def normed_attention(
         self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Cache, place: Place, layer: int
     ) -> tuple[Tensor, Cache]:
         """`gains` are those of the norms on each query head and key head, if the model has them."""
-        parts = [qkv]
+        config, parts, gates = self.config, [qkv], []
         if gains is not None:
-            q, k, v = self.split(qkv, self.config.qkv_sizes)
+            q, k, v, *gates = self.split(qkv, config.qkv_sizes + config.qkv_sizes[:1] * config.gated_attention)
             parts = [self._norm_heads(q, gains[0]), self._norm_heads(k, gains[1]), v]
-        return self.attention(parts, past, place, self.config.windows[layer])
+        attended, present = self.attention(parts, past, place, config.windows[layer])
+        return attended * gates[0].sigmoid() if gates else attended, present
+
+    def delta_net(
+        self, net: DeltaNet, mixed: Tensor, w: Weights, past: State, place: Place, layer: int
+    ) -> tuple[Tensor, State]:
+        qkv, gate, strength, step = self.split(mixed, net.mixed_sizes)
+        qkv, conv = self.convolve(qkv, dense(w["conv"]).float(), past.conv)
+        q, k, v = self.split(qkv, net.qkv_sizes)
+        q, k = (self._to_unit_length(self.divide_last(part, net.key_dim)) for part in (q, k))
+        decay = dense(w["decay_rate"]) * F.softplus(step + dense(w["step_bias"]))
+        heads, recurrent = self.recur(
+            net, q, k, self.divide_last(v, net.value_dim), decay, strength.sigmoid(), past.recurrent
+        )
+        return self.merge_last(self.rms_norm(heads, w["delta_norm"])) * self.silu(gate), State(conv, recurrent)
+
+    def mixture(self, experts: Experts, stream: Stream, w: Weights) -> tuple[Tensor, Tensor]:
+        """The experts' update to the stream, and the stream."""
+        hidden, residual = self.norm(stream, w["mlp_norm"])
+        update = self.routed(experts, hidden, self.linear(hidden, w["router"]), w)
+        if experts.shared_size:
+            shared = self.linear(self.gate_halves(self.linear(hidden, w["gate_up"])), w["down"])
+            update = update + shared * self.linear(hidden, w["shared_gate"]).sigmoid()
+        return update, residual
 
     def logits(self, hidden: Tensor, table: Weight, coarse_table: Weight | None) -> Tensor:
         if coarse_table is None:
@@ -85,6 +126,38 @@ class Ops:
 
     def _norm_heads(self, heads: Tensor, gain: Weight) -> Tensor:
         return self.merge_last(self.rms_norm(self.divide_last(heads, self.config.head_dim), gain))
+
+    def _to_unit_length(self, x: Tensor) -> Tensor:
+        return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + UNIT_EPSILON)
+
+    def gate_halves(self, both: Tensor) -> Tensor:
+        gate, up = self.split(both, [both.shape[-1] // 2] * 2)
+        return self.silu(gate) * up
+
+    def convolve(self, x: Tensor, taps: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+        """Each channel with its own latest values, then SiLU. Also returns the next past."""
+        history = torch.cat([past, x.transpose(1, 2)], 2)
+        return self.silu(F.conv1d(history, taps, groups=len(taps)).transpose(1, 2)), history[:, :, 1 - taps.shape[-1] :]
+
+    def recur(
+        self, net: DeltaNet, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gated delta rule. All but the state are [batch, new, heads, ...]."""
+        q, k = (part.repeat_interleave(net.value_heads // net.key_heads, 2) for part in (q * net.key_dim**-0.5, k))
+        q, k, v, decay, strength = (part.transpose(1, 2) for part in (q, k, v, decay, strength))
+        heads, state = delta_rule(q, k, v, decay, strength, state)
+        return heads.transpose(1, 2), state
+
+    def routed(self, experts: Experts, x: Tensor, scores: Tensor, w: Weights) -> Tensor:
+        """The sum of each token's best-scored experts, by their shares."""
+        shares, chosen = scores.softmax(-1).topk(experts.active)
+        shares = shares / shares.sum(-1, keepdim=True) if experts.normalized else shares
+        total = torch.zeros_like(x)
+        for number in chosen.unique().tolist():
+            *tokens, rank = (chosen == number).nonzero().unbind(1)
+            inner = self.gate_halves(self.linear(x[*tokens], w[expert_prefix(number) + "gate_up"]))
+            total[*tokens] += self.linear(inner, w[expert_prefix(number) + "down"]) * shares[*tokens, rank, None]
+        return total
 
     def place(
         self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qwen_export.model import rope
-from qwen_export.model.ops.base import Cache, Place, dense
+from qwen_export.model.config import DeltaNet, Experts
+from qwen_export.model.ops.base import Cache, Place, Weights, dense
 from qwen_export.model.ops.portable import PortableOps, node, nodes
 from qwen_export.model.weights import Packed, Weight
 
@@ -35,7 +37,7 @@ class FusedOps(PortableOps):
         """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""
         positions = self.positions(input_ids, attention_mask).flatten()
         cos, sin = rope.tables(positions, self.frequencies, self.config.rope.amplitude)
-        blank = torch.zeros(attention_mask.shape[1], self.config.head_dim // 2)
+        blank = torch.zeros(attention_mask.shape[1], self.config.rotary_dim // 2)
         cos, sin = (
             node("ScatterND", [blank, positions.unsqueeze(1), rows], blank.shape, blank.dtype) for rows in (cos, sin)
         )
@@ -106,6 +108,42 @@ class FusedOps(PortableOps):
             local_window_size=window or -1,
         )
         return attended, Cache(key, value)
+
+    def convolve(self, x: Tensor, taps: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+        across = x.transpose(1, 2)
+        outputs = [(across.shape, x.dtype), (past.shape, past.dtype)]
+        y, present = nodes("com.microsoft::CausalConvWithState", [across, taps, None, past], outputs, activation="silu")
+        return y.transpose(1, 2), present
+
+    def recur(
+        self, net: DeltaNet, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        q, k, v = map(self.merge_last, (q, k, v))
+        heads, state = nodes(
+            "com.microsoft::LinearAttention",
+            [q, k, v, state, decay, strength],
+            [(v.shape, v.dtype), (state.shape, state.dtype)],
+            q_num_heads=net.key_heads,
+            kv_num_heads=net.value_heads,
+            scale=net.key_dim**-0.5,
+            update_rule="gated_delta",
+        )
+        return self.divide_last(heads, net.value_dim), state
+
+    def routed(self, experts: Experts, x: Tensor, scores: Tensor, w: Weights) -> Tensor:
+        first, second = w["experts.gate_up"], w["experts.down"]
+        flat = node("Reshape", [scores, self.integers(-1, experts.count)], (1, experts.count), scores.dtype)
+        settings: dict[str, Any] = {"k": experts.active, "activation_type": "swiglu", "swiglu_fusion": 1}
+        settings |= {"activation_alpha": 1.0, "activation_beta": 0.0, "normalize_routing_weights": 1}
+        if isinstance(first, Packed) and isinstance(second, Packed):
+            inputs = [x, flat, first.codes, first.scales, None, second.codes, second.scales]
+            inputs += [] if first.zeros is None else [None] * 4 + [first.zeros, second.zeros]
+            settings |= {"expert_weight_bits": first.bits, "block_size": first.block}
+            y = node("com.microsoft::QMoE", inputs, x.shape, x.dtype, **settings)
+        else:
+            y = node("com.microsoft::MoE", [x, flat, dense(first), None, dense(second)], x.shape, x.dtype, **settings)
+        # QMoE normalizes whatever it is told, so that is undone here.
+        return y if experts.normalized else y * self.top(scores.softmax(-1), experts.active)[0].sum(-1, keepdim=True)
 
     def silu(self, x: Tensor) -> Tensor:
         return node("com.microsoft::QuickGelu", [x], x.shape, x.dtype, alpha=1.0)

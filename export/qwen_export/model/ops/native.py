@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qwen_export.model.config import Config
-from qwen_export.model.ops.base import RESCORED_TOKENS, Cache, Ops, Place, Stream, dense
+from qwen_export.model.config import Config, DeltaNet, Experts
+from qwen_export.model.ops.base import RESCORED_TOKENS, Cache, Ops, Place, State, Stream, Weights, dense
 from qwen_export.model.ops.portable import LABEL_PREFIX
 from qwen_export.model.weights import Packed, Transposed, Weight
 from qwen_runtime.format import contract
@@ -59,7 +59,7 @@ class NativeOps(Ops):
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         if isinstance(weight, Transposed):  # the final gain of a rotated model
             size = self.config.hidden_size
-            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offset(weight.matrix))[0]
+            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offset(weight))[0]
         return self._emit("Product", [x], bias=self._offset(bias), **self._matrix(weight))[0]
 
     def normed_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
@@ -79,8 +79,10 @@ class NativeOps(Ops):
             [qkv, place.cos, place.sin, place.spans, place.page_table, past.key],
             heads=config.heads,
             kv_heads=config.kv_heads,
-            layer=layer,
-            layers=config.layers,
+            head_dim=config.head_dim,
+            gated=int(config.gated_attention),
+            layer=config.attention_layers.index(layer),
+            layers=len(config.attention_layers),
             window=config.windows[layer] or 0,
             q_norm=self._offset(q_gain),
             k_norm=self._offset(k_gain),
@@ -88,6 +90,30 @@ class NativeOps(Ops):
             frequencies=self.frequencies.tolist(),
         )
         return attended, past
+
+    def delta_net(
+        self, net: DeltaNet, mixed: Tensor, w: Weights, past: State, place: Place, layer: int
+    ) -> tuple[Tensor, State]:
+        """`past` is the table of each span's two states, and the pool that they are in."""
+        assert isinstance(place, PagedPlace)
+        sizes = {name: getattr(net, name) for name in ("key_heads", "value_heads", "key_dim", "value_dim", "kernel")}
+        offsets = {name: self._offset(w[name]) for name in ("conv", "decay_rate", "step_bias")}
+        place_in_pool = {"layer": net.layers.index(layer), "layers": len(net.layers)}
+        attributes = sizes | offsets | place_in_pool | self._norm(w["delta_norm"])
+        return self._emit("DeltaNet", [mixed, place.spans, *past], **attributes)[0], past
+
+    def mixture(self, experts: Experts, stream: Stream, w: Weights) -> tuple[Tensor, Tensor]:
+        hidden, residual = self.norm(stream, w["mlp_norm"])
+        shared = (
+            self.linear(self.gated_linear(stream, w["mlp_norm"], w["gate_up"], None)[0], w["down"])
+            if experts.shared_size
+            else None
+        )
+        attributes = {"experts": experts.count, "active": experts.active, "normalized": int(experts.normalized)}
+        attributes |= {name: self._offset(w.get(name)) for name in ("router", "shared_gate")}
+        for name in ("gate_up", "down"):
+            attributes |= {f"{name}_{key}": value for key, value in self._matrix(w[f"experts.{name}"]).items()}
+        return self._emit("Experts", [hidden, shared], **attributes)[0], residual
 
     def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
         """`count` is the spans, each of which has its own."""
@@ -123,7 +149,9 @@ class NativeOps(Ops):
         return sizes | {name: self._offset(part) for name, part in parts.items()}
 
     def _offset(self, weight: Weight | None) -> int:
-        return _ABSENT if weight is None else self._offsets[dense(weight)]
+        if weight is None:
+            return _ABSENT
+        return self._offsets[weight.matrix if isinstance(weight, Transposed) else dense(weight)]
 
     def _emit(self, op: str, inputs: list[Tensor | None], outputs: int = 1, **attributes: Any) -> list[Tensor]:
         values = [self._values[handle] for handle in [self._file, *inputs] if handle is not None]

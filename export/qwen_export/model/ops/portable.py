@@ -7,12 +7,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Ops, dense
+from qwen_export.model.config import Config, DeltaNet, Experts
+from qwen_export.model.ops.base import Ops, Weights, dense
 from qwen_export.model.weights import Packed, Transposed, Weight
 
 LABEL_PREFIX = "hidden."
 _END = 2**62
+# One token of the delta rule, for every Scan. torch cannot attach it, so the graph's writer does.
+SCAN_BODY = """
+step (float state, float query, float key, float value, float kept, float strength) => (float next, float read) {
+    faded = Mul(state, kept)
+    known = MatMul(key, faded)
+    missed = Sub(value, known)
+    write = Mul(missed, strength)
+    column = Transpose <perm = [0, 1, 3, 2]> (key)
+    change = Mul(column, write)
+    updated = Add(faded, change)
+    next = Identity(updated)
+    read = MatMul(query, updated)
+}
+"""
 
 
 class PortableOps(Ops):
@@ -55,6 +69,33 @@ class PortableOps(Ops):
         shape = torch.cat([node("Shape", [x], (2,), torch.int64, end=2), self.integers(rows)])
         return node("Reshape", [y, shape], (*x.shape[:2], rows), x.dtype)
 
+    def recur(
+        self, net: DeltaNet, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        key_heads = torch.arange(net.value_heads) // (net.value_heads // net.key_heads)
+        q, k = (part.index_select(2, key_heads) for part in (q * net.key_dim**-0.5, k))
+        rows = [part.unsqueeze(3) for part in (q, k, v, decay.exp().unsqueeze(3), strength.unsqueeze(3))]
+        outputs = [(state.shape, state.dtype), (rows[2].shape, v.dtype)]
+        axes = {"num_scan_inputs": len(rows), "scan_input_axes": [1] * len(rows), "scan_output_axes": [1]}
+        state, heads = nodes("Scan", [state, *rows], outputs, **axes)
+        return self.merge_last(heads), state
+
+    def routed(self, experts: Experts, x: Tensor, scores: Tensor, w: Weights) -> Tensor:
+        """Standard operators cannot pick weights by token, so every expert runs, and most count for nothing."""
+        chances = scores.softmax(-1)
+        best, chosen = self.top(chances, experts.active)
+        shares = self.replace_at(chances * 0, chosen, best / best.sum(-1, keepdim=True) if experts.normalized else best)
+        leading = (*x.shape[:2], experts.count)
+        both = self._by_expert("bth,erh->bter", x, w["experts.gate_up"], (*leading, 2 * experts.size))
+        gate, up = (self.merge_last(part) for part in self.split(self.divide_last(both, 2), [1, 1]))
+        return self._by_expert("btei,ehi->bth", self.silu(gate) * up * shares.unsqueeze(-1), w["experts.down"], x.shape)
+
+    def _by_expert(self, equation: str, x: Tensor, stack: Weight, shape: Sequence[Any]) -> Tensor:
+        if isinstance(stack, Packed):
+            inputs = [stack.codes, stack.scales, stack.zeros]
+            stack = node("DequantizeLinear", inputs, stack.codes.shape, x.dtype, axis=2, block_size=stack.block)
+        return node("Einsum", [x, dense(stack)], shape, x.dtype, equation=equation)
+
     def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         return nodes("Split", [x, self.integers(*sizes)], [((*x.shape[:-1], size), x.dtype) for size in sizes], axis=-1)
 
@@ -68,8 +109,12 @@ class PortableOps(Ops):
         return node("Reshape", [x, self.integers(*[0] * (x.dim() - 2), size)], (*x.shape[:-2], size), x.dtype)
 
     def top_indices(self, x: Tensor, count: int) -> Tensor:
+        return self.top(x, count)[1]
+
+    def top(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        """The highest values, and their indices."""
         shape = (*x.shape[:-1], count)
-        return nodes("TopK", [x, self.integers(count)], [(shape, x.dtype), (shape, torch.int64)], sorted=0)[1]
+        return nodes("TopK", [x, self.integers(count)], [(shape, x.dtype), (shape, torch.int64)], sorted=0)
 
     def dot_rows(self, rows: Tensor, x: Tensor) -> Tensor:
         column = node("Unsqueeze", [x, self.integers(-1)], (*x.shape, 1), x.dtype)

@@ -1,0 +1,45 @@
+"""A layer's experts as two stacks, which is how every graph reads them."""
+
+import torch
+from torch import Tensor
+
+from qwen_export.model.table import expert_prefix
+from qwen_export.model.weights import Quantized, Stage
+
+
+def stack_experts(stage: Stage) -> dict[str, Tensor | Quantized]:
+    """The stage's weights, with experts.gate_up and experts.down, each [experts, rows, ...], for its experts."""
+    weights = dict(stage.weights)
+    count = sum(name.startswith("experts.") for name in weights) // 2
+    if count == 0:
+        return weights
+    matrices = {
+        kind: [weights.pop(expert_prefix(number) + kind) for number in range(count)] for kind in ("gate_up", "down")
+    }
+    # The kernels want each gate's row beside its up row, and one size of block for both stacks.
+    paired = torch.arange(matrices["gate_up"][0].shape[0]).reshape(2, -1).T.flatten()
+    block = min((own[0].codes.shape[-1] for own in matrices.values() if isinstance(own[0], Quantized)), default=0)
+    for kind, own in matrices.items():
+        rows = paired if kind == "gate_up" else slice(None)
+        parts = [_parts(matrix, block) for matrix in own]
+        stacks = [_stack([tensors[index] for tensors in parts], rows) for index in range(len(parts[0]))]
+        weights[f"experts.{kind}"] = (
+            Quantized(stacks[0], stacks[1], stacks[2], own[0].bits) if isinstance(own[0], Quantized) else stacks[0]
+        )
+    return weights
+
+
+def _parts(matrix: Tensor | Quantized, block: int) -> list[Tensor]:
+    if isinstance(matrix, Tensor):
+        return [matrix]
+    scales, zeros = (
+        part.repeat_interleave(matrix.codes.shape[-1] // block, 1) for part in (matrix.scales, matrix.zeros)
+    )
+    return [matrix.codes.reshape(len(scales), -1, block), scales, zeros]
+
+
+def _stack(tensors: list[Tensor], rows: Tensor | slice) -> Tensor:
+    stack = tensors[0].new_empty(len(tensors), *tensors[0].shape)
+    for number, tensor in enumerate(tensors):
+        stack[number] = tensor[rows]
+    return stack

@@ -1,0 +1,142 @@
+#include "core/delta_net.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace qwen {
+namespace {
+
+constexpr Index kLargestCount = 1024, kLongestKernel = 16;
+constexpr float kUnitEpsilon = 1e-6F;
+constexpr float kLinearSoftplus = 20;  // from here on, softplus(x) is x
+constexpr float kLeastKept = 1e-18F;   // less would lead to denormal numbers, which are slow
+
+bool IsCount(Index count) { return count >= 1 && count <= kLargestCount; }
+
+void ScaleToLength(const Kernels& kernels, float length, Index size, float* x) {
+  kernels.blend(x, length / std::sqrt(kernels.dot(x, x, size) + kUnitEpsilon), x, 0, size, x);
+}
+
+}  // namespace
+
+// One span's share of the tensors.
+struct DeltaNet::Piece {
+  const float* mixed;
+  Index tokens;
+  const float* from;
+  float *to, *out;
+};
+
+DeltaNet::DeltaNet(const DeltaNetSpec& spec) : spec_(spec) {
+  Require(IsCount(spec.key_heads) && IsCount(spec.value_heads) && spec.value_heads % spec.key_heads == 0,
+          "the key heads must divide the value heads, of which there may be 1024");
+  Require(IsCount(spec.key_dim) && IsCount(spec.value_dim) && spec.key_dim % kWidestLanes == 0 &&
+              spec.value_dim % kWidestLanes == 0,
+          "a head's size must be a multiple of 16, up to 1024");
+  Require(spec.kernel >= 2 && spec.kernel <= kLongestKernel, "the convolution takes 2 to 16 tokens");
+  Require(IsCount(spec.layers) && spec.layer >= 0 && spec.layer < spec.layers, "the layer is out of range");
+  Require(std::min({spec.conv, spec.decay_rate, spec.step_bias, spec.gain}) >= 0, "a weight is missing");
+}
+
+void DeltaNet::Load(const WeightFile& file) {
+  taps_ = file.TransposedFloats(spec_.conv, spec_.channels(), spec_.kernel);
+  decay_rates_ = file.Floats(spec_.decay_rate, spec_.value_heads);
+  step_biases_ = file.Floats(spec_.step_bias, spec_.value_heads);
+  norm_ = {file.Floats(spec_.gain, spec_.value_dim), spec_.epsilon};
+}
+
+void DeltaNet::Run(const Machine& machine, const DeltaNetInputs& inputs, float* out) const {
+  Check(inputs);
+  const auto state = [&](int32_t number) {
+    return inputs.pool + number * inputs.state_floats + spec_.layer * spec_.layer_floats();
+  };
+  std::vector<Piece> pieces;
+  const int32_t* numbers = inputs.state_table;
+  Index token = 0;
+  for (const Span& span : inputs.spans) {
+    pieces.push_back({inputs.mixed + token * spec_.input_width(), span.count, state(numbers[0]), state(numbers[1]),
+                      out + token * spec_.values()});
+    token += span.count;
+    numbers += 2;
+  }
+  machine.run(static_cast<Index>(pieces.size()) * spec_.key_heads,
+              [&](Index task) { RunKeyHead(machine.kernels, pieces[task / spec_.key_heads], task % spec_.key_heads); });
+}
+
+void DeltaNet::Check(const DeltaNetInputs& inputs) const {
+  Require(inputs.state_floats == spec_.layers * spec_.layer_floats(), "the states have the wrong size for this model");
+  const int32_t *begin = inputs.state_table, *end = begin + 2 * (inputs.spans.end() - inputs.spans.begin());
+  Require(std::all_of(begin, end, [&](int32_t number) { return number >= 0 && number < inputs.states; }),
+          "a state is outside the pool");
+  for (const int32_t* pair = begin; pair < end; pair += 2) {
+    Require(std::count(begin, end, pair[1]) == 1, "a state that is written is also used elsewhere in the step");
+  }
+}
+
+// Tokens before the span's first come from the state.
+const float* DeltaNet::InputAt(const Piece& piece, Index token) const {
+  return token >= 0 ? piece.mixed + token * spec_.input_width()
+                    : piece.from + (token + spec_.kernel - 1) * spec_.channels();
+}
+
+// Gives [tokens][count] for the channels from `first` on, and writes their part of the next state.
+void DeltaNet::Convolve(const Kernels& kernels, const Piece& piece, Index first, Index count, float* out) const {
+  alignas(kCacheLine) float term[kLargestCount];
+  const Index history = spec_.kernel - 1;
+  for (Index token = 0; token < piece.tokens; ++token, out += count) {
+    for (Index tap = 0; tap <= history; ++tap) {
+      const float* taps = &taps_[tap * spec_.channels() + first];
+      kernels.scale(InputAt(piece, token + tap - history) + first, taps, 1, 0, count, tap == 0 ? out : term);
+      if (tap > 0) kernels.blend(out, 1, term, 1, count, out);
+    }
+    kernels.sigmoid_gate(out, out, count, out);
+  }
+  for (Index row = 0; row < history; ++row) {
+    std::copy_n(InputAt(piece, piece.tokens - history + row) + first, count, piece.to + row * spec_.channels() + first);
+  }
+}
+
+void DeltaNet::RunKeyHead(const Kernels& kernels, const Piece& piece, Index key_head) const {
+  thread_local Scratch<float> space;
+  const Index size = spec_.key_dim, group = spec_.value_heads / spec_.key_heads;
+  float *q = space.Take(2 * piece.tokens * size), *k = q + piece.tokens * size;
+  Convolve(kernels, piece, key_head * size, size, q);
+  Convolve(kernels, piece, spec_.keys() + key_head * size, size, k);
+  for (Index token = 0; token < piece.tokens; ++token) {
+    ScaleToLength(kernels, 1 / std::sqrt(static_cast<float>(size)), size, q + token * size);
+    ScaleToLength(kernels, 1, size, k + token * size);
+  }
+  for (Index head = key_head * group; head < (key_head + 1) * group; ++head) RunValueHead(kernels, piece, head, q, k);
+}
+
+void DeltaNet::RunValueHead(const Kernels& kernels, const Piece& piece, Index head, const float* q,
+                            const float* k) const {
+  thread_local Scratch<float> space;
+  const Index depth = spec_.key_dim, size = spec_.value_dim,
+              strip = size % (2 * kWidestLanes) == 0 ? 2 * kWidestLanes : kWidestLanes;
+  float *v = space.Take(piece.tokens * (size + 2)), *kept = v + piece.tokens * size, *strengths = kept + piece.tokens;
+  Convolve(kernels, piece, 2 * spec_.keys() + head * size, size, v);
+  for (Index token = 0; token < piece.tokens; ++token) {
+    const float* own = InputAt(piece, token) + spec_.channels() + spec_.values() + head;
+    const float step = own[spec_.value_heads] + step_biases_[head];
+    const float share = std::exp(decay_rates_[head] * (step > kLinearSoftplus ? step : std::log1p(std::exp(step))));
+    kept[token] = share < kLeastKept ? 0 : share;
+    strengths[token] = 1 / (1 + std::exp(-own[0]));
+  }
+  for (Index column = 0; column < size; column += strip) {
+    const Index at = spec_.history_floats() + (head * size + column) * depth;
+    for (Index token = 0; token < piece.tokens; ++token) {
+      float* values = v + token * size + column;  // each is replaced by what is read
+      kernels.delta_step({token == 0 ? piece.from + at : piece.to + at, piece.to + at, q + token * depth,
+                          k + token * depth, values, values, depth, strip, kept[token], strengths[token]});
+    }
+  }
+  for (Index token = 0; token < piece.tokens; ++token, v += size) {
+    const float* gates = InputAt(piece, token) + spec_.channels() + head * size;
+    norm_.Apply(kernels, v, v);
+    kernels.scale(v, gates, 1, 0, size, v);
+    kernels.sigmoid_gate(v, gates, size, piece.out + token * spec_.values() + head * size);
+  }
+}
+
+}  // namespace qwen
