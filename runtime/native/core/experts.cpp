@@ -47,6 +47,7 @@ std::vector<Experts::Choice> Experts::Choose(const Machine& machine, const float
 
 void Experts::Run(const Machine& machine, const float* x, const float* shared, Index tokens, Index terms,
                   float* out) const {
+  if (tokens == 0) return;
   Require((shared == nullptr) == shared_gate_.empty(), "a shared expert and its gate go together");
   Require(tokens * spec_.active <= kLargestDimension, "a step has too many tokens");
   const std::vector<Choice> choices = Choose(machine, x, tokens);
