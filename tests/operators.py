@@ -6,7 +6,7 @@ import torch
 from onnx import helper
 
 from qwen_export.model.weights import Quantized
-from qwen_export.quantize.packing import pack
+from qwen_export.quantize.packing import pack, widen
 from qwen_runtime.backend import library
 
 OUTPUT_TYPES = {
@@ -29,10 +29,14 @@ class WeightFile:
         return offset
 
     def add_matrix(self, matrix, prefix=""):
+        used_bits, matrix = matrix.bits, widen(matrix) if matrix.bits in (5, 6) else matrix
         attributes = {
             "rows": matrix.shape[0],
             "columns": matrix.shape[1],
             "bits": matrix.bits,
+            "used_bits": used_bits,
+            "turned": int(matrix.turned),
+            "order": self.add(matrix.order),
             "block": matrix.codes.shape[2],
             "codes": self.add(pack(matrix.codes, matrix.bits)),
             "scales": self.add(matrix.scales),
@@ -43,7 +47,11 @@ class WeightFile:
 
 def random_matrix(rows, blocks, block, bits, zero_points=True):
     codes = torch.randint(2**bits, (rows, blocks, block), dtype=torch.uint8)
-    zeros = torch.randint(2**bits, (rows, blocks)) if zero_points else torch.full((rows, blocks), 2 ** (bits - 1))
+    zeros = (
+        torch.randint(2**bits, (rows, blocks))
+        if zero_points and bits in (4, 8)
+        else torch.full((rows, blocks), 2 ** (bits - 1))
+    )
     return Quantized(codes, torch.randn(rows, blocks) / 2**bits, zeros.to(torch.uint8), bits)
 
 

@@ -24,6 +24,9 @@ def spans(*row):
         ({"columns": 64}, "outside the data file"),
         ({"columns": 16}, "wrong shape"),
         ({"bits": 3}, "bits must be"),
+        ({"used_bits": 5}, "5 or 6 of 8"),
+        ({"order": 0}, "input that is not there"),
+        ({"order": 790}, "outside the data file"),
         ({"block": 0}, "power of two"),
         ({"block": 64}, "power of two"),
         ({"codes": -1}, "outside the data file"),
@@ -108,6 +111,8 @@ def test_the_other_operators():
         ("AddNorm", [x, x[:1]], norm | {"columns": 16}, "wrong shape"),
         ("NormedProduct", [x], matrix | norm | {"gated": 1}, "multiple of 32"),
         ("FloatProduct", [x], {"rows": 16, "columns": 16, "matrix": 0}, "outside the data file"),
+        ("Score", [x], {"columns": 16, "vector": 2**40}, "outside the data file"),
+        ("Product", [x], matrix | {"bias": -1, "zeros": -1, "used_bits": 6}, "more bits than"),
         ("Head", [x], matrix | {"shortlist": 41, "rescored": 0}, "no longer than the vocabulary"),
     ]:
         with pytest.raises(Exception, match=words):

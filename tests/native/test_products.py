@@ -1,5 +1,7 @@
 """The operators without a cache, against torch, on each instruction set."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,9 @@ EXACT = 1e-4  # a block's scale is kept in 16 bits
 ROUNDED = 0.02  # activations are rounded to 8
 
 
-@pytest.mark.parametrize("zero_points", [False, True])
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("bits", "zero_points"), [(4, False), (4, True), (5, False), (6, False), (8, False), (8, True)]
+)
 @pytest.mark.parametrize(
     ("tokens", "rows", "blocks", "block"),
     [(1, 33, 3, 16), (7, 31, 1, 32), (13, 96, 5, 64), (131, 45, 3, 128), (2, 70, 2, 256), (0, 32, 1, 16)],
@@ -25,6 +28,22 @@ def test_product(instruction_set, tokens, rows, blocks, block, bits, zero_points
     assert_near(exact, expected, EXACT)
     assert_near(rounded, expected, ROUNDED)
     assert rounded.equal(run("Product", file, [x], attributes, instruction_set="scalar", threads=1)[0])
+
+
+@pytest.mark.parametrize(("ordered", "turned"), [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("block", [16, 128])
+def test_inputs_are_ordered_and_turned(block, ordered, turned):
+    file, x, order = WeightFile(), torch.randn(19, 3 * block), torch.randperm(3 * block, dtype=torch.int32)
+    matrix = dataclasses.replace(random_matrix(40, 3, block, 4), order=order if ordered else None, turned=turned)
+    assert_near(
+        run("Product", file, [x], file.add_matrix(matrix) | {"bias": -1}, exact=1)[0], x @ matrix.float().T, EXACT
+    )
+
+
+def test_score(instruction_set):
+    file, x, vector = WeightFile(), torch.randn(5, 48), torch.randn(48, 1)
+    [y] = run("Score", file, [x], {"columns": 48, "vector": file.add(vector)}, instruction_set=instruction_set)
+    torch.testing.assert_close(y, x @ vector)
 
 
 @pytest.mark.parametrize("gated", [0, 1])

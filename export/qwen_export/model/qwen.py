@@ -71,7 +71,11 @@ class Qwen:
         return self.ops.linear(hidden, w["down"], w.get("down_bias")), residual
 
     def head(self, w: Weights, stream: Stream) -> Tensor:
-        return self.ops.logits(self.head_input(w, stream), w["table"], w.get("coarse_table"))
+        """A generator's logits, a reranker's one logit, or an embedder's last hidden state."""
+        hidden = self.head_input(w, stream)
+        if "table" in w:
+            return self.ops.logits(hidden, w["table"], w.get("coarse_table"))
+        return self.ops.score(hidden, w["score"]) if "score" in w else self.ops.widened(hidden)
 
     def head_input(self, w: Weights, stream: Stream) -> Tensor:
         hidden, _ = self.ops.norm(stream, w["norm"])

@@ -1,7 +1,7 @@
 """The forms that a weight takes on its way from the checkpoint to the graph."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ class Quantized:
     scales: Tensor  # float32 [rows, blocks]
     zeros: Tensor  # uint8 [rows, blocks]
     bits: int
+    order: Tensor | None = None  # int32 [columns]: the input that each stored column takes, as in GPTQ's act-order
+    turned: bool = False  # whether each block of inputs goes through the Hadamard matrix first
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -29,10 +31,17 @@ class Quantized:
         return bool((self.zeros == 2 ** (self.bits - 1)).all())
 
     def __getitem__(self, rows: Tensor | slice) -> "Quantized":
-        return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.bits)
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows])
 
     def float(self) -> Tensor:
-        return self.codes.float().sub_(self.zeros.unsqueeze(-1)).mul_(self.scales.unsqueeze(-1)).flatten(-2)
+        blocks = self.codes.float().sub_(self.zeros.unsqueeze(-1)).mul_(self.scales.unsqueeze(-1))
+        matrix = (blocks @ hadamard(blocks.shape[-1]) if self.turned else blocks).flatten(-2)
+        return matrix if self.order is None else matrix[..., self.order.argsort()]
+
+    def in_blocks_of(self, block: int) -> "Quantized":
+        """The same matrix, in blocks that divide its own."""
+        scales, zeros = (part.repeat_interleave(self.codes.shape[-1] // block, 1) for part in (self.scales, self.zeros))
+        return replace(self, codes=self.codes.reshape(len(scales), -1, block), scales=scales, zeros=zeros)
 
     @staticmethod
     def empty(like: Tensor, bits: int) -> "Quantized":
@@ -53,6 +62,9 @@ class Packed:
     bits: int
     block: int
     shape: tuple[int, int]
+    used_bits: int  # 5 and 6 are stored in 8
+    order: Tensor | None
+    turned: bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,14 @@ class Stage:
 def block_size(columns: int) -> int | None:
     """The largest block, and so the fastest, that divides a row. Arm's and CUDA's kernels want no remainder."""
     return next((block for block in _BLOCKS if columns % block == 0), None)
+
+
+def hadamard(size: int) -> Tensor:
+    """Sylvester's, scaled so that it is its own inverse."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    return matrix * float(size**-0.5)
 
 
 def row_chunks(matrix: Tensor | Quantized) -> Iterator[slice]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qwen_export.model.weights import Packed, Quantized, Stage, Transposed, Weight
-from qwen_export.quantize.packing import pack
+from qwen_export.quantize.packing import pack, widen
 from qwen_export.recipe import Recipe
 from qwen_export.write.stacks import stack_experts
 from qwen_runtime.errors import InputError
@@ -22,6 +22,7 @@ ONNX_TYPES = {
     torch.float16: ir.DataType.FLOAT16,
     torch.bfloat16: ir.DataType.BFLOAT16,
     torch.uint8: ir.DataType.UINT8,
+    torch.int32: ir.DataType.INT32,
 }
 
 
@@ -45,6 +46,13 @@ class PackedExtents:
     bits: int
     block: int
     shape: tuple[int, int]
+    used_bits: int
+    order: Extent | None
+    turned: bool
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for extent in (self.codes, self.scales, self.zeros, self.order) if extent]
 
 
 Stored = Extent | PackedExtents
@@ -54,8 +62,9 @@ def as_weight(item: Stored, stand_in: Callable[[Extent], Tensor]) -> Weight:
     """What the definition takes in place of a stored weight."""
     if isinstance(item, Extent):
         return Transposed(stand_in(item)) if item.transposed else stand_in(item)
-    zeros = stand_in(item.zeros) if item.zeros else None
-    return Packed(stand_in(item.codes), stand_in(item.scales), zeros, item.bits, item.block, item.shape)
+    zeros, order = (stand_in(extent) if extent else None for extent in (item.zeros, item.order))
+    codes, scales = stand_in(item.codes), stand_in(item.scales)
+    return Packed(codes, scales, zeros, item.bits, item.block, item.shape, item.used_bits, order, item.turned)
 
 
 class DataWriter:
@@ -84,6 +93,10 @@ class DataWriter:
         return self._file.tell(), digest
 
     def _write_quantized(self, name: str, matrix: Quantized) -> PackedExtents:
+        used_bits = matrix.bits
+        if used_bits in (5, 6):
+            matrix = widen(matrix)
+
         def write_codes(part: str, codes: Tensor, shape: Sequence[int]) -> Extent:
             if self._recipe.graph == "fused":
                 return self._write(f"{name}.{part}", pack(codes, matrix.bits), torch.uint8)
@@ -93,7 +106,7 @@ class DataWriter:
             return replace(extent, dtype=dtype, shape=tuple(shape))
 
         # DequantizeLinear, and CUDA's GatherBlockQuantized on 8-bit tables, need their zero points spelt out.
-        implied = self._recipe.graph == "fused" and matrix.bits == 4 and matrix.centred
+        implied = self._recipe.graph == "fused" and used_bits < 8 and matrix.centred
         whole_rows = matrix.codes.flatten(-2)
         is_stack = whole_rows.dim() == 3
         return PackedExtents(
@@ -103,6 +116,9 @@ class DataWriter:
             matrix.bits,
             matrix.codes.shape[-1],
             (whole_rows.shape[:-1].numel(), whole_rows.shape[-1]),
+            used_bits,
+            None if matrix.order is None else self._write(f"{name}.order", matrix.order, torch.int32),
+            matrix.turned,
         )
 
     def _write(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Extent:

@@ -62,7 +62,7 @@ class _Exportable(torch.nn.Module):
         self._qwen, self._stored = qwen, stored
         self.extents: dict[str, Extent] = {}
         for item in (item for stage in stored.values() for item in stage.values()):
-            for extent in [item] if isinstance(item, Extent) else filter(None, [item.codes, item.scales, item.zeros]):
+            for extent in [item] if isinstance(item, Extent) else item.extents:
                 self.extents[_buffer_name(extent)] = extent
                 self.register_buffer(_buffer_name(extent), torch.empty(extent.shape, dtype=_TORCH_TYPES[extent.dtype]))
 

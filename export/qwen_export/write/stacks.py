@@ -16,15 +16,16 @@ def stack_experts(stage: Stage) -> dict[str, Tensor | Quantized]:
     matrices = {
         kind: [weights.pop(expert_prefix(number) + kind) for number in range(count)] for kind in ("gate_up", "down")
     }
-    # The kernels want each gate's row beside its up row, and one size of block for both stacks.
+    # The kernels want each gate's row beside its up row, and one size of block and of code for both stacks.
     paired = torch.arange(matrices["gate_up"][0].shape[0]).reshape(2, -1).T.flatten()
     block = min((own[0].codes.shape[-1] for own in matrices.values() if isinstance(own[0], Quantized)), default=0)
+    bits = max((each.bits for own in matrices.values() for each in own if isinstance(each, Quantized)), default=0)
     for kind, own in matrices.items():
         rows = paired if kind == "gate_up" else slice(None)
         parts = [_parts(matrix, block) for matrix in own]
         stacks = [_stack([tensors[index] for tensors in parts], rows) for index in range(len(parts[0]))]
         weights[f"experts.{kind}"] = (
-            Quantized(stacks[0], stacks[1], stacks[2], own[0].bits) if isinstance(own[0], Quantized) else stacks[0]
+            Quantized(stacks[0], stacks[1], stacks[2], bits) if isinstance(own[0], Quantized) else stacks[0]
         )
     return weights
 
@@ -32,10 +33,8 @@ def stack_experts(stage: Stage) -> dict[str, Tensor | Quantized]:
 def _parts(matrix: Tensor | Quantized, block: int) -> list[Tensor]:
     if isinstance(matrix, Tensor):
         return [matrix]
-    scales, zeros = (
-        part.repeat_interleave(matrix.codes.shape[-1] // block, 1) for part in (matrix.scales, matrix.zeros)
-    )
-    return [matrix.codes.reshape(len(scales), -1, block), scales, zeros]
+    matrix = matrix.in_blocks_of(block)
+    return [matrix.codes, matrix.scales, matrix.zeros]
 
 
 def _stack(tensors: list[Tensor], rows: Tensor | slice) -> Tensor:

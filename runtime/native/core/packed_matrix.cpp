@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/hadamard.h"
+
 namespace qwen {
 namespace {
 
@@ -17,6 +19,33 @@ uint32_t InterleaveNibbles(uint32_t word) {
   word ^= bytes ^ (bytes << 8);
   const uint32_t nibbles = (word ^ (word >> 4)) & 0x00F000F0;
   return word ^ nibbles ^ (nibbles << 4);
+}
+
+uint32_t WordAt(const uint8_t* bytes) {
+  uint32_t word = 0;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+// The smallest block is half a group of 5-bit codes, so it is held in 6.
+Index PanelBits(const MatrixSpec& spec) {
+  return spec.used_bits == 5 && spec.block == kWidestLanes ? 6 : spec.used_bits;
+}
+
+// One lane's words of a block, from 8-bit codes that keep within 5 or 6 bits of the middle.
+void PackGroups(const uint8_t* codes, Index block, Index bits, uint32_t* words) {
+  const Index extra = bits - 4, parts = 8 / extra;
+  const uint32_t lowest = kEachByte * (128 - (1 << (bits - 1))), high_mask = kEachByte * ((1 << extra) - 1);
+  uint32_t all = 0;
+  for (const uint8_t* end = codes + block; codes < end; words += (1 + parts / 2) * kPanelRows) {
+    for (Index part = 0; part < parts; ++part, codes += kWordBytes) {
+      const uint32_t four = WordAt(codes) - lowest;
+      all |= four;
+      words[0] |= ((four >> 4) & high_mask) << (part * extra);
+      words[(1 + part / 2) * kPanelRows] |= (four & kLowNibbles) << (part % 2 * 4);
+    }
+  }
+  Require((all & ~(high_mask << 4 | kLowNibbles)) == 0, "a code has more bits than its matrix is said to use");
 }
 
 void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,
@@ -38,9 +67,10 @@ void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* 
 PackedMatrix::PackedMatrix(const MatrixSpec& spec, Gating gating)
     : spec_(spec.Checked()),
       gating_(gating),
+      bits_(PanelBits(spec)),
       panels_(DivideUp(spec.rows, kPanelRows)),
       zero_bytes_(spec.zeros == kAbsent ? 0 : RoundUp(spec.blocks() * kPanelRows, kCacheLine)),
-      code_bytes_(kPanelRows * spec.block * spec.bits / 8),
+      code_bytes_(kPanelRows * spec.block * bits_ / 8),
       panel_bytes_(kRowScaleBytes + zero_bytes_ + spec.blocks() * (code_bytes_ + kPanelScaleBytes)),
       buffer_(panels_ * panel_bytes_) {
   Require(gating == Gating::kNone || spec.rows % kPanelRows == 0, "a gated matrix needs a multiple of 32 rows");
@@ -60,12 +90,20 @@ Panel PackedMatrix::PanelAt(Index number) const {
           bias_.empty() ? nullptr : &bias_[number * kPanelRows],
           spec_.columns,
           spec_.block,
-          spec_.bits};
+          bits_};
 }
 
 void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bias_offset) {
   const StoredMatrix stored(spec_, file);
   const std::vector<float> bias = file.Floats(bias_offset, spec_.rows);
+  if (spec_.order != kAbsent) {
+    const Index length = spec_.columns * static_cast<Index>(sizeof(int32_t));
+    const uint8_t* source = file.Bytes(spec_.order, length);
+    order_.resize(spec_.columns);
+    std::memcpy(order_.data(), source, length);
+    Require(std::all_of(order_.begin(), order_.end(), [&](int32_t at) { return at >= 0 && at < spec_.columns; }),
+            "a column takes an input that is not there");
+  }
   bias_.assign(bias.empty() ? 0 : panels_ * kPanelRows, 0);
   for (Index first = 0; first < panels_; first += kPanelsPerRelease) {
     machine.run(std::min(kPanelsPerRelease, panels_ - first), [&](Index number) {
@@ -95,11 +133,16 @@ void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, I
   const uint8_t* source = stored.Codes(row);
   uint8_t* target = start + kRowScaleBytes + zero_bytes_;
   for (Index block = 0; block < spec_.blocks(); ++block, target += code_bytes_ + kPanelScaleBytes) {
-    for (Index index = 0; index < words; ++index, source += kWordBytes) {
-      uint32_t word = 0;
-      std::memcpy(&word, source, sizeof word);
-      reinterpret_cast<uint32_t*>(target)[index * kPanelRows + lane] = nibbles ? InterleaveNibbles(word) : word;
+    uint32_t* own = reinterpret_cast<uint32_t*>(target) + lane;
+    if (bits_ != spec_.bits) {
+      PackGroups(source, spec_.block, bits_, own);
+    } else {
+      for (Index index = 0; index < words; ++index) {
+        const uint32_t word = WordAt(source + index * kWordBytes);
+        own[index * kPanelRows] = nibbles ? InterleaveNibbles(word) : word;
+      }
     }
+    source += spec_.block * spec_.bits / 8;
     const auto scale = static_cast<int16_t>(finite ? std::lrint(stored.Scale(row, block) / unit) : 0);
     reinterpret_cast<int16_t*>(target + code_bytes_)[lane] = scale;
     if (zero_bytes_ > 0) start[kRowScaleBytes + block * kPanelRows + lane] = stored.Zero(row, block);
@@ -130,9 +173,9 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
   BlockSummary* summaries = summary_space.Take(rows * row_summaries);
   machine.ForEachRow(rows, [&](Index row) {
     thread_local Scratch<float> row_space;
-    float* scratch = row_space.Take(spec_.columns);
-    QuantizeTerms(machine.kernels, spec_, row_of(row, scratch), terms, scratch, codes + row * row_codes,
-                  summaries + row * row_summaries);
+    float* scratch = row_space.Take(2 * spec_.columns);
+    QuantizeTerms(machine.kernels, spec_, Arrange(row_of(row, scratch), scratch + spec_.columns), terms, scratch,
+                  codes + row * row_codes, summaries + row * row_summaries);
   });
   const Index panels = panels_ / parts, width = outputs() / parts;
   machine.run(static_cast<Index>(batches.size()) * panels, [&](Index task) {
@@ -141,6 +184,17 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
     MultiplyPanel(machine.kernels, batch.part * panels + task % panels, activations, batch.rows, width,
                   out + batch.first * width);
   });
+}
+
+// A row of inputs as the stored columns take it.
+const float* PackedMatrix::Arrange(const float* x, float* scratch) const {
+  if (!order_.empty()) {
+    std::transform(order_.begin(), order_.end(), scratch, [x](int32_t at) { return x[at]; });
+    x = scratch;
+  }
+  if (!spec_.turned) return x;
+  Hadamard(x, spec_.columns, spec_.block, scratch);
+  return scratch;
 }
 
 // `out` is [rows][width], for the part that the panel is in.

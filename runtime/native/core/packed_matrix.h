@@ -33,14 +33,16 @@ class PackedMatrix {
   [[nodiscard]] Index SourceRow(Index panel, Index lane) const;
   [[nodiscard]] Panel PanelAt(Index number) const;
   void PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane);
+  const float* Arrange(const float* x, float* scratch) const;
   void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows, Index width,
                      float* out) const;
 
   MatrixSpec spec_;
   Gating gating_;
-  Index panels_, zero_bytes_, code_bytes_, panel_bytes_;
+  Index bits_, panels_, zero_bytes_, code_bytes_, panel_bytes_;
   Buffer buffer_;
   std::vector<float> bias_;  // in the panels' order
+  std::vector<int32_t> order_;
 };
 
 }  // namespace qwen

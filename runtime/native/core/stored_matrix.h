@@ -3,6 +3,9 @@
 //   codes    uint8[rows][columns * bits / 8], low nibble first
 //   scales   float[rows][blocks]
 //   zeros    uint8[rows][blocks * bits / 8, rounded up]; absent if all are the middle code
+//   order    int32[columns]: the input that each column takes; absent if it takes its own
+//
+// 5- and 6-bit codes are stored in 8 bits, around the middle code. A turned matrix takes its inputs through Hadamard.
 #pragma once
 
 #include <cstring>
@@ -14,12 +17,16 @@ namespace qwen {
 
 struct MatrixSpec {
   Index rows, columns, bits, block;
-  Index codes, scales, zeros;  // offsets
+  Index codes, scales, zeros, order;  // offsets
+  Index used_bits;
+  bool turned;
 
   [[nodiscard]] const MatrixSpec& Checked() const {
     constexpr Index kLargestBlock = 256;
     Require(IsDimension(rows) && IsDimension(columns), "a matrix's shape is out of range");
     Require(bits == 4 || bits == 8, "bits must be 4 or 8");
+    Require(used_bits == bits || (bits == 8 && (used_bits == 5 || used_bits == 6) && zeros == kAbsent),
+            "fewer bits than are stored must be 5 or 6 of 8, with no zero points");
     Require(block >= kWidestLanes && block <= kLargestBlock && (block & (block - 1)) == 0 && columns % block == 0,
             "a block must be a power of two from 16 to 256 that divides a row");
     return *this;

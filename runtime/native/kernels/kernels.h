@@ -15,6 +15,7 @@ constexpr Index kWordBytes = 4;     // what one lane of an integer dot product t
 constexpr Index kWidestLanes = 16;  // every length that a kernel takes is a multiple of this
 constexpr Index kGatedRows = kPanelRows / 2;
 constexpr Index kPanelScaleBytes = kPanelRows * sizeof(int16_t);
+constexpr uint32_t kEachByte = 0x01010101, kLowNibbles = 0x0F0F0F0F;
 constexpr float kLargestInt8 = 127;
 constexpr float kSmallestRange = 1e-30F;  // keeps the inverse of a scale finite
 constexpr float kLargestHalf = 65504;
@@ -27,6 +28,9 @@ constexpr float kLargestHalf = 65504;
 //
 // An 8-bit word is four neighbouring weights. A 4-bit word is eight: the first four in the low nibbles of its
 // bytes, and the next four in the high ones. A weight is (code - zero) * scale * row_scale.
+//
+// 5 and 6 bits come in groups: a word of high bits, then the 4 or 2 words of low bits that it completes. Byte j of the
+// high word has the bits of weight j of each four, the first four's lowest.
 struct Panel {
   const float* row_scales;
   const uint8_t* zeros;

@@ -43,7 +43,7 @@ static inline void AddWord(const uint8_t* word, const int8_t* codes, Index row_s
     Ints weights[Vectors];
     QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
       const auto packed = Load<Bits>(word + v * sizeof(Bits));
-      weights[v] = Ints(Width == 8 ? packed ^ (kByteOffset * 0x01010101U) : (packed >> (4 * part)) & 0x0F0F0F0FU);
+      weights[v] = Ints(Width == 8 ? packed ^ (kByteOffset * kEachByte) : (packed >> (4 * part)) & kLowNibbles);
     }
     QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
       const Ints four = Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes));
@@ -75,10 +75,44 @@ static inline void AddRuns(const uint8_t* words, Index count, const int8_t* code
   }
 }
 
+// Four 5- or 6-bit codes in each lane: the part-th four of a group.
+template <int Width>
+static inline Ints JoinedCodes(const uint8_t* group, int part) {
+  constexpr int kExtra = Width - 4;
+  const Bits low = Load<Bits>(group + (1 + part / 2) * kWordRowBytes) >> (part % 2 * 4), high = Load<Bits>(group);
+  const Bits moved = part * kExtra <= 4 ? high << (4 - part * kExtra) : high >> (part * kExtra - 4);
+  return Ints((low & kLowNibbles) | (moved & (kEachByte * ((1 << kExtra) - 1) << 4)));
+}
+
+// Half a group is as much as a run can take.
+template <int Width, int Rows, int Vectors>
+static inline void AddGroups(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
+                             Ints (&sums)[Rows][Vectors]) {
+  constexpr int kParts = 8 / (Width - 4), kWords = 1 + kParts / 2;
+  for (Index word = 0; word < count; word += kWords, words += kWords * kWordRowBytes, codes += kParts * kWordBytes) {
+    QWEN_UNROLL for (int passed = 0; passed < kWords; ++passed) fetcher.PassWord<Vectors>();
+    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
+      QWEN_UNROLL for (int half = 0; half < 2; ++half) {
+        Ints run[Rows] = {};
+        QWEN_UNROLL for (int step = 0; step < kParts / 2; ++step) {
+          const int part = half * kParts / 2 + step;
+          const Ints weights = JoinedCodes<Width>(words + v * sizeof(Bits), part);
+          QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
+            run[r] = DotNibbles(run[r], weights, Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes)));
+          }
+        }
+        QWEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = EndRun(sums[r][v], run[r]);
+      }
+    }
+  }
+}
+
 template <int Width, int Rows, int Vectors>
 static inline void AddBlock(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
                             Ints (&sums)[Rows][Vectors]) {
-  if constexpr (Width == 8 || kWordsPerRun == 0) {
+  if constexpr (Width == 5 || Width == 6) {
+    AddGroups<Width>(words, count, codes, row_stride, fetcher, sums);
+  } else if constexpr (Width == 8 || kWordsPerRun == 0) {
     AddWords<Width>(words, count, codes, row_stride, fetcher, sums);
   } else if (count >= kWordsPerRun) {
     AddRuns<kWordsPerRun>(words, count, codes, row_stride, fetcher, sums);
@@ -150,8 +184,11 @@ static void Multiply(const Panel& panel, const Activations& activations, Index r
   };
   const Index passes = (rows / kTileRows * passes_for(kTileRows) + passes_for(rows % kTileRows)) * activations.terms;
   if (passes == 0) return;
-  (panel.bits == 4 ? MultiplyRows<4, kTileRows>
-                   : MultiplyRows<8, kTileRows>)(panel, activations, Fetcher(panel, passes), rows, out, out_stride);
+  auto* multiply = MultiplyRows<8, kTileRows>;
+  if (panel.bits == 4) multiply = MultiplyRows<4, kTileRows>;
+  if (panel.bits == 5) multiply = MultiplyRows<5, kTileRows>;
+  if (panel.bits == 6) multiply = MultiplyRows<6, kTileRows>;
+  multiply(panel, activations, Fetcher(panel, passes), rows, out, out_stride);
 }
 
 }  // namespace qwen

@@ -47,10 +47,13 @@ void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSu
 }
 
 int CodeAt(const uint8_t* words, Index bits, Index lane, Index column) {
-  const Index word = column * bits / (8 * kWordBytes);
-  const int byte = words[(word * kPanelRows + lane) * kWordBytes + column % kWordBytes];
-  if (bits == 8) return byte;
-  return column % (2 * kWordBytes) < kWordBytes ? byte & 0x0F : byte >> 4;
+  const auto byte_of = [&](Index word) { return words[(word * kPanelRows + lane) * kWordBytes + column % kWordBytes]; };
+  const Index four = column / kWordBytes;
+  if (bits == 8) return byte_of(four);
+  if (bits == 4) return (byte_of(four / 2) >> (four % 2 * 4)) & 0x0F;
+  const Index extra = bits - 4, parts = 8 / extra, part = four % parts, group = four / parts * (1 + parts / 2);
+  const int high = (byte_of(group) >> (part * extra)) & ((1 << extra) - 1);
+  return high << 4 | ((byte_of(group + 1 + part / 2) >> (part % 2 * 4)) & 0x0F);
 }
 
 float MultiplyOne(const Panel& panel, const Activations& activations, Index row, Index lane) {

@@ -3,8 +3,8 @@
 // Floats and Ints have kLanes lanes, and take C++'s operators. Beside loads, stores and reductions, a set gives:
 //   kAccumulators, kTileRows   how many sums a tile may keep in registers, and over how many rows
 //   DotBytes     adds, in each lane, four codes times four activations. Codes come less kByteOffset.
-//   DotNibbles   the same for codes below 16, on a run that starts at zero and that EndRun adds to a sum
-//   kWordsPerRun how many words such a run can take without overflow; 0 if DotNibbles can add to the sum itself
+//   DotNibbles   the same for codes below 64, on a run that starts at zero and that EndRun adds to a sum
+//   kWordsPerRun how many 4-bit words such a run can take without overflow; 0 if DotNibbles can add to the sum itself
 //
 // Everything here has internal linkage, and uses no template of the standard library: the linker could otherwise hand
 // one set's copy of a function to a processor that lacks the set.

@@ -174,6 +174,28 @@ class FloatProduct : public Operator {
   Index offset_;
 };
 
+// Each row's product with one vector: a reranker's head.
+class Score : public Operator {
+ public:
+  explicit Score(const Node& node) : Operator(node), width_(node.Integer("columns")), offset_(node.Integer("vector")) {
+    Require(IsDimension(width_) && width_ % kWidestLanes == 0 && offset_ >= 0,
+            "a score needs a vector and a multiple of 16 columns");
+  }
+
+ private:
+  void Load(const Call& call) override { vector_ = Weights(call).Floats(offset_, width_); }
+
+  void Compute(const Call& call) const override {
+    const auto x = RowsOf(call, 1, width_);
+    float* out = call.Output(0, x.rows, 1);
+    for (Index row = 0; row < x.rows; ++row)
+      out[row] = settings().kernels->dot(x.data + row * width_, vector_.data(), width_);
+  }
+
+  Index width_, offset_;
+  std::vector<float> vector_;
+};
+
 class Mixture : public Operator {
  public:
   explicit Mixture(const Node& node)
@@ -256,6 +278,7 @@ std::vector<Signature> Signatures() {
       {"Product", {kUint8, kFloat}, {kFloat}, 2, Make<Product>},
       {"NormedProduct", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<NormedProduct>},
       {"FloatProduct", {kUint8, kFloat}, {kFloat}, 2, Make<FloatProduct>},
+      {"Score", {kUint8, kFloat}, {kFloat}, 2, Make<Score>},
       {"Experts", {kUint8, kFloat, kFloat}, {kFloat}, 2, Make<Mixture>},
       PagedAttentionSignature(),
       DeltaNetSignature(),

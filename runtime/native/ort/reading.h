@@ -12,7 +12,8 @@ namespace qwen {
 
 inline MatrixSpec MatrixOf(const Node& node, const std::string& prefix = "") {
   const auto get = [&](const char* name) { return node.Integer(prefix + name); };
-  return MatrixSpec{get("rows"), get("columns"), get("bits"), get("block"), get("codes"), get("scales"), get("zeros")}
+  return MatrixSpec{get("rows"),   get("columns"), get("bits"),  get("block"),     get("codes"),
+                    get("scales"), get("zeros"),   get("order"), get("used_bits"), get("turned") != 0}
       .Checked();
 }
 

@@ -38,7 +38,8 @@ class Cases {
   }
 
   Floats Multiply() {
-    const Index bits = Below(2) == 0 ? 4 : 8, block = Index{16} << Below(5), blocks = 1 + Below(3);
+    const Index widths[] = {4, 5, 6, 8}, bits = widths[Below(4)];
+    const Index block = std::max<Index>(Index{16} << Below(5), bits == 5 ? 32 : 16), blocks = 1 + Below(3);
     const Index columns = block * blocks, rows = 1 + Below(35), terms = 1 + Below(2), stride = kPanelRows + Below(3);
     // The largest codes times the largest activations are what would overflow a 16-bit sum.
     const bool extreme = Below(4) == 0;

@@ -124,6 +124,12 @@ class Ops:
         likely = self.top_indices(coarse, min(RESCORED_TOKENS, self.config.vocab_size))
         return self.replace_at(coarse, likely, self.dot_rows(self.embedding(table, likely), hidden))
 
+    def score(self, hidden: Tensor, vector: Weight) -> Tensor:
+        return (hidden.float() * dense(vector).float()).sum(-1, keepdim=True)
+
+    def widened(self, x: Tensor) -> Tensor:
+        return x.float()
+
     def _norm_heads(self, heads: Tensor, gain: Weight) -> Tensor:
         return self.merge_last(self.rms_norm(self.divide_last(heads, self.config.head_dim), gain))
 

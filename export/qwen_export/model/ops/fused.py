@@ -137,7 +137,7 @@ class FusedOps(PortableOps):
         settings |= {"activation_alpha": 1.0, "activation_beta": 0.0, "normalize_routing_weights": 1}
         if isinstance(first, Packed) and isinstance(second, Packed):
             inputs = [x, flat, first.codes, first.scales, None, second.codes, second.scales]
-            inputs += [] if first.zeros is None else [None] * 4 + [first.zeros, second.zeros]
+            inputs += [] if first.zeros is second.zeros is None else [None] * 4 + [first.zeros, second.zeros]
             settings |= {"expert_weight_bits": first.bits, "block_size": first.block}
             y = node("com.microsoft::QMoE", inputs, x.shape, x.dtype, **settings)
         else:

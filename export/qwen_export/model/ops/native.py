@@ -128,6 +128,12 @@ class NativeOps(Ops):
             "Head", [hidden], 4, shortlist=shortlist, rescored=int(coarse_table is not None), **attributes
         )[0]
 
+    def score(self, hidden: Tensor, vector: Weight) -> Tensor:
+        return self._emit("Score", [hidden], columns=self.config.hidden_size, vector=self._offset(vector))[0]
+
+    def widened(self, x: Tensor) -> Tensor:
+        return x
+
     def label(self, x: Tensor, name: str) -> Tensor:
         self._values[x].name = LABEL_PREFIX + name
         return x
@@ -145,7 +151,8 @@ class NativeOps(Ops):
     def _matrix(self, weight: Weight) -> dict[str, Any]:
         assert isinstance(weight, Packed)
         sizes = {"rows": weight.shape[0], "columns": weight.shape[1], "bits": weight.bits, "block": weight.block}
-        parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+        parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
+        sizes |= {"used_bits": weight.used_bits, "turned": int(weight.turned)}
         return sizes | {name: self._offset(part) for name, part in parts.items()}
 
     def _offset(self, weight: Weight | None) -> int:

@@ -35,6 +35,7 @@ class PortableOps(Ops):
     def __init__(self, config: Config, rope_type: torch.dtype = torch.float32) -> None:
         super().__init__(config, rope_type)
         self._constants: dict[tuple[int, ...], Tensor] = {}
+        self._turns: dict[int, Tensor] = {}
 
     def integers(self, *values: int) -> Tensor:
         """A constant, made once: tracing takes time for every node."""
@@ -51,9 +52,22 @@ class PortableOps(Ops):
         return self.merge_last((self.divide_last(codes, table.block) - zeros.unsqueeze(-1)) * scales.unsqueeze(-1))
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        y = self.multiply(x, weight)
+        y = self.multiply(self._arrange(x, weight) if isinstance(weight, Packed) else x, weight)
         # ONNX Runtime folds this Add into the product wherever its kernel takes a bias.
         return y if bias is None else y + dense(bias)
+
+    def _arrange(self, x: Tensor, weight: Packed) -> Tensor:
+        """The inputs as the stored columns take them."""
+        if weight.order is not None:
+            x = node("Gather", [x, weight.order], x.shape, x.dtype, axis=-1)
+        if not weight.turned:
+            return x
+        if (size := weight.block) not in self._turns:
+            signs = [(-1) ** (row & column).bit_count() for row in range(size) for column in range(size)]
+            flat = node("Constant", [], (size * size,), x.dtype, value_floats=[sign * size**-0.5 for sign in signs])
+            self._turns[size] = node("Reshape", [flat, self.integers(size, size)], (size, size), x.dtype)
+        blocks = self.divide_last(x, size)
+        return self.merge_last(node("MatMul", [blocks, self._turns[size]], blocks.shape, x.dtype))
 
     def multiply(self, x: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, Transposed):
