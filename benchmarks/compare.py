@@ -156,7 +156,7 @@ def main():
     arguments = parser.parse_args()
     checkpoint, work, precision = arguments.checkpoint, arguments.work, arguments.precision
     work.mkdir(parents=True, exist_ok=True)
-    models = {"ours": build_ours(checkpoint, work, precision)}
+    models = {"ours": build_ours(checkpoint, work, precision, quick=True)}
     if not arguments.no_stock:
         models["stock"] = models["ours"]
     if arguments.release:

@@ -16,10 +16,14 @@ def run(*command):
     return done.stdout + done.stderr
 
 
-def build_ours(checkpoint, work, precision):
-    out = work / f"ours-{precision}" / "model.onnx"
+def build_ours(checkpoint, work, precision, quick=False):
+    """A precision may be auto-X, for --max-kl X. A quick file is good for measuring speed only."""
+    out, (name, _, budget) = work / f"ours-{precision}" / "model.onnx", precision.partition("-")
+    command = [Path(sys.executable).with_name("export-onnx")]
+    if quick and name in ("int4", "int5", "int6"):
+        command = [sys.executable, Path(__file__).with_name("quick_export.py")]
     if not out.exists():
-        run(Path(sys.executable).with_name("export-onnx"), checkpoint, out, "--precision", precision)
+        run(*command, checkpoint, out, "--precision", name, *(["--max-kl", budget] if budget else []))
     return out
 
 
@@ -35,20 +39,16 @@ def build_genai(checkpoint, work, precision, *options):
     return out
 
 
-def build_gguf(checkpoint, work, kind, llama_cpp):
+def build_gguf(checkpoint, work, kind, llama_cpp, importance_text=None):
     source = "F32" if kind == "F32" else "BF16"  # the checkpoints' own type
-    full, out = work / f"{source}.gguf", work / f"{kind}.gguf"
+    full, out, importance = work / f"{source}.gguf", work / f"{kind}.gguf", work / "importance.gguf"
+    if not out.exists() and not full.exists():
+        flags = ["--no-mtp"] if "qwen3_5" in (checkpoint / "config.json").read_text() else []
+        run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", checkpoint, "--outfile", full, "--outtype", source.lower(), *flags)
+    if importance_text and not importance.exists():
+        # As many tokens as we calibrate on, from far past the windows that are scored.
+        sizes = ("-c", 512, "--chunks", 16, "--from-chunk", 100, "--no-ppl", "-t", THREADS)
+        run(llama_cpp / "build/bin/llama-imatrix", "-m", full, "-f", importance_text, "-o", importance, *sizes)
     if not out.exists():
-        if not full.exists():
-            run(
-                sys.executable,
-                llama_cpp / "convert_hf_to_gguf.py",
-                checkpoint,
-                "--outfile",
-                full,
-                "--outtype",
-                source.lower(),
-            )
-        if out != full:
-            run(llama_cpp / "build/bin/llama-quantize", full, out, kind)
+        run(llama_cpp / "build/bin/llama-quantize", *(["--imatrix", importance] if importance_text else []), full, out, kind)
     return out

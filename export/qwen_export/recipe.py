@@ -1,6 +1,6 @@
 """What kind of file to write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -10,7 +10,8 @@ from qwen_export.model.weights import block_size
 from qwen_runtime.errors import InputError
 
 _FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_BITS = {"int8": 8, "int4": 4}
+_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4, "auto": 4}
+HEAD = "head.coarse_table"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Recipe:
     single_file: bool = False
     calibrate: bool = False
     calibration_text: Path | None = None  # with none, the model writes its own
+    carried: bool = False  # a quantized release's codes stay as they are
+    widths: dict[str, int] = field(default_factory=dict)  # for auto: bits by matrix, as width_key names them
 
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.activations == "fp32":
@@ -33,8 +36,12 @@ class Recipe:
             raise InputError("--activations applies to int8 and int4 only")
         if self.graph == "portable" and self.activations != "fp32":
             raise InputError("--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16")
-        if self.calibrate and self.bits != 4:
-            raise InputError("--calibration applies to --precision int4 only")
+        if self.calibrate and self.bits in (None, 8):
+            raise InputError("--calibration applies to --precision int4, int5, int6 and auto only")
+        if self.precision in ("int5", "int6", "auto") and self.activations != "fp32":
+            raise InputError(f"--precision {self.precision} is for the CPU; on CUDA use int8 or int4")
+        if self.precision == "auto" and not self.calibrate:
+            raise InputError("--precision auto always calibrates; leave out --no-calibration")
         if self.layout == "hub" and self.activations == "bf16":
             raise InputError("transformers.js has no bf16; for --layout hub use fp16")
 
@@ -54,13 +61,33 @@ class Recipe:
     @property
     def rotated(self) -> bool:
         """Rotation helps rounded activations and calibrated weights. It harms 4-bit nearest rounding."""
-        return self.calibrate or (self.bits == 8 and self.int8_activations)
+        return self.calibrate or (self.bits in (5, 6, 8) and self.int8_activations and not self.carried)
 
     @property
-    def rescored(self) -> bool:
-        return self.bits == 4 and self.int8_activations
+    def stored_bits(self) -> int | None:
+        """At most."""
+        return self.bits and (4 if self.precision == "int4" else 8)
+
+    @property
+    def head_bits(self) -> int | None:
+        """Of the coarse table that picks the tokens to rescore; None if the 8-bit one gives all logits."""
+        bits = self.widths.get(HEAD) or {4: 4, 5: 4, 6: 5}.get(self.bits or 8, 8)
+        return bits if bits < 8 and self.int8_activations else None
+
+    def bits_of(self, stage: str, name: str) -> int:
+        assert self.bits is not None
+        return self.widths.get(width_key(stage, name), self.bits)
 
     def check(self, config: Config) -> None:
+        if config.task != "generate" and self.precision == "auto":
+            raise InputError("--precision auto is for models that generate")
+        if config.task != "generate" and self.calibrate and self.calibration_text is None:
+            raise InputError(
+                f"a model made to {config.task} cannot write its own calibration text; "
+                "pass --calibration FILE or --no-calibration, or use --precision int8"
+            )
+        if config.task != "generate" and self.layout == "hub":
+            raise InputError("--layout hub is for models that generate")
         if self.graph == "fused" and config.head_dim % 16:
             raise InputError(
                 f"head_dim is {config.head_dim}, and fused attention needs a multiple of 16; use --graph portable"
@@ -79,3 +106,8 @@ class Recipe:
             raise InputError(f"{config.family}: experts can be quantized only if their widths are multiples of 16")
         if (config.delta_net or config.experts) and self.layout == "hub":
             raise InputError(f"{config.family}: --layout hub takes dense qwen2, qwen3 and llama models only")
+
+
+def width_key(stage: str, name: str) -> str:
+    """A layer's experts are stored together, so they share a width."""
+    return f"{stage}.{name.partition('.')[0]}"

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 
+__version__ = "0.1.0"
+
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if importlib.util.find_spec("onnxruntime") is None:

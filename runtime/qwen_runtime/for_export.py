@@ -20,10 +20,25 @@ from qwen_runtime.text.style import Style
 _ANY_FIXED_DAY = datetime(2025, 1, 1)  # some templates print the date, which must not change the weights
 _PLACEHOLDER = "\ue000"
 _UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+_UNFILTERED |= {"speculate": False}
 
 
 def check_template(source: str) -> None:
     compile_template(source)
+
+
+def read_template(path: Path) -> str:
+    return chat.read_template(path)
+
+
+def chat_ids(metadata: Metadata, messages: chat.Messages) -> list[int]:
+    """Empty unless every host would get the same, on any day."""
+    if not (metadata.tokenizer and metadata.chat_template) or "strftime_now" in metadata.chat_template:
+        return []
+    try:
+        return PromptEncoder(metadata, metadata.max_positions // 2).encode(messages, Options())
+    except InputError:
+        return []
 
 
 def turn_end_ids(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:
@@ -56,12 +71,12 @@ def start_of_user_turn(metadata: Metadata) -> list[int]:
 class Continuations:
     """Prompts continued to one length at temperature 1. One thread steps them, so the result repeats exactly."""
 
-    def __init__(self, path: Path, prompts: Sequence[list[int]], length: int, slots: int) -> None:
-        model = LoadedModel(path, device="cpu", slots=slots, kernels="stock")  # the same text with a compiler or none
+    def __init__(self, path: Path, prompts: Sequence[list[int]], length: int, first_seed: int) -> None:
+        model = LoadedModel(path, device="cpu", slots=len(prompts))
         self._engine, self._length = model.engine, length
         self._requests = [
             model.request(prompt, _UNFILTERED | {"seed": seed, "max_new_tokens": length - len(prompt)})
-            for seed, prompt in enumerate(prompts)
+            for seed, prompt in enumerate(prompts, first_seed)
         ]
         for request in self._requests:
             self._engine.submit(request)

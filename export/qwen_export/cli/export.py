@@ -11,6 +11,7 @@ from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_runtime.backend.machine import usable_cores
 from qwen_runtime.cli.common import PATH, Command, refuse_together, topic
 
+_source = topic("Source")
 _numbers = topic("Precision")
 _target = topic("Target")
 _gate = topic("Verification")
@@ -19,17 +20,23 @@ _gate = topic("Verification")
 @click.command("export-onnx", cls=Command)
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("out", type=PATH, metavar="OUT.onnx")
-@topic("Source")("--revision", metavar="R", help="a branch, tag or commit of a hub id")
+@_source("--revision", metavar="R", help="a branch, tag or commit of a hub id")
+@_source("--adapter", metavar="SOURCE", help="a PEFT LoRA adapter to merge in")
+@_source("--task", type=click.Choice(["generate", "embed", "rerank"]), help="default: what the checkpoint says")
+@_source("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the checkpoint's")
 @_numbers(
     "--precision",
-    type=click.Choice(["fp32", "int8", "int4", "fp16", "bf16"]),
-    help="of the weights; default: fp32, or bf16 for cuda",
+    type=click.Choice(["fp32", "int8", "int6", "int5", "int4", "auto", "fp16", "bf16"]),
+    help="of the weights; auto needs --max-kl; default: fp32, bf16 for cuda, or a quantized source's own",
 )
 @_numbers("--activations", type=click.Choice(["bf16", "fp16"]), help="for int8 and int4 on cuda; default: bf16")
 @_numbers(
-    "--calibration", type=PATH, metavar="FILE", help="text to calibrate int4 on; default: the model writes its own"
+    "--calibration",
+    type=PATH,
+    metavar="FILE",
+    help="text to calibrate 4 to 6 bits on; default: the model writes its own",
 )
-@_numbers("--no-calibration", is_flag=True, help="round int4 to nearest: quick, but worse")
+@_numbers("--no-calibration", is_flag=True, help="round to nearest: quick, but worse")
 @_target("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="whose kernels to write the graph for")
 @_target("--graph", type=click.Choice(["fused", "portable"]), default="fused", help="portable: standard ONNX only")
 @_target("--single-file", is_flag=True, help="put the weights inside OUT.onnx (under 2 GiB)")
@@ -46,6 +53,9 @@ def _command(
     source: str,
     out: Path,
     revision: str | None,
+    adapter: str | None,
+    task: str | None,
+    chat_template: Path | None,
     precision: str | None,
     activations: str | None,
     calibration: Path | None,
@@ -60,35 +70,39 @@ def _command(
 ) -> None:
     """Export a Qwen or Llama checkpoint to a verified ONNX file.
 
-    SOURCE is a safetensors file, a checkpoint folder or a hub id. The weights go beside OUT.onnx, in OUT.onnx.data.
+    SOURCE is a safetensors file, a checkpoint's or adapter's folder, or a hub id. The weights go in OUT.onnx.data.
     """
     refuse_together({"--calibration": calibration, "--no-calibration": no_calibration or None})
     refuse_together({"--max-kl": max_kl, "--no-verify": no_verify or None})
     if max_kl is not None and not max_kl > 0:
         raise click.UsageError(f"--max-kl must be above 0, not {max_kl:g}")
+    if precision == "auto" and max_kl is None:
+        raise click.UsageError("--precision auto needs --max-kl, such as 0.05")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, which fault far less often
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     import torch
 
-    from qwen_export.export import export
+    from qwen_export.export import Job, export
     from qwen_export.recipe import Recipe
 
     torch.set_num_threads(usable_cores())
     device_type = "bf16" if device == "cuda" else "fp32"
+    checks = (not no_verify, verbose, max_kl or DEFAULT_MAX_KL)
+    job = Job(source, out, revision, adapter, task, chat_template, precision is None, *checks)
     precision = precision or device_type
     recipe = Recipe(
         precision=precision,
-        activations=activations or (device_type if precision.startswith("int") else precision),
+        activations=activations or (device_type if precision not in ("fp32", "fp16", "bf16") else precision),
         device=device,
         graph=graph,
         layout=layout,
         single_file=single_file,
-        calibrate=calibration is not None or (precision == "int4" and not no_calibration),
+        calibrate=calibration is not None or (precision in ("int4", "int5", "int6", "auto") and not no_calibration),
         calibration_text=calibration,
     )
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left
     try:
-        export(source, out, recipe, not no_verify, verbose, max_kl or DEFAULT_MAX_KL, revision)
+        export(job, recipe)
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):  # how torch reports it
             raise MemoryError from error

@@ -15,10 +15,10 @@ from qwen_export.model.ops.base import Cache, MaskedPlace, Ops, Place, Stream, W
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.staged import StagedRun
 from qwen_export.model.table import FLOAT_MATRICES, expert_prefix
-from qwen_export.model.weights import Quantized, Stage, Weight, block_size
+from qwen_export.model.weights import Quantized, Stage, Weight, block_size, hadamard
 from qwen_export.quantize.gptq import DAMPING, Moments, round_with_feedback
+from qwen_export.recipe import Recipe
 
-_BITS = 4
 # A sequence's first token has huge activations. Left as they are, they would drown out every other token's.
 _LOUDEST_TOKEN = 4.0  # times the median norm
 # The share of earlier matrices' error that each one tries to undo. Undoing all of it overfits the sample.
@@ -28,23 +28,26 @@ _EXPERT_DAMPING = 0.1
 
 
 class Calibrator:
-    def __init__(self, config: Config, input_ids: Tensor, scale_type: torch.dtype) -> None:
-        self._ops = _QuantizingOps(config, scale_type)
+    def __init__(self, config: Config, input_ids: Tensor, recipe: Recipe) -> None:
+        self._recipe, self._ops = recipe, _QuantizingOps(config, recipe.dtype)
         self._run = StagedRun(self._ops, input_ids.repeat(2, 1))
 
     def advance(self, stage: Stage) -> Stage:
         """The embedding as it is, or a layer with its matrices quantized."""
         quantized = self._ops.quantized = {}
-        self._ops.exact = {id(stage.weights[name]) for name in FLOAT_MATRICES if name in stage.weights}
+        rounded = {name: weight for name, weight in stage.weights.items() if name not in FLOAT_MATRICES}
+        self._ops.widths = {id(weight): self._recipe.bits_of(stage.name, name) for name, weight in rounded.items()}
+        # No fixed rotation can reach what the gate puts out, so that is turned at run time.
+        self._ops.turned = id(rounded["down"]) if "down" in rounded and self._recipe.int8_activations else None
         self._run.advance(stage)
         return replace(
             stage, weights={name: quantized.get(id(weight), weight) for name, weight in stage.weights.items()}
         )
 
-    def head(self, stage: Stage) -> Quantized:
+    def head(self, stage: Stage, bits: int) -> Quantized:
         stream = Stream(*(part.chunk(2)[1] for part in self._run.stream if part is not None))
         inputs = Qwen(self._ops.config, Ops(self._ops.config)).head_input(stage.weights, stream).flatten(0, 1)
-        return round_with_feedback(dense(stage.weights["table"]), Moments(inputs), _BITS, self._ops.scale_type)
+        return round_with_feedback(dense(stage.weights["table"]), Moments(inputs), bits, self._ops.scale_type)
 
 
 class _QuantizingOps(Ops):
@@ -52,17 +55,22 @@ class _QuantizingOps(Ops):
         super().__init__(config)
         self.scale_type = scale_type
         self.quantized: dict[int, Quantized] = {}  # by the identity of the original matrix
-        self.exact: set[int] = set()
+        self.widths: dict[int, int] = {}  # likewise; a matrix that has none stays in float
+        self.turned: int | None = None
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         matrix = dense(weight).float()
-        if block_size(matrix.shape[1]) is None or id(weight) in self.exact:
+        block, bits = block_size(matrix.shape[1]), self.widths.get(id(weight))
+        if block is None or bits is None:
             return super().linear(x, weight, bias)
         original, actual = x.flatten(0, 1).chunk(2)
-        quantized = self.quantized[id(weight)] = self._quantize(matrix, original, actual)
         y = x.new_empty(2, len(actual), len(matrix))
         torch.mm(original, matrix.T, out=y[0])
+        if turned := id(weight) == self.turned:
+            matrix, actual = (turn_blocks(part, block) for part in (matrix, actual))
+        quantized = self._quantize(matrix, bits, actual, y[0])
         torch.mm(actual, quantized.float().T, out=y[1])
+        self.quantized[id(weight)] = replace(quantized, turned=turned)
         y = y.reshape(*x.shape[:2], -1)
         return y if bias is None else y.add_(dense(bias))
 
@@ -89,26 +97,34 @@ class _QuantizingOps(Ops):
             original, actual = (half[(chosen == number).any(-1)] for half in x.chunk(2))
             for name in (expert_prefix(number) + "gate_up", expert_prefix(number) + "down"):
                 matrix = dense(w[name]).float()
-                rounded[name] = self.quantized[id(w[name])] = self._quantize_expert(matrix, original, actual)
+                aim = original @ matrix.T
+                own = rounded[name] = self._quantize_expert(matrix, self.widths[id(w[name])], actual, aim)
+                self.quantized[id(w[name])] = own
                 if name.endswith("gate_up"):
-                    original, actual = (
-                        plain.gate_halves(original @ matrix.T),
-                        plain.gate_halves(plain.linear(actual, rounded[name])),
-                    )
+                    original, actual = plain.gate_halves(aim), plain.gate_halves(plain.linear(actual, own))
         halves = zip(x.chunk(2), scores.chunk(2), (w, rounded), strict=True)
         return torch.cat([plain.routed(experts, *half) for half in halves])
 
-    def _quantize_expert(self, matrix: Tensor, original: Tensor, actual: Tensor) -> Quantized:
+    def _quantize_expert(self, matrix: Tensor, bits: int, inputs: Tensor, aim: Tensor) -> Quantized:
         columns = matrix.shape[1]
-        if len(actual) == 0:  # every direction is as likely as any other, which is plain rounding
-            return round_with_feedback(matrix, Moments(torch.eye(columns)), _BITS, self.scale_type)
-        return self._quantize(matrix, original, actual, max(DAMPING, _EXPERT_DAMPING * columns / len(actual)))
+        if len(inputs) == 0:  # every direction is as likely as any other, which is plain rounding
+            return round_with_feedback(matrix, Moments(torch.eye(columns)), bits, self.scale_type)
+        return self._quantize(matrix, bits, inputs, aim, max(DAMPING, _EXPERT_DAMPING * columns / len(inputs)))
 
-    def _quantize(self, matrix: Tensor, original: Tensor, actual: Tensor, damping: float = DAMPING) -> Quantized:
-        norms = actual.norm(dim=1, keepdim=True).clamp(min=1e-20)
-        volume = (_LOUDEST_TOKEN * norms.median() / norms).clamp(max=1)
-        inputs, drift = actual * volume, (original - actual).mul_(volume)
+    def _quantize(self, matrix: Tensor, bits: int, inputs: Tensor, aim: Tensor, damping: float = DAMPING) -> Quantized:
+        """`aim` is the original model's outputs."""
+        volume = volumes(inputs)
+        inputs = inputs * volume
         moments = Moments(inputs, damping)
         # Least squares: the change of weights that best maps the actual inputs to the original outputs.
-        change = moments.solve(torch.linalg.multi_dot([inputs.T, drift, matrix.T]))
-        return round_with_feedback(matrix + _CORRECTION * change.T, moments, _BITS, self.scale_type)
+        missed = torch.addmm(inputs.mul_(volume).T @ aim, moments.undamped, matrix.T, alpha=-1)
+        return round_with_feedback(matrix + _CORRECTION * moments.solve(missed).T, moments, bits, self.scale_type)
+
+
+def volumes(inputs: Tensor) -> Tensor:
+    norms: Tensor = inputs.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    return (_LOUDEST_TOKEN * norms.median() / norms).clamp(max=1)
+
+
+def turn_blocks(x: Tensor, block: int) -> Tensor:
+    return (x.reshape(-1, block) @ hadamard(block)).reshape(x.shape)

@@ -24,7 +24,7 @@ class Moments:
         for start in range(0, columns, 512):  # the matrix is symmetric, so compute half
             band = inputs[:, start : start + 512].T @ inputs[:, start:]
             moments[start : start + 512, start:], moments[start:, start : start + 512] = band, band.T
-        diagonal = moments.diagonal()
+        self.undamped, diagonal = moments.clone(), moments.diagonal()
         diagonal += damping * (diagonal + diagonal.mean()) + 1e-12  # do not trust a small sample too far
         self.order = diagonal.argsort(descending=True, stable=True)  # the weightiest column has the most helpers
         backward = self.order.flip(0)

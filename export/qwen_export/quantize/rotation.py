@@ -31,11 +31,16 @@ def rotate(stage: Stage, config: Config) -> Stage:
         _rotate_stream(w, config, stage.layer)
         if not config.gated_attention:  # a gate acts channel by channel
             _rotate_values(w, config)
-    else:
+    elif "table" in w:
         w["table"] = turn(w["table"])
     if stage.name == "head":
-        # Folding this gain into the table would untie it. A small matrix applies the gain in the turned space.
-        w["gain"] = turn(turn(torch.diag(w["norm"].float())).T)
+        gain = w["norm"].float()
+        if "score" in w:
+            w["score"] = turn(w["score"] * gain)
+        elif "table" in w:  # folding the gain into the table would untie it, so a small matrix applies it
+            w["gain"] = turn(turn(torch.diag(gain)).T)
+        else:  # that matrix also turns an embedding back
+            w["gain"] = turn(torch.diag(gain))
         w["norm"] = torch.ones(config.hidden_size)
     return Stage(stage.name, w, stage.layer)
 

@@ -24,7 +24,8 @@ def search_scales(blocks: Tensor, importance: Tensor, bits: int, scale_type: tor
     above, so a scale takes the sign that gives that code to the block's largest value.
     """
     middle, best = 2 ** (bits - 1), torch.empty(blocks.shape[:2])
-    stretches = torch.tensor(_STRETCHES).reshape(-1, 1, 1, 1)
+    # The finer the grid, the less a clipped value pays.
+    stretches = 1 + (torch.tensor(_STRETCHES).reshape(-1, 1, 1, 1) - 1) / 2 ** (bits - 4)
     step = max(1, _CACHED_ELEMENTS // blocks[0].numel())
     for start in range(0, len(blocks), step):
         part = blocks[start : start + step]
@@ -48,7 +49,11 @@ def round_to_nearest(matrix: Tensor, bits: int, scale_type: torch.dtype = torch.
     result = Quantized.empty(matrix, bits)
     for rows in row_chunks(matrix):
         blocks = matrix[rows].float().reshape(-1, matrix.shape[1] // block, block)
-        scales, zeros = fit_grid(blocks.amin(-1), blocks.amax(-1), bits, scale_type)
+        if bits in (5, 6):  # these have no zero points
+            scales = search_scales(blocks, torch.ones(block), bits, scale_type)
+            zeros = torch.full_like(scales, 2 ** (bits - 1))
+        else:
+            scales, zeros = fit_grid(blocks.amin(-1), blocks.amax(-1), bits, scale_type)
         result.scales[rows], result.zeros[rows] = scales, zeros
         result.codes[rows] = to_codes(blocks, scales.unsqueeze(-1), zeros.unsqueeze(-1), bits)
     return result

@@ -11,10 +11,11 @@ from tokenizers.models import BPE
 
 from qwen_export.model.config import Config
 from qwen_export.read.config import text_settings
-from qwen_export.read.jsonfile import is_present, read_optional_json, refuse_lfs_pointer
+from qwen_export.read.jsonfile import first_present, is_present, read_optional_json, refuse_lfs_pointer
 from qwen_export.read.jsonobject import JsonObject
+from qwen_export.read.task import with_task
 from qwen_runtime.errors import InputError
-from qwen_runtime.for_export import check_sampling, check_template, turn_end_ids
+from qwen_runtime.for_export import check_sampling, check_template, read_template, turn_end_ids
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.textfile import read_json_text, read_text
 
@@ -32,14 +33,23 @@ _GENERATION_KEY = re.compile(r"num_beams|typical_p|.*_cutoff|top_h|.*ngram_size|
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_assets(folder: Path, config: Config) -> Metadata:
+def read_assets(folder: Path, config: Config, adapter: Path | None = None, template: Path | None = None) -> Metadata:
+    """An adapter's files win over the base's, and a template that is given wins over both."""
+    folders = [adapter, folder] if adapter else [folder]
+    return with_task(_read_for_text(folders, config, template), folders, config.task)
+
+
+def _read_for_text(folders: list[Path], config: Config, template: Path | None) -> Metadata:
+    generation_file = first_present(folders, "generation_config.json")
     model, generation, tokenizer_config = (
-        JsonObject(text_settings(read_optional_json(folder / name)), str(folder / name))
-        for name in ("config.json", "generation_config.json", "tokenizer_config.json")
+        _object_in(path)
+        for path in (folders[-1] / "config.json", generation_file, first_present(folders, "tokenizer_config.json"))
     )
-    has_generation_file = is_present(folder / "generation_config.json")
-    special_tokens = _special_tokens(tokenizer_config, read_optional_json(folder / "special_tokens_map.json"))
-    templates = _templates(folder, tokenizer_config)
+    has_generation_file = is_present(generation_file)
+    legacy_tokens = read_optional_json(first_present(folders, "special_tokens_map.json"))
+    special_tokens = _special_tokens(tokenizer_config, legacy_tokens)
+    found = (_templates(folder, _object_in(folder / "tokenizer_config.json")) for folder in folders)
+    templates = {"default": read_template(template)} if template else next(filter(None, found), {})
     metadata = Metadata(
         layers=config.layers,
         kv_heads=config.kv_heads,
@@ -56,7 +66,7 @@ def read_assets(folder: Path, config: Config) -> Metadata:
     if net := config.delta_net:
         conv, recurrent = map(list, net.state_shapes)
         metadata = replace(metadata, recurrent_layers=list(net.layers), conv_shape=conv, recurrent_shape=recurrent)
-    tokenizer = _tokenizer(folder, tokenizer_config)
+    tokenizer = _tokenizer(first_present(folders, "tokenizer.json").parent, tokenizer_config)
     if tokenizer is None:
         return metadata
     stop_ids = set(metadata.stop_ids)
@@ -67,7 +77,8 @@ def read_assets(folder: Path, config: Config) -> Metadata:
     # The post-processor's BOS is kept apart, so that no host adds it on top of a template's own.
     probe = tokenizer.encode("a")
     bos_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
-    if probe.sequence_ids[-1:] == [None]:
+    end_ids = probe.ids[len(bos_ids) + probe.sequence_ids.count(0) :]
+    if end_ids and config.task == "generate":
         _log.warning(
             "the tokenizer ends every text with %s, as for training or embedding; prompts will not get it",
             probe.tokens[-1],
@@ -85,7 +96,12 @@ def read_assets(folder: Path, config: Config) -> Metadata:
         stop_ids=sorted(stop_ids),
         turn_end_ids=turn_end_ids(metadata, tokenizer),
         bos_ids=bos_ids,
+        end_ids=end_ids,
     )
+
+
+def _object_in(path: Path) -> JsonObject:
+    return JsonObject(text_settings(read_optional_json(path)), str(path))
 
 
 def _tokenizer(folder: Path, entries: JsonObject) -> Tokenizer | None:

@@ -19,7 +19,8 @@ _HARMLESS = re.compile(
     r"|is_llama_config|transformers\.js_config|unsloth.*|return_dict.*|id2label|label2id|attn_implementation"
     r"|output_(attentions|hidden_states|router_logits|scores|past)"
     r"|max_window_layers|sliding_window|use_sliding_window|do_sample|temperature|top_[kp]|repetition_penalty"
-    r"|router_aux_loss_coef|mtp_.*|mamba_ssm_dtype|vision_config|language_model_only"
+    r"|router_aux_loss_coef|mtp_.*|mamba_ssm_dtype|vision_config|language_model_only|num_labels|problem_type"
+    r"|(quantization|compression)_config"
 )
 _ARITHMETIC = re.compile(
     r"rope|rotary|alibi|attention|attn|window|expert|moe|router|softcap|logit|multiplier|scal(e|ar|ing)|norm|bias"
@@ -84,24 +85,16 @@ def text_settings(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _family(entries: JsonObject) -> str:
-    if quantization := entries.get("quantization_config"):
-        method = quantization.get("quant_method", "quantized") if isinstance(quantization, dict) else "quantized"
-        entries.refuse("quantization_config", f"{method} weights are not supported; use the bf16 or fp16 checkpoint")
     family = str(entries.get("model_type")).removesuffix("_text")
     if family.startswith("qwen4"):
         entries.refuse("model_type", "Qwen4's several residual streams and sparse attention are not supported")
     if family not in FAMILIES:
         entries.refuse("model_type", f"only {', '.join(FAMILIES)} are supported")
     name = FAMILIES[family].class_name
-    endings = ["ForCausalLM", "Model", *["ForConditionalGeneration"] * family.startswith("qwen3_5")]
+    endings = ["ForCausalLM", "Model", "ForSequenceClassification"]
+    endings += ["ForConditionalGeneration", "TextModel"] if family.startswith("qwen3_5") else []
     if entries.get("architectures", []) not in ([], *([name + ending] for ending in endings)):
         entries.refuse("architectures", f"only {name}ForCausalLM is supported for model_type {family}")
-    if entries.get("architectures") == [f"{name}Model"]:
-        _log.warning(
-            "%s: %sModel has no head of its own, so this may be an embedding model; it is exported to generate text",
-            entries.origin,
-            name,
-        )
     if entries.get("hidden_act", "silu") not in ("silu", "swish"):
         entries.refuse("hidden_act", "only silu is supported")
     return family

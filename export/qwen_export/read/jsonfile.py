@@ -1,6 +1,7 @@
 """Read a checkpoint's JSON files."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,3 +43,8 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key!r} is given twice, with different values")
         result[key] = value
     return result
+
+
+def first_present(folders: Sequence[Path], name: str) -> Path:
+    """The file in the first folder that has it, or else where the last would."""
+    return next((folder / name for folder in folders if is_present(folder / name)), folders[-1] / name)

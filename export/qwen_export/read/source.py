@@ -7,15 +7,18 @@ from pathlib import Path, PureWindowsPath
 
 from qwen_export.read.config import read_config
 from qwen_export.read.jsonfile import is_present, read_json
+from qwen_export.read.scheme import read_scheme
 from qwen_runtime.errors import InputError
 
 _log = logging.getLogger("qwen_export")
 
 _INDEX = "model.safetensors.index.json"
-_ADAPTER = "adapter_model.safetensors"
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 # By name: offline, a pattern fails if it matches anything that was never fetched.
 _SMALL_FILES = [_INDEX, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+_SMALL_FILES += [ADAPTER_CONFIG, "quantize_config.json", "quant_config.json", "modules.json", "1_Pooling/config.json"]
+_SMALL_FILES += ["config_sentence_transformers.json", "sentence_bert_config.json", "1_LogitScore/config.json"]
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLE = "a pickle, which is never opened because it can run code; convert it to safetensors"
@@ -35,7 +38,22 @@ class Source:
     files: list[Path]
 
 
-def locate(source: str, revision: str | None = None) -> Source:
+def locate(source: str, revision: str | None = None, adapter: str | None = None) -> tuple[Source, Path | None]:
+    """The weights, and the folder of any adapter. The source itself may be one."""
+    path = _find(source, revision)
+    if _is_adapter(path):
+        if adapter is not None:
+            raise InputError(f"{source}: is an adapter too; with --adapter, SOURCE is the base model")
+        folder = _adapter_folder(path)
+        return _weights_at(_base_of(folder)), folder
+    if adapter is not None:
+        return _weights_at(path), _adapter_folder(_find(adapter))
+    if (beside := _folder_of(path) / ADAPTER_WEIGHTS).exists():
+        _log.warning("%s: is not applied; pass --adapter if the full weights beside it are its base", beside)
+    return _weights_at(path), None
+
+
+def _find(source: str, revision: str | None = None) -> Path:
     # Paths stay as typed: in a hub cache, resolving a link leaves the folder that has config.json.
     path = Path(source).expanduser()
     if not path.exists():
@@ -45,28 +63,53 @@ def locate(source: str, revision: str | None = None) -> Source:
         path = download(source, revision)
     elif revision is not None:
         raise InputError(f"{source}: is on this machine, and --revision applies to a hub id only")
-    folder = path if path.is_dir() else path.parent
-    _check_for_adapter(path, folder)
-    if (folder / "modules.json").exists():
-        _log.warning("%s: is saved by sentence-transformers; it is exported to generate text, not to embed", folder)
+    return path
+
+
+def _weights_at(path: Path) -> Source:
+    folder = _folder_of(path)
     files = _files_in(folder) if path.is_dir() or path.name == "config.json" else _files_named_by(path)
     if not is_present(folder / "config.json"):
         raise InputError(f"{folder / 'config.json'}: missing; download the model's config.json beside its weights")
     return Source(folder, files)
 
 
-def _check_for_adapter(path: Path, folder: Path) -> None:
-    adapters = [folder / name for name in (_ADAPTER, "adapter_config.json") if (folder / name).exists()]
-    if adapters and (path.name == _ADAPTER or not _weight_files(folder)):
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _is_adapter(path: Path) -> bool:
+    folder = _folder_of(path)
+    has_one = any((folder / name).exists() for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG))
+    return has_one and (path.name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG) or not _weight_files(folder))
+
+
+def _adapter_folder(path: Path) -> Path:
+    folder = _folder_of(path)
+    if (folder / "adapter_model.bin").exists() and not (folder / ADAPTER_WEIGHTS).exists():
+        raise InputError(f"{folder / 'adapter_model.bin'}: {_PICKLE}")
+    for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+        if not is_present(folder / name):
+            raise InputError(f"{folder / name}: missing; an adapter is the folder that peft's save_pretrained writes")
+    return folder
+
+
+def _base_of(adapter: Path) -> Path:
+    settings = read_json(adapter / ADAPTER_CONFIG)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    try:
+        if not name or not isinstance(name, str):
+            raise InputError(f"{adapter / ADAPTER_CONFIG}: names none")
+        is_local = Path(name).expanduser().exists()
+        return _find(name, revision if isinstance(revision, str) and not is_local else None)
+    except InputError as error:
         raise InputError(
-            f"{adapters[-1]}: a LoRA adapter; merge it into its base model (peft's merge_and_unload) first"
-        )
-    if (folder / _ADAPTER).exists():
-        _log.warning("%s: is not applied; the full weights beside it are exported as they are", folder / _ADAPTER)
+            f"the adapter's base model was not found ({error}); give it as SOURCE, and pass --adapter {adapter}"
+        ) from error
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*.safetensors") if path.name[0] != "." and path.name != _ADAPTER)
+    return sorted(path for path in folder.glob("*.safetensors") if path.name[0] != "." and path.name != ADAPTER_WEIGHTS)
 
 
 def download(repository: str, revision: str | None = None) -> Path:
@@ -74,6 +117,7 @@ def download(repository: str, revision: str | None = None) -> Path:
     folder = _snapshot(repository, revision, _SMALL_FILES)
     if (folder / "config.json").exists():
         read_config(folder / "config.json")
+        read_scheme(folder)
     names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else []
     folder = _snapshot(repository, revision, ["model.safetensors", *names])
     if not _weight_files(folder) and not names:

@@ -17,6 +17,8 @@ def refuse(reason: str) -> NoReturn:
 
 
 def errors_by_position(actual: Floats, expected: Floats) -> Floats:
+    if expected.shape[-1] == 1:  # a reranker's logit passes through zero, so its typical size is the measure
+        return (abs(actual - expected) / max(float(np.sqrt((expected**2).mean())), 1))[:, 0]
     errors: Floats = np.linalg.norm(actual - expected, axis=-1) / np.maximum(np.linalg.norm(expected, axis=-1), 1e-20)
     return errors
 

@@ -23,12 +23,13 @@ from qwen_export.verify.errors import (
     rounding_steps,
     worst_error,
 )
+from qwen_export.verify.loss import distance, loss_figures
 from qwen_export.verify.native import trace_native
 from qwen_export.verify.original import run_original
 from qwen_export.verify.probe import probe_ids, run_probe
-from qwen_export.verify.quality import divergence
 from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
+from qwen_export.verify.vectors import make_vectors
 from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Backend, Floats, check_finite
 from qwen_runtime.backend.cuda import cuda_installed
@@ -58,6 +59,7 @@ class Gate:
         self._to_original = Comparison(float_ops, len(self._ids))
         self._comparable = len(self._ids)  # positions, before any tie that a graph broke the other way
         self._rounding_steps = 0.0
+        self._is_rescored = config.task == "generate" and recipe.head_bits is not None
         self._worst_rounded = limits.WORST_MIXTURE_TOLERANCE if config.experts else limits.WORST_KERNEL_TOLERANCE
 
     def follow(self, transformed: Stage, rounded: Stage) -> None:
@@ -79,6 +81,7 @@ class Gate:
         backend, figures["ran_on"] = _open(path, metadata, streamed=self._ops.config.experts is not None)
         if backend is not None:
             positions, logits = run_probe(backend, self._ids)
+            metadata = replace(metadata, test_vectors=make_vectors(backend, metadata))
             del backend
             if self._exact and not worst_error(logits, self._expected_at(positions)) <= limits.EXACT_TOLERANCE:
                 self._check_graph(path, metadata, verbose=False)  # to name the layer, if one is at fault
@@ -106,7 +109,7 @@ class Gate:
         }
         for narrow in ("fp16", "int8"):
             logits = trace_native(path, metadata, chunks, narrow)[LOGITS]
-            kl = float(divergence(torch.from_numpy(traced[LOGITS]), torch.from_numpy(logits))[0].mean())
+            kl = distance(loss_figures(metadata.task, torch.from_numpy(traced[LOGITS]), torch.from_numpy(logits)))
             figures[f"{narrow}_cache_kl"] = max(kl, 0.0) if math.isfinite(kl) else None
         half_kl = figures["fp16_cache_kl"]
         cache_type = "fp16" if half_kl is not None and half_kl <= limits.HALF_CACHE_KL else "fp32"
@@ -137,7 +140,11 @@ class Gate:
         for name, weight in rounded.weights.items():
             if isinstance(weight, Quantized):
                 steps = rounding_steps(dense(transformed.weights[name.removeprefix("coarse_")]), weight)
-                limit = limits.CALIBRATED_STEPS if self._recipe.calibrate and weight.bits == 4 else limits.NEAREST_STEPS
+                limit = limits.NEAREST_STEPS
+                if self._recipe.calibrate and name != "table":
+                    # A wide matrix also makes up for the narrow ones before it.
+                    narrowest = self._recipe.bits or weight.bits
+                    limit = limits.CALIBRATED_STEPS * 2 ** max(weight.bits - narrowest, 0)
                 if not steps <= limit:
                     refuse(
                         f"rounding moved {name} of {describe(rounded.name)} by {steps:.2g} steps of its grid "
@@ -154,7 +161,7 @@ class Gate:
         comparison, outputs = Comparison(self._ops, len(self._ids)), self._expected.outputs
         errors = {name: comparison.worst_error(name, traced[name], rows[0].numpy()) for name, rows in outputs.items()}
         expected = self._expected.logits[0].numpy()
-        logits = forgive_ties(traced[LOGITS], expected) if self._recipe.rescored else traced[LOGITS]
+        logits = forgive_ties(traced[LOGITS], expected) if self._is_rescored else traced[LOGITS]
         errors[LOGITS] = comparison.worst_error(LOGITS, logits, expected)
         self._comparable = min(self._comparable, comparison.positions)
         if verbose:
@@ -182,21 +189,29 @@ class Gate:
         return figures | {"max_abs_error": float(abs(logits - expected).max())}
 
     def _check_loss(self, logits: Floats) -> Figures:
-        kl, agrees = divergence(self._original_logits, torch.from_numpy(logits[: len(self._ids)]))
-        if not (loss := float(kl.mean())) <= self._max_kl:
-            uncalibrated = self._recipe.bits == 4 and not self._recipe.calibrate
+        figures = loss_figures(self._ops.config.task, self._original_logits, torch.from_numpy(logits[: len(self._ids)]))
+        if "cosine" in figures and not figures["cosine"] >= (least := max(limits.LEAST_COSINE, 1 - self._max_kl)):
+            refuse(
+                f"the embeddings' cosine with the original's is {figures['cosine']:.3g}, and the least is {least:g}; "
+                "use a higher --precision"
+            )
+        if not (loss := distance(figures)) <= self._max_kl:
+            uncalibrated = self._recipe.bits in (4, 5, 6) and not (self._recipe.calibrate or self._recipe.carried)
             refuse(
                 f"the file's KL from the original is {loss:.3g}, and the limit is {self._max_kl:g}; "
                 f"{'leave out --no-calibration, ' * uncalibrated}use a higher --precision, or raise --max-kl"
             )
-        return {"kl": loss, "top_token_agreement": float(agrees.float().mean())}
+        return figures
 
     def _expected_at(self, positions: list[int]) -> Floats:
         return self._expected.logits[0, positions].numpy()
 
 
 def _rounded(figures: Figures) -> Figures:
-    return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in figures.items()}
+    return {
+        name: float(f"{value:.{6 if name == 'cosine' else 3}g}") if isinstance(value, float) else value
+        for name, value in figures.items()
+    }
 
 
 def _against_embedding(outputs: dict[str, Tensor], stage: str) -> Tensor:

@@ -11,5 +11,6 @@ NEAREST_STEPS = 0.6
 CALIBRATED_STEPS = 2.0  # calibration moves weights on purpose, to make up for earlier errors
 
 DEFAULT_MAX_KL = 1.0  # nats
+LEAST_COSINE = 0.8  # between an embedder's outputs and the original's
 HALF_CACHE_KL = 0.01  # if a 16-bit cache costs more, the file's default cache is fp32
 ROUTER_TIE = 1e-3  # experts whose scores are this close may be chosen in either order

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qwen_export.model.config import DeltaNet, Experts
 from qwen_export.read.checkpoint import Checkpoint
+from qwen_export.read.task import answer_ids
 
 _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
 
@@ -28,6 +29,17 @@ def run_original(checkpoint: Checkpoint, ids: list[int]) -> tuple[dict[str, Tens
         )
         x = x + update
     x = _Module(checkpoint, "").norm(x, "norm")
+    if config.task == "embed":
+        return outputs, x
+    if config.task == "rerank":
+        is_classifier = "score.weight" in checkpoint.entries
+        rows = (
+            checkpoint.read("score.weight")
+            if is_classifier
+            else checkpoint.read("lm_head.weight")[answer_ids(checkpoint.folders)]
+        )
+        logits = F.linear(x, rows.float())
+        return outputs, logits if len(rows) == 1 else logits.diff()
     return outputs, torch.cat(
         [F.linear(x, rows.float()) for rows in checkpoint.read("lm_head.weight").split(_HEAD_ROWS)], 1
     )

@@ -34,7 +34,7 @@ def run_probe(backend: Backend, ids: list[int]) -> tuple[list[int], Floats]:
     count = len(ids)
     first_step = max(count // 2, count - _CACHED_STEPS)
     second_chunk, behind = first_step * 3 // 4, first_step // 2
-    leader, follower = (backend.open(ids, count, reuse=False) for _ in range(2))
+    leader, follower = (backend.open(ids, count, reuse=0) for _ in range(2))
     assert leader is not None and follower is not None
     rows: dict[Sequence, list[Floats]] = {leader: [], follower: []}
 
@@ -49,4 +49,7 @@ def run_probe(backend: Backend, ids: list[int]) -> tuple[list[int], Floats]:
     step((leader, first_step), (follower, behind))
     for done in range(1, count - first_step + 1):
         step((leader, first_step + done), (follower, behind + done))
-    return [*range(count), *range(len(follower.cached))], np.concatenate(rows[leader] + rows[follower])
+    positions = [*range(count), *range(len(follower.cached))]
+    for sequence in rows:
+        backend.close(sequence, forget=True)
+    return positions, np.concatenate(rows[leader] + rows[follower])

@@ -31,11 +31,16 @@ def cut_windows(ids: list[int], size: int, count: int) -> Tensor:
 
 def original_logits(source: str, windows: Tensor, export: Metadata) -> Iterator[Tensor]:
     """The checkpoint's float32 logits, window by window, with one layer in memory at a time."""
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, task="generate")
     config = checkpoint.config
     for name in ("layers", "hidden_size", "kv_heads", "head_dim", "vocab_size"):
         if (theirs := getattr(config, name)) != (ours := getattr(export, name)):
             raise InputError(f"{source}: another model: its {name} is {theirs}, and the export's is {ours}")
+    return reference_logits(checkpoint, windows)
+
+
+def reference_logits(checkpoint: Checkpoint, windows: Tensor) -> Iterator[Tensor]:
+    config = checkpoint.config
     runs = [StagedRun(Ops(config), window.unsqueeze(0)) for window in windows]
     for stage in progress(checkpoint.stages(), "running the reference", config.layers + 2):
         if stage.name != "head":

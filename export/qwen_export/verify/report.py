@@ -24,11 +24,8 @@ def summary(figures: dict[str, Any]) -> str:
         )
     if "exact_positions" in figures:
         lines.append(f"two experts nearly tie after {figures['exact_positions']} positions, so exact checks stop there")
-    if "kl" in figures:
-        lines.append(
-            f"loss against the original, on those positions: KL {figures['kl']:.3g}, "
-            f"same top token {figures['top_token_agreement']:.0%}"
-        )
+    if "kl" in figures or "cosine" in figures:
+        lines.append(f"loss against the original, on those positions: {_loss(figures)}")
     if "native" in figures:
         lines += _native_lines(figures["native"])
     return "\n".join(lines)
@@ -40,10 +37,18 @@ def _native_lines(figures: dict[str, Any] | None) -> list[str]:
     half, byte = (figures[f"{name}_cache_kl"] for name in ("fp16", "int8"))
     return [
         f"native kernels: every layer within {figures['exact_error']:.1e} in exact arithmetic, logits within "
-        f"{figures['relative_error']:.1e} ({figures['worst_error']:.1e} at worst), KL {figures['kl']:.3g}",
+        f"{figures['relative_error']:.1e} ({figures['worst_error']:.1e} at worst), {_loss(figures)}",
         f"their cache is {figures['cache_type']} by default; against fp32, fp16 {_cost(half)} and int8 {_cost(byte)}",
     ]
 
 
+def _loss(figures: dict[str, Any]) -> str:
+    if "cosine" in figures:
+        return f"cosine {figures['cosine']:.4f}"
+    if "score_error" in figures:
+        return f"KL {figures['kl']:.3g}, scores within {figures['score_error']:.2g}"
+    return f"KL {figures['kl']:.3g}, same top token {figures['top_token_agreement']:.0%}"
+
+
 def _cost(kl: float | None) -> str:
-    return "overflows" if kl is None else f"costs KL {kl:.2g}"
+    return "overflows" if kl is None else f"costs {kl:.2g}"

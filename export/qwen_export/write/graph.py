@@ -179,7 +179,7 @@ def _declare_interface(graph: ir.Graph, config: Config) -> None:
     logits, *present = graph.outputs
     ids.shape = ir.Shape(["batch_size", "sequence_length"])
     mask.shape = ir.Shape(["batch_size", "total_sequence_length"])
-    logits.shape = ir.Shape(["batch_size", "kept_length", config.vocab_size])
+    logits.shape = ir.Shape(["batch_size", "kept_length", config.output_size])
     for values, length in ((past, "past_sequence_length"), (present, "present_sequence_length")):
         for index, value in enumerate(values):
             net = config.delta_net_at(index // 2)

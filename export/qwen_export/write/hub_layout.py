@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from qwen_export.model.config import Config
-from qwen_export.read.jsonfile import read_json, read_optional_json
+from qwen_export.read.jsonfile import first_present, read_json, read_optional_json
 from qwen_export.recipe import Recipe
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import HUB_CONFIG, Metadata
@@ -16,6 +16,7 @@ from qwen_runtime.format.modelfile import read_metadata
 
 # transformers.js finds the graph by this name for its type, as onnx/model_NAME.onnx.
 _TYPE_NAMES = {("int4", "fp32"): "q4", ("int4", "fp16"): "q4f16"}
+_TYPE_NAMES |= {(precision, "fp32"): "int8" for precision in ("int5", "int6", "auto")}
 
 
 def graph_path(folder: Path, recipe: Recipe) -> Path:
@@ -39,7 +40,7 @@ def check_folder(folder: Path, recipe: Recipe, metadata: Metadata) -> None:
             ) from error
 
 
-def companion_files(source: Path, config: Config, recipe: Recipe, metadata: Metadata) -> dict[str, str]:
+def companion_files(folders: list[Path], config: Config, recipe: Recipe, metadata: Metadata) -> dict[str, str]:
     """Name and text of each file beside the onnx/ folder."""
     sampling = metadata.sampling | {"do_sample": metadata.sampling["temperature"] > 0}
     sampling["temperature"] = sampling["temperature"] or 1.0
@@ -47,12 +48,13 @@ def companion_files(source: Path, config: Config, recipe: Recipe, metadata: Meta
     for_js["kv_cache_dtype"] = metadata.cache_type
     templates = [{"name": "default", "template": metadata.chat_template}]
     templates.append({"name": "tool_use", "template": metadata.tool_chat_template})
-    tokenizer_config = read_optional_json(source / "tokenizer_config.json") | metadata.special_tokens
+    tokenizer_config = read_optional_json(first_present(folders, "tokenizer_config.json")) | metadata.special_tokens
     if metadata.chat_template:
         tokenizer_config["chat_template"] = templates if metadata.tool_chat_template else metadata.chat_template
     documents = {
         HUB_CONFIG: _genai_config(config, recipe, metadata, sampling),
-        "config.json": read_json(source / "config.json")
+        "config.json": read_json(folders[-1] / "config.json")
+        | {"vocab_size": config.vocab_size}
         | {"head_dim": config.head_dim, "num_key_value_heads": config.kv_heads, "transformers.js_config": for_js},
         "generation_config.json": sampling | {"eos_token_id": sorted({*metadata.stop_ids, *metadata.turn_end_ids})},
         "tokenizer_config.json": tokenizer_config,

@@ -20,7 +20,7 @@ _LARGEST_HEAD = 512
 def why_stock_only(config: Config, recipe: Recipe) -> str:
     """Empty if the native kernels can run this export."""
     if not recipe.int8_activations:
-        return "they run exports made with --precision int8 or int4, for the CPU, with the fused graph"
+        return "they run exports made with an integer --precision, for the CPU, with the fused graph"
     net, experts = config.delta_net, config.experts
     widths = [config.hidden_size, *([net.key_dim, net.value_dim] if net else [])]
     widths += [experts.size, experts.shared_size] if experts else []
@@ -49,8 +49,8 @@ def build_native_graph(
         past = [states if config.delta_net_at(layer) else cache for layer, cache in enumerate(past)]
     Qwen(config, ops).forward(weights, ids, place, spans, past)
 
-    outputs = ops.nodes[-1].outputs
-    for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=True):
+    outputs = ops.nodes[-1].outputs[: None if config.task == "generate" else 1]
+    for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=False):
         value.name, value.dtype = name, types.INT32 if name == contract.SHORTLIST_IDS else types.FLOAT
     opsets = {"": OPSET, contract.NATIVE_DOMAIN: 1}
     graph = ir.Graph(ops.inputs, outputs, nodes=ops.nodes, opset_imports=opsets, name="native")

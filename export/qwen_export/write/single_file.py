@@ -37,11 +37,13 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
 
     def size_of(name: str, shape: Shape) -> float:
         quantized = len(shape) == 2 and name not in FLOAT_MATRICES
-        return matrix(shape[0], shape[1], recipe.bits) if quantized else math.prod(shape) * width
+        return matrix(shape[0], shape[1], recipe.stored_bits) if quantized else math.prod(shape) * width
 
     hidden, entries = config.hidden_size, (layer_table(config, layer).items() for layer in range(config.layers))
     layers = sum(size_of(name, entry.shape) for table in entries for name, entry in table)
     tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
-    tables += recipe.rescored * matrix(config.vocab_size, hidden, 4) + recipe.rotated * hidden * hidden * width
+    coarse_bits = recipe.head_bits if config.task == "generate" else None
+    tables += matrix(config.vocab_size, hidden, 4 if coarse_bits == 4 else 8) if coarse_bits else 0
+    tables += recipe.rotated * hidden * hidden * width
     tables += (recipe.activations != "fp32") * config.max_positions * config.head_dim * width
     return int(layers + config.layers * _GRAPH_BYTES_PER_LAYER + tables + len(metadata.tokenizer.encode()))

@@ -79,8 +79,8 @@ class Backend(ABC):
         """Settle the cache's size now, and not request by request. Memory is still taken as it is used."""
 
     @abstractmethod
-    def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
-        """A sequence with room for these tokens, and with some of them cached already if `reuse` allows.
+    def open(self, tokens: list[int], max_length: int, reuse: int) -> Sequence | None:
+        """A sequence with room for these tokens, of which up to `reuse` may be cached already.
 
         None means that there is no room until another is closed.
         """

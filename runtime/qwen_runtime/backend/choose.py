@@ -96,7 +96,7 @@ def _divide_budget(metadata: Metadata, asked: Loading) -> tuple[int, int | None]
 
 
 def _is_quantized_for_cpu(metadata: Metadata) -> bool:
-    return metadata.precision in ("int8", "int4") and (metadata.device, metadata.graph) == ("cpu", "fused")
+    return metadata.precision not in ("fp32", "fp16", "bf16") and (metadata.device, metadata.graph) == ("cpu", "fused")
 
 
 def _why_not_native(path: Path, metadata: Metadata, device: str) -> str:

@@ -47,9 +47,9 @@ class NativeBackend(Backend):
     def preallocate(self) -> None:
         self._pool.wanted = self._pool.size
 
-    def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
+    def open(self, tokens: list[int], max_length: int, reuse: int) -> Sequence | None:
         pool = self._pool
-        found, known = pool.match(tokens[:-1]) if reuse else ([], 0)  # the last token must give logits
+        found, known = pool.match(tokens[:reuse])
         if self._states and self._states.is_full:
             return None
         length = self._states.resumable(tokens, known) if self._states else known
@@ -93,7 +93,9 @@ class NativeBackend(Backend):
         states = [self._states.for_span(span.sequence, len(span.tokens)) for span in spans] if self._states else []
         before = self.session.busy_seconds
         logits, *columns = self.session.run(ids, rows, table, states)
-        shortlists = list(map(Shortlist, columns[0].tolist(), columns[1].tolist(), columns[2].ravel().tolist()))
+        shortlists = []
+        if columns:  # only a generator has them
+            shortlists = list(map(Shortlist, columns[0].tolist(), columns[1].tolist(), columns[2].ravel().tolist()))
 
         outputs, first, decoding, guesses = [], 0, 0, 0
         for sequence, _, tokens, wanted in spans:

@@ -88,7 +88,7 @@ class NativeSession:
         spans: Sequence[SpanRow],
         page_table: Sequence[int],
         state_table: Sequence[tuple[int, int]] = (),
-        outputs: list[str] = contract.NATIVE_OUTPUTS,
+        outputs: list[str] | None = None,
     ) -> list[NDArray[Any]]:
         feeds = self._feeds
         feeds[contract.INPUT_IDS] = np.array(ids, np.int64)

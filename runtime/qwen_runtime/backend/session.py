@@ -138,7 +138,7 @@ class Session:
         binding.feed(contract.INPUT_IDS, np.array(tokens, np.int64), self.device)
         binding.feed(contract.ATTENTION_MASK, mask, self.device)
         cache.note_lengths(first_slot, lengths)
-        shape = (rows, keep, self.metadata.vocab_size)
+        shape = (rows, keep, self.metadata.output_size)
         logits, seconds = self._replayer.submit(binding.run, shape).result() if self._replayer else binding.run(shape)
         self.busy_seconds += seconds
         return logits

@@ -54,14 +54,14 @@ class StockBackend(Backend):
     def preallocate(self) -> None:
         self._reshape(self._max_slots, max(self._least_capacity, self.session.shape[1]))
 
-    def open(self, tokens: list[int], max_length: int, reuse: bool = True) -> Sequence | None:
+    def open(self, tokens: list[int], max_length: int, reuse: int) -> Sequence | None:
         if self._states and self._states.is_full:
             return None
         if (slot := self._find_room(tokens if reuse else [], max_length)) is None:
             return None
         # A quantized model turns any rounding difference from a cold run into another answer for the same seed.
         # So resume on the edge of a row tile, and never with one token, which takes another attention kernel.
-        reusable = tokens[:-2] if reuse else []
+        reusable = tokens[: max(0, min(reuse, len(tokens) - 2))]
         sources = [slot, *self._slots] if self.session.device == "cpu" else [slot]
         lengths = [common_prefix(other.cached, reusable) for other in sources]
         source, known = sources[lengths.index(max(lengths))], max(lengths)
@@ -110,8 +110,7 @@ class StockBackend(Backend):
         if self._states:
             self._states.close(slot, forget)
         slot.busy, slot.closed_at = False, time.perf_counter()
-        if forget:
-            slot.cached.clear()
+        del slot.cached[0 if forget else self.session.shape[1] - 1 :]  # room for a filler
 
     def _find_room(self, prompt: list[int], length: int) -> _Slot | None:
         """A free slot that can hold this length. None if there will be one when another request ends."""

@@ -81,7 +81,7 @@ def _measure(model: LoadedModel, prompt: list[int], steps: int) -> dict[str, flo
 
 def _profile(backend: Backend, depth: int, steps: int) -> dict[str, dict[str, float]]:
     """Milliseconds by operator, for one prefill and for a decode step after it."""
-    sequence = backend.open([0] * (depth + steps), depth + steps, reuse=False)
+    sequence = backend.open([0] * (depth + steps), depth + steps, reuse=0)
     assert sequence is not None
     backend.forward([Span(sequence, 0, [0] * depth, 1)])
     for step in range(steps):

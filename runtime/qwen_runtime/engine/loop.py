@@ -73,7 +73,7 @@ class Engine:
         """Logits at every position, a [tokens, vocabulary] array for each chunk."""
         with self._exclusive():
             self.scheduler.release_finished()
-            while (sequence := self.backend.open(ids, len(ids), reuse=False)) is None:
+            while (sequence := self.backend.open(ids, len(ids), reuse=0)) is None:
                 self._step()
             try:
                 parts = []

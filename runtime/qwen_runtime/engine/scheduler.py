@@ -107,7 +107,7 @@ class Scheduler:
     def _start(self, request: Request) -> bool:
         """False if the request has to go on waiting."""
         try:
-            sequence = self._backend.open(request.tokens, request.max_length)
+            sequence = self._backend.open(request.tokens, request.max_length, len(request.tokens) - 1)
         except QwenOnnxError as error:
             request.fail(error)
             return True

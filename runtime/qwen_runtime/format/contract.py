@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_origin
 
-FORMAT_VERSION = 2  # which adds recurrent state. A file that has none is still written as format 1.
+FORMAT_VERSION = 2  # for recurrent state, and for tasks other than generating. Other files are still of format 1.
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
 HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
@@ -50,6 +50,13 @@ class Metadata:
     vocab_size: int
     max_positions: int
     hidden_size: int = 0
+    task: str = "generate"  # or embed, or rerank
+    pooling: str = "last"  # or mean
+    prompts: dict[str, str] = field(default_factory=dict)  # an embedder's by name, or the parts of a reranker's
+    default_prompt: str = ""  # a name
+    end_ids: list[int] = field(default_factory=list)  # these follow a text that is embedded
+    origin: dict[str, Any] = field(default_factory=dict)  # how the file was made
+    test_vectors: list[dict[str, Any]] = field(default_factory=list)
     recurrent_layers: list[int] = field(default_factory=list)  # these keep a state, and no keys or values
     conv_shape: list[int] = field(default_factory=list)
     recurrent_shape: list[int] = field(default_factory=list)
@@ -76,6 +83,11 @@ class Metadata:
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
 
     @property
+    def output_size(self) -> int:
+        """The width of the logits, which for an embedder are its last hidden state."""
+        return {"embed": self.hidden_size, "rerank": 1}.get(self.task, self.vocab_size)
+
+    @property
     def attention_layers(self) -> list[int]:
         return [layer for layer in range(self.layers) if layer not in self.recurrent_layers]
 
@@ -90,7 +102,7 @@ class Metadata:
         return [shape for layer in range(self.layers) for shape in (state if layer in self.recurrent_layers else cache)]
 
     def to_entries(self) -> dict[str, str]:
-        entries = {VERSION_KEY: "2" if self.recurrent_layers else "1"}
+        entries = {VERSION_KEY: "2" if self.recurrent_layers or self.task != "generate" else "1"}
         for item in fields(self):
             value = getattr(self, item.name)
             entries[KEY_PREFIX + item.name] = value if item.type is str else json.dumps(value)

@@ -3,11 +3,13 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.text.sandbox import run_template
+from qwen_runtime.format.textfile import read_text
+from qwen_runtime.text.sandbox import MAX_CHARACTERS, compile_template, run_template
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -42,3 +44,10 @@ def render(
     if not found:
         raise InputError("this model's chat template leaves out the last message, so it cannot be continued")
     return text if rest.startswith(" ") else text.rstrip()  # a template that trims would have trimmed this
+
+
+def read_template(path: Path) -> str:
+    if not (source := read_text(path, MAX_CHARACTERS)).strip():
+        raise InputError(f"{path}: is empty; a chat template is a Jinja program")
+    compile_template(source)
+    return source

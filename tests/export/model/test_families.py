@@ -26,6 +26,7 @@ from qwen_export.cli import main
 from qwen_export.quantize.calibration import Calibrator
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.config import read_config
+from qwen_export.recipe import Recipe
 from qwen_export.verify.errors import rounding_steps
 from qwen_runtime import InputError, Model
 from qwen_runtime.format.modelfile import read_metadata
@@ -76,7 +77,7 @@ def test_an_expert_that_calibration_never_reaches_is_still_rounded(tmp_path):
     folder = make_checkpoint(tmp_path / "in", "qwen3_moe", num_hidden_layers=1)
     edit_tensors(folder, hide_the_last_experts)
     stages = list((checkpoint := Checkpoint(str(folder))).stages())
-    calibrator = Calibrator(checkpoint.config, torch.tensor([IDS]), torch.float32)
+    calibrator = Calibrator(checkpoint.config, torch.tensor([IDS]), Recipe("int4"))
     _, rounded = (calibrator.advance(stage) for stage in stages[:2])
     for name in (name for name in rounded.weights if name.startswith("experts.")):
         assert rounding_steps(stages[1].weights[name], rounded.weights[name]) < 0.5

@@ -1,0 +1,97 @@
+"""The tensors in safetensors files, under their names inside the model."""
+
+import itertools
+import logging
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from qwen_export.read.jsonfile import refuse_lfs_pointer
+from qwen_runtime.errors import InputError
+
+EMBEDDING, HEAD, NORM, SCORE = "embed_tokens.weight", "lm_head.weight", "norm.weight", "score.weight"
+FLOAT_TYPES = ("BF16", "F16", "F32")
+_SKIPPED = {"vision": re.compile(r"(model\.)*(language_model\.)?visual\."), "MTP": re.compile(r"(model\.)?mtp\.")}
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+_log = logging.getLogger("qwen_export")
+
+
+@dataclass(frozen=True)
+class Header:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    part: tuple[int, int] | None = None  # in a stack of experts: which one, and its first row
+
+    def load(self) -> Tensor:
+        # Opened anew each time, so that the pages of tensors already read are let go.
+        with safe_open(self.file, "pt") as file:
+            if self.part is None:
+                tensor: Tensor = file.get_tensor(self.key)
+            else:
+                expert, row = self.part
+                tensor = file.get_slice(self.key)[expert, row : row + self.shape[0]]
+        return tensor
+
+
+def read_headers(files: list[Path]) -> dict[str, Header]:
+    entries: dict[str, Header] = {}
+    for path in files:
+        refuse_lfs_pointer(path)
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    if key in entries:
+                        raise InputError(
+                            f"{path}: {key} is also in {entries[key].file.name}; download the shards again"
+                        )
+                    header = file.get_slice(key)
+                    entries[key] = Header(path, key, tuple(header.get_shape()), header.get_dtype())
+        except SafetensorError as error:
+            raise InputError(f"{path}: cut short, or not a safetensors file ({error}); download it again") from error
+    return entries
+
+
+def without_prefix(entries: dict[str, Header]) -> dict[str, Header]:
+    """Key the tensors by their names inside the model, whatever wrapped it when it was saved."""
+    prefix = next((key.partition("layers.")[0] for key in entries if key.endswith(".input_layernorm.weight")), "")
+    named = {}
+    for key, entry in entries.items():
+        if not key.endswith("rotary_emb.inv_freq"):  # a stale buffer: the config decides the frequencies
+            if (head := re.fullmatch(r"(.*?)((lm_head|score)\.\w+)", key)) and prefix.startswith(head[1]):
+                named[head[2]] = entry
+            else:
+                named[key.removeprefix(prefix) if key.startswith(prefix) else f"/{key}"] = entry
+    return named
+
+
+def text_model_only(entries: dict[str, Header]) -> dict[str, Header]:
+    for kind, pattern in _SKIPPED.items():
+        if skipped := {key for key in entries if pattern.match(key)}:
+            _log.warning(
+                "the checkpoint's %d %s tensors are skipped; only the text model is exported", len(skipped), kind
+            )
+            entries = {key: entry for key, entry in entries.items() if key not in skipped}
+    return entries
+
+
+def unstacked(entries: dict[str, Header]) -> dict[str, Header]:
+    """Experts that are stored as one stack, under the names that they have when stored one by one."""
+    named = {}
+    for name, entry in entries.items():
+        stem, _, last = name.rpartition(".")
+        kinds = _STACKS.get(last) if stem.endswith(".mlp.experts") and len(entry.shape) == 3 else None
+        if kinds is None or entry.shape[1] % len(kinds) or f"{stem}.0.{kinds[0]}.weight" in entries:
+            named[name] = entry
+            continue
+        rows = entry.shape[1] // len(kinds)
+        for expert, (index, kind) in itertools.product(range(entry.shape[0]), enumerate(kinds)):
+            named[f"{stem}.{expert}.{kind}.weight"] = replace(
+                entry, shape=(rows, entry.shape[2]), part=(expert, index * rows)
+            )
+    return named

@@ -1,0 +1,84 @@
+"""Write one runnable export into a folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+from torch import Tensor
+
+from qwen_export.model import rope
+from qwen_export.model.weights import Stage
+from qwen_export.progress import progress, say
+from qwen_export.quantize.plan import Converter
+from qwen_export.read.checkpoint import Checkpoint
+from qwen_export.recipe import Recipe
+from qwen_export.verify.gate import Gate
+from qwen_export.write import bundle
+from qwen_export.write.datafile import DataWriter
+from qwen_export.write.graph import build_graph
+from qwen_export.write.native_graph import build_native_graph, why_stock_only
+from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.modelfile import graph_extent, initializer_offsets, map_file
+
+
+def write_sampler(checkpoint: Checkpoint, metadata: Metadata, folder: Path) -> Path:
+    """An int8 export, to write sample text with: nearly the original model, and quick to write and to run."""
+    config = checkpoint.config
+    graph = "portable" if config.head_dim % 16 or config.rotary_dim % 16 else "fused"
+    folder.mkdir()
+    # A 16-bit cache is not yet known to be safe for this model.
+    write_staged(checkpoint, Recipe("int8", graph=graph), replace(metadata, native_cache_type="fp32"), folder)
+    return folder / bundle.STAGED_GRAPH
+
+
+def write_staged(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    metadata: Metadata,
+    folder: Path,
+    calibration_ids: Tensor | None = None,
+    gate: Gate | None = None,
+) -> tuple[ir.Model, Metadata]:
+    """Write a runnable export into the staging folder."""
+    config, converter = checkpoint.config, Converter(checkpoint, recipe, calibration_ids)
+    label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
+    with (folder / bundle.STAGED_DATA).open("wb") as file:
+        writer = DataWriter(file, recipe, checkpoint.tied)
+        if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
+            writer.add(Stage("rope", rope.whole_tables(config.rope, config.rotary_dim, config.max_positions)))
+        for stage in progress(checkpoint.stages(), label, config.layers + 2):
+            transformed = converter.transform(stage)
+            del stage
+            rounded = converter.round(transformed)
+            if gate is not None:
+                gate.follow(transformed, rounded)
+            writer.add(rounded)
+            del transformed, rounded  # or they would live on while the next is read
+        size, digest = writer.finish()
+    say("building the graph")
+    model = build_graph(config, recipe, writer.stored, bundle.STAGED_DATA)
+    metadata = replace(
+        metadata,
+        cache_type=str(recipe.dtype).removeprefix("torch."),
+        precision=recipe.precision,
+        device=recipe.device,
+        graph=recipe.graph,
+        stock_only=why_stock_only(config, recipe),
+    )
+    if recipe.single_file:
+        ir.external_data.set_base_dir(model.graph, folder)
+        ir.external_data.load_to_model(model)
+    else:
+        metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest)
+    path = folder / bundle.STAGED_GRAPH
+    if not metadata.stock_only and recipe.single_file:
+        bundle.save_graph(model, metadata, path)  # the metadata follows the graph, so the weights will stay put
+        with map_file(path) as buffer:
+            offsets, (_, end) = initializer_offsets(buffer), graph_extent(buffer)
+        native = build_native_graph(config, writer.stored, lambda extent: offsets[extent.name])
+        metadata = replace(metadata, native_graph=native, graph_end=end)
+    elif not metadata.stock_only:
+        native = build_native_graph(config, writer.stored, lambda extent: extent.offset)
+        metadata = replace(metadata, native_graph=native)
+    bundle.save_graph(model, metadata, path)
+    return model, metadata

@@ -1,0 +1,39 @@
+"""Conversations, their ids and the first greedy tokens: with these in the file, any host can check itself."""
+
+from typing import Any
+
+import numpy as np
+
+from qwen_runtime.backend.base import Backend, Span
+from qwen_runtime.for_export import chat_ids
+from qwen_runtime.format.contract import Metadata
+
+_CONVERSATIONS = [
+    [{"role": "user", "content": "What is the capital of France?"}],
+    [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Repeat: 1, 2"},
+        {"role": "assistant", "content": "1, 2"},
+        {"role": "user", "content": "Repeat: café 北京 🙂"},
+    ],
+]
+_TOKENS = 4
+
+
+def make_vectors(backend: Backend, metadata: Metadata) -> list[dict[str, Any]]:
+    """Tokens are listed only for as long as the best leads by more than any host's rounding."""
+    least_lead, vectors = 0.01 if metadata.precision == "fp32" else 1.0, []
+    for messages in _CONVERSATIONS:
+        if not (ids := chat_ids(metadata, messages)) or not (sequence := backend.open(ids, len(ids) + _TOKENS, 0)):
+            continue
+        tokens: list[int] = []
+        while len(tokens) < _TOKENS and not {*tokens[-1:]} & {*metadata.stop_ids, *metadata.turn_end_ids}:
+            fresh = tokens[-1:] or ids
+            logits = backend.forward([Span(sequence, len(sequence.cached), fresh, 1)])[0][0, : metadata.sampled_ids]
+            backend.commit(sequence, fresh)
+            if np.diff(np.partition(logits, -2)[-2:])[0] < least_lead:
+                break
+            tokens.append(int(logits.argmax()))
+        backend.close(sequence, forget=True)
+        vectors.append({"messages": messages, "ids": ids, "greedy": tokens})
+    return vectors
