@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ORT_CPP ?= build/onnxruntime-cpp
+GSON ?= /usr/share/java/gson.jar
 NATIVE := $(shell find runtime/native -type f -not -path '*/tests/*')
 CPP := $(shell find runtime/native examples/cpp -name '*.cpp' -o -name '*.h')
 ORT_HEADERS = $(dir $(shell find $(ORT_CPP)/include -name onnxruntime_c_api.h))
@@ -11,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp test-kernels test-install test-hosts test-cuda
+.PHONY: demo test lint lint-cpp test-kernels test-install test-interop test-hosts test-cuda
 
 $(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
@@ -52,15 +53,28 @@ test-kernels: $(READY)
 test-install: $(READY)
 	.ci/check-install $(BIN)/python
 
-# Needs CMake, a C++ compiler, Node, Chromium, and micromamba unless ORT_CPP names an ONNX Runtime that you have.
-test-hosts: $(READY) $(ORT_CPP) build/ort-oldest examples/js/node_modules tests/hosts/node_modules
+# Against other people's clients and formats.
+test-interop: $(READY) build/oracles
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --requirement tests/interop/requirements.txt
+	$(PYTEST) --dist loadfile tests/interop
+
+# Only a file or two of each is loaded, so their many dependencies are left out.
+build/oracles: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $@ autoawq==0.2.7.post3 auto-round==0.16.1
+
+# Needs CMake, a C++ compiler, a JDK, Gson, Node, Chromium, and micromamba unless ORT_CPP names an ONNX Runtime of yours.
+test-hosts: $(READY) $(ORT_CPP) build/onnxruntime-java build/ort-oldest examples/js/node_modules tests/hosts/node_modules
 	$(BIN)/pip install --quiet --constraint constraints.txt onnxruntime-genai
 	cmake -S examples/cpp -B build/cpp -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$(abspath $(ORT_CPP))"
 	cmake --build build/cpp
-	$(PYTEST) --dist loadgroup tests/hosts
+	javac -Xlint:all -Werror -encoding UTF-8 -cp build/onnxruntime-java/classes:$(GSON) -d build/java examples/java/*.java
+	GSON=$(GSON) $(PYTEST) --dist loadgroup tests/hosts
 
 build/onnxruntime-cpp:
 	micromamba create --quiet --yes --prefix "$(abspath $@)" --channel conda-forge 'onnxruntime-cpp>=1.24,<2[build=*cpu]'
+
+build/onnxruntime-java: | $(ORT_CPP)
+	tests/hosts/build-java-binding $(ORT_CPP) $@
 
 build/ort-oldest: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==1.24.3

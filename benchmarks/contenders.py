@@ -44,11 +44,26 @@ def build_gguf(checkpoint, work, kind, llama_cpp, importance_text=None):
     full, out, importance = work / f"{source}.gguf", work / f"{kind}.gguf", work / "importance.gguf"
     if not out.exists() and not full.exists():
         flags = ["--no-mtp"] if "qwen3_5" in (checkpoint / "config.json").read_text() else []
-        run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", checkpoint, "--outfile", full, "--outtype", source.lower(), *flags)
+        run(
+            sys.executable,
+            llama_cpp / "convert_hf_to_gguf.py",
+            checkpoint,
+            "--outfile",
+            full,
+            "--outtype",
+            source.lower(),
+            *flags,
+        )
     if importance_text and not importance.exists():
         # As many tokens as we calibrate on, from far past the windows that are scored.
         sizes = ("-c", 512, "--chunks", 16, "--from-chunk", 100, "--no-ppl", "-t", THREADS)
         run(llama_cpp / "build/bin/llama-imatrix", "-m", full, "-f", importance_text, "-o", importance, *sizes)
     if not out.exists():
-        run(llama_cpp / "build/bin/llama-quantize", *(["--imatrix", importance] if importance_text else []), full, out, kind)
+        run(
+            llama_cpp / "build/bin/llama-quantize",
+            *(["--imatrix", importance] if importance_text else []),
+            full,
+            out,
+            kind,
+        )
     return out

@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qwen_export.cli import main as export_main
+from qwen_runtime import Model
+from qwen_runtime.backend.base import Span
 from qwen_runtime.backend.session import Session
 from qwen_runtime.format import contract
 from qwen_runtime.format.modelfile import read_metadata
@@ -163,3 +165,13 @@ def shared_cache_logits(path, chunks, capacity=64, **options):
             for chunk, start in zip(chunks, starts, strict=False)
         ]
     )
+
+
+def chunked_logits(path, ids, size):
+    """On the runtime's backend, `size` tokens a step."""
+    backend, rows = Model(path)._loaded.engine.backend, []
+    sequence = backend.open(ids, len(ids), reuse=0)
+    for chunk in cut(ids, size):
+        rows.append(backend.forward([Span(sequence, len(sequence.cached), chunk, len(chunk))])[0].copy())
+        backend.commit(sequence, chunk)
+    return np.concatenate(rows)

@@ -7,12 +7,17 @@ import pytest
 from hypothesis import settings
 
 import qwen_runtime  # noqa: F401  (before onnxruntime, for its telemetry switch)
-from checkpoints import export, make_checkpoint
+from checkpoints import edit_json, edit_tensors, export, make_checkpoint
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_chat_history(monkeypatch):
+    monkeypatch.setenv("QWEN_ONNX_HISTORY", "")
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +37,15 @@ def export_of(tmp_path_factory, checkpoint_of):
 @pytest.fixture(scope="session")
 def tiny(export_of):
     return export_of("qwen3")
+
+
+@pytest.fixture(scope="session")
+def reranker_source(tmp_path_factory):
+    """In the form of the sequence-classification conversion."""
+    folder = make_checkpoint(tmp_path_factory.mktemp("reranker"))
+    edit_json(folder / "config.json", architectures=["Qwen3ForSequenceClassification"], id2label={"0": "yes"})
+    edit_tensors(folder, lambda tensors: tensors.update({"score.weight": tensors.pop("lm_head.weight")[:1].clone()}))
+    return folder
 
 
 @pytest.fixture

@@ -261,3 +261,33 @@ def native_shares_normalized(monkeypatch):
 
 def state_forgotten_between_steps(monkeypatch):
     wrap(monkeypatch, StatePool, "for_span", lambda f, *arguments: (BLANK, f(*arguments)[1]))
+
+
+# Widths, and the turn at run time
+
+
+def widened_off_centre(monkeypatch):
+    wrap(monkeypatch, datafile, "widen", lambda f, m: dataclasses.replace(f(m), codes=f(m).codes + 1))
+
+
+def widened_with_the_top_bit_lost(monkeypatch):
+    def widen(original, matrix):
+        return original(dataclasses.replace(matrix, codes=matrix.codes % 2 ** (matrix.bits - 1)))
+
+    wrap(monkeypatch, datafile, "widen", widen)
+
+
+def spoil_native_matrix(monkeypatch, change):
+    wrap(monkeypatch, NativeOps, "_matrix", lambda f, self, weight, *rest: f(self, change(weight), *rest))
+
+
+def native_six_bits_read_as_five(monkeypatch):
+    spoil_native_matrix(monkeypatch, lambda weight: dataclasses.replace(weight, used_bits=min(weight.used_bits, 5)))
+
+
+def native_inputs_left_unturned(monkeypatch):
+    spoil_native_matrix(monkeypatch, lambda weight: dataclasses.replace(weight, turned=False))
+
+
+def turn_left_out_of_the_file(monkeypatch):
+    spoil_writing(monkeypatch, "down", lambda matrix: dataclasses.replace(matrix, turned=False))

@@ -1,15 +1,22 @@
 """Start ort-serve for a test, and read its metrics."""
 
 import re
+import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import openai
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+
+from qwen_runtime.server.app import create_app
+from qwen_runtime.server.settings import Settings
+from scripted import script
 
 KEY = "sesame"
 # The real command, with each step slowed so that a test can act while a request is running.
@@ -56,3 +63,22 @@ def serve(path, *flags, slowed=False):
         finally:
             process.kill()
         assert "Traceback" not in (log := process.stderr.read()), log
+
+
+@contextmanager
+def in_process(path, **settings):
+    """The app on a thread of this process, where a test can script its model."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(create_app(Settings(path, api_key=KEY, **settings)), log_config=None))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield Server(None, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def scripted(monkeypatch, path, reply, **settings):
+    monkeypatch.setattr("qwen_runtime.engine.loop.Engine.preallocate", lambda engine: script(engine, [reply]))
+    return in_process(path, **settings)

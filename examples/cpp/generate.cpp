@@ -1,18 +1,13 @@
 // Greedy decoding of an export on the CPU, with the KV cache bound in place. Token ids in, token ids out.
 //   generate MODEL.onnx 1,2,3 [MAX_NEW_TOKENS] [THREADS]
+//   generate MODEL.onnx --check
 #include <chrono>
 #include <cmath>
 #include <iostream>
-
+#include <regex>
 #include "host.h"
 
-void Generate(const std::filesystem::path& path, Ids tokens, int64_t max_new, int threads) {
-  Ort::Env env(ORT_LOGGING_LEVEL_ERROR);
-  env.DisableTelemetryEvents();
-  Ort::SessionOptions options;
-  options.SetIntraOpNumThreads(threads).DisableMemPattern();
-  Ort::Session session(env, path.c_str(), options);
-  const Export file(session, path);
+Ids Generate(Ort::Session& session, const Export& file, Ids tokens, int64_t max_new) {
   const Ids stop_ids = ParseIds(file.Entry("stop_ids"));
   const int64_t vocab = file.Number("vocab_size"), sampled = file.SampledIds();
   const int64_t prompt = tokens.size(), capacity = file.Capacity(tokens, max_new);
@@ -67,11 +62,36 @@ void Generate(const std::filesystem::path& path, Ids tokens, int64_t max_new, in
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - first_token_at;
   std::cout << std::endl;
   std::cerr << (fed - prompt) / seconds.count() << " tokens a second\n";
+  return {tokens.begin() + prompt, tokens.end()};
 }
 
+void CheckVectors(Ort::Session& session, const Export& file) {
+  const std::string vectors = file.Entry("test_vectors");
+  const std::regex pair(R"("ids": (\[[\d, ]*\]), "greedy": (\[[\d, ]*\]))");
+  int count = 0;
+  for (std::sregex_iterator found(vectors.begin(), vectors.end(), pair), end; found != end; ++found, ++count) {
+    const Ids greedy = ParseIds(found->str(2));
+    if (!greedy.empty() && Generate(session, file, ParseIds(found->str(1)), greedy.size()) != greedy) {
+      throw std::runtime_error("the model fails a test vector, which expects " + found->str(2));
+    }
+  }
+  if (count == 0) throw std::runtime_error("this export has no test vectors");
+  std::cout << count << " test vectors agree\n";
+}
 int main(int argc, char** argv) try {
   if (argc < 3) throw std::runtime_error("usage: generate MODEL.onnx 1,2,3 [MAX_NEW_TOKENS] [THREADS]");
-  Generate(argv[1], ParseIds(argv[2]), argc > 3 ? std::stoll(argv[3]) : 256, argc > 4 ? std::stoi(argv[4]) : 0);
+  Ort::Env env(ORT_LOGGING_LEVEL_ERROR);
+  env.DisableTelemetryEvents();
+  Ort::SessionOptions options;
+  options.SetIntraOpNumThreads(argc > 4 ? std::stoi(argv[4]) : 0).DisableMemPattern();
+  const std::filesystem::path path = argv[1];
+  Ort::Session session(env, path.c_str(), options);
+  const Export file(session, path);
+  if (std::string(argv[2]) == "--check") {
+    CheckVectors(session, file);
+  } else {
+    Generate(session, file, ParseIds(argv[2]), argc > 3 ? std::stoll(argv[3]) : 256);
+  }
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 1;

@@ -33,6 +33,8 @@ class Export {
     const std::string version = Entry("format_version");
     if (version != "1" && version != "2") throw std::runtime_error("not written by export-onnx, or by a newer one");
     if (Entry("cache_type") != "float32") throw std::runtime_error("this host runs CPU exports only");
+    const std::string task = Entry("task");
+    if (!task.empty() && task != "generate") throw std::runtime_error("this file is made to " + task);
     const std::string file = Entry("data_file"), id = Entry("data_id");
     weights_ = file.empty() ? path : path.parent_path() / file;
     if (file.empty()) return;

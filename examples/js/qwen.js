@@ -36,6 +36,7 @@ export function readMetadata(onnxBytes) {
   if (!metadata.format_version) throw new Error("the .onnx file is cut short, or export-onnx did not write it; export it again");
   if (Number(metadata.format_version) > 2) throw new Error("the .onnx file is of a newer format; update this example");
   if (metadata.cache_type !== "float32") throw new Error("this host runs CPU exports only; export it with --device cpu");
+  if ((metadata.task ?? "generate") !== "generate") throw new Error(`this file is made to ${metadata.task}, and this host generates text`);
   if (!metadata.tokenizer) throw new Error("this export has no tokenizer; export it with tokenizer.json beside the weights");
   return metadata;
 }
@@ -63,11 +64,31 @@ export class Qwen {
     return JSON.parse(this.metadata[key]);
   }
 
+  render(messages) {
+    return new Template(this.metadata.chat_template).render({ ...this.entry("special_tokens"), messages, add_generation_prompt: true });
+  }
+
+  /** Checks the text side, which is quick, and perhaps the model. Returns how many test vectors there are. */
+  async check(runModel) {
+    const expect = (part, expected, found) => {
+      if (String(found) !== String(expected)) throw new Error(`the ${part} fails a test vector: ${found}, not ${expected}`);
+    };
+    const vectors = JSON.parse(this.metadata.test_vectors ?? "[]");
+    for (const { messages, text, ids, greedy } of vectors) {
+      expect("template", text, this.render(messages));
+      expect("tokenizer", ids, this.tokenizer.encode(text, { add_special_tokens: false }).ids);
+      if (!runModel) continue;
+      const found = [];
+      for await (const id of this.tokens(ids, greedy.length)) if (id !== undefined) found.push(id);
+      expect("model", greedy, found);
+    }
+    return vectors.length;
+  }
+
   encode(prompt) {
     const ids = (text, tokenizer = this.tokenizer) => tokenizer.encode(text, { add_special_tokens: false }).ids;
     if (!this.metadata.chat_template) return [...this.entry("bos_ids"), ...ids(prompt)];
-    const template = new Template(this.metadata.chat_template);
-    const render = (content) => template.render({ ...this.entry("special_tokens"), messages: [{ role: "user", content }], add_generation_prompt: true });
+    const render = (content) => this.render([{ role: "user", content }]);
     if (!this.control.some((token) => prompt.includes(token))) return ids(render(prompt));
     // A control token that the user typed is only text.
     const [before, after] = render("\uE000").split("\uE000");

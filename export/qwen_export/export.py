@@ -21,6 +21,7 @@ from qwen_export.write import bundle, hub_layout
 from qwen_export.write.single_file import check_fits
 from qwen_runtime import __version__
 from qwen_runtime.errors import InputError
+from qwen_runtime.for_export import around_a_question
 from qwen_runtime.format.contract import Metadata
 
 
@@ -49,7 +50,7 @@ def export(job: Job, recipe: Recipe) -> None:
     recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
     recipe.check(config)
     metadata = read_assets(checkpoint.folder, config, checkpoint.adapter_folder, job.chat_template)
-    metadata = replace(metadata, origin=_origin(checkpoint, recipe))
+    metadata = replace(metadata, origin=_origin(checkpoint, recipe), user_turn=around_a_question(metadata))
     if recipe.single_file:
         check_fits(checkpoint, recipe, metadata)
     if hub:

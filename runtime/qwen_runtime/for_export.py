@@ -1,6 +1,7 @@
 """What the exporter asks of text handling and the engine, so that it can know nothing else of them. Not public."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -31,14 +32,22 @@ def read_template(path: Path) -> str:
     return chat.read_template(path)
 
 
-def chat_ids(metadata: Metadata, messages: chat.Messages) -> list[int]:
-    """Empty unless every host would get the same, on any day."""
-    if not (metadata.tokenizer and metadata.chat_template) or "strftime_now" in metadata.chat_template:
-        return []
-    try:
-        return PromptEncoder(metadata, metadata.max_positions // 2).encode(messages, Options())
-    except InputError:
-        return []
+def chat_prompt(metadata: Metadata, messages: chat.Messages) -> tuple[str, list[int]] | None:
+    """Its text and ids, if every host would get the same on any day."""
+    if metadata.tokenizer and metadata.chat_template and "strftime_now" not in metadata.chat_template:
+        with suppress(InputError):
+            ids = PromptEncoder(metadata, metadata.max_positions // 2).encode(messages, Options())
+            return chat.render(metadata, messages), ids
+    return None
+
+
+def around_a_question(metadata: Metadata) -> list[str]:
+    """The template's text before and after a lone user's message. Empty if it has no such form."""
+    with suppress(InputError):
+        text = chat.render(metadata, [{"role": "user", "content": _PLACEHOLDER}], now=_ANY_FIXED_DAY)
+        if len(parts := text.split(_PLACEHOLDER)) == 2:
+            return parts
+    return []
 
 
 def turn_end_ids(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:
@@ -61,10 +70,9 @@ def tokenize_file(path: Path, metadata: Metadata) -> list[int]:
 def start_of_user_turn(metadata: Metadata) -> list[int]:
     """After these ids, a chat model writes a user's question, and then its own answer."""
     tokenizer = PromptEncoder(metadata).tokenizer
-    if tokenizer is None or not metadata.chat_template:
+    if tokenizer is None or not metadata.user_turn:
         return []
-    text = chat.render(metadata, [{"role": "user", "content": _PLACEHOLDER}], now=_ANY_FIXED_DAY)
-    ids: list[int] = tokenizer.encode(text.partition(_PLACEHOLDER)[0]).ids
+    ids: list[int] = tokenizer.encode(metadata.user_turn[0]).ids
     return ids
 
 

@@ -1,23 +1,32 @@
 """The public API."""
 
+import gc
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from qwen_runtime.backend.base import Floats
 from qwen_runtime.backend.choose import DEFAULT_SLOTS
-from qwen_runtime.errors import InputError
+from qwen_runtime.backend.machine import return_freed_memory
+from qwen_runtime.engine.driver import Driver
+from qwen_runtime.engine.loop import CLOSED
+from qwen_runtime.engine.readings import AllLogits
+from qwen_runtime.engine.request import Piece
+from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.loaded import Info, LoadedModel
+from qwen_runtime.options import GenerateOptions
 from qwen_runtime.result import Result, result_of
+from qwen_runtime.streams import AsyncStream, Stream
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.reply import Delta, deltas_of
 
 
 class Model:
-    """An exported model. Share it freely between threads: their requests are batched together.
+    """An exported model. Share it freely between threads and tasks: their requests are batched together.
 
     threads: for ONNX Runtime; by default, the cores that this process may use.
     device: "cpu" or "cuda"; by default, the one that the file was exported for.
@@ -42,40 +51,127 @@ class Model:
         cache_type: str | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        self._loaded = LoadedModel(
-            Path(path),
-            threads=threads,
-            device=device,
-            context=context,
-            slots=slots,
-            cuda_graph=cuda_graph,
-            kernels=kernels,
-            cache_type=cache_type,
-            cache_bytes=cache_bytes,
-        )
+        self._settings: dict[str, Any] = {
+            "threads": threads,
+            "device": device,
+            "context": context,
+            "slots": slots,
+            "cuda_graph": cuda_graph,
+            "kernels": kernels,
+            "cache_type": cache_type,
+            "cache_bytes": cache_bytes,
+        }
+        self._open: LoadedModel | None = LoadedModel(Path(path), **self._settings)
+        self._path, self._info, self._driver = Path(path).absolute(), self._open.info, Driver()
 
     @property
     def info(self) -> Info:
         """What was loaded, and how it runs."""
-        return self._loaded.info
+        return self._info
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Result:
         """Answer a string, token ids or chat messages. The options mirror ort-generate's flags."""
-        request = self._loaded.request(prompt, options)
-        return result_of(request, list(self._loaded.pieces(request)))
+        loaded = self._loaded
+        request = loaded.request(prompt, options)
+        return result_of(request, list(loaded.pieces(request)))
 
-    def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
-        """The text of generate(), piece by piece. Closing the generator cancels the request."""
-        request = self._loaded.request(prompt, options)
-        return (piece.text for piece in self._loaded.pieces(request) if piece.text)
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[str]:
+        """The text of generate(), piece by piece, and then its `result`. Closing it cancels the request."""
+        return Stream(self._loaded, self._loaded.request(prompt, options), _texts)
 
-    def stream_fields(self, prompt: Prompt, **options: Any) -> Generator[Delta, None, None]:
+    def stream_fields(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[Delta]:
         """Like stream(), with the text parsed into reasoning, content and tool calls."""
-        request = self._loaded.request(prompt, options)
-        return (delta for piece in self._loaded.pieces(request) for delta in deltas_of(piece.parts))
+        return Stream(self._loaded, self._loaded.request(prompt, options), _deltas)
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Result:
+        """generate() for asyncio. Cancelling the task ends the request within a step."""
+        stream = self.astream(prompt, **options)
+        async for _ in stream:
+            pass
+        return stream.result
+
+    def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[str]:
+        return AsyncStream(self._loaded, self._driver, partial(self._loaded.request, prompt, options), _texts)
+
+    def astream_fields(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[Delta]:
+        return AsyncStream(self._loaded, self._driver, partial(self._loaded.request, prompt, options), _deltas)
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[int]:
+        """The ids that generate() would feed, even if they pass the context."""
+        return self._loaded.tokenize(prompt, options)
+
+    def score(
+        self, prompt: Prompt, continuations: Sequence[str | Sequence[int]], **options: Unpack[GenerateOptions]
+    ) -> list[float]:
+        """The summed log-probability of each continuation as the start of the answer. The prompt is computed once."""
+        scorings = self._loaded.scorings(prompt, continuations, options)
+        self._loaded.run(scorings)
+        return [sum(scoring.logprobs) for scoring in scorings]
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]: the logits after each token, with no id masked."""
-        if len(token_ids) > self._loaded.context:
-            raise InputError(f"{len(token_ids)} tokens do not fit a context of {self._loaded.context}")
-        return np.concatenate(self._loaded.engine.score(self._loaded.encoder.check_ids(token_ids)))
+        loaded = self._loaded
+        loaded.check_task("generate")
+        if len(token_ids) > loaded.context:
+            raise InputError(f"{len(token_ids)} tokens do not fit a context of {loaded.context}")
+        reading = AllLogits(loaded.encoder.check_ids(token_ids), loaded.metadata.vocab_size)
+        loaded.run([reading])
+        return reading.logits
+
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """float32 [texts, dimensions], each of unit length. Give queries an instruction, and documents none."""
+        embeddings = self._loaded.embeddings(texts, instruction, dimensions, prompt_name, truncate)
+        self._loaded.run(embeddings)
+        vectors = np.array([embedding.vector for embedding in embeddings], np.float32)
+        return vectors.reshape(-1, dimensions or self.info.hidden_size)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], instruction: str | None = None, *, truncate: bool = False
+    ) -> list[float]:
+        """A score from 0 to 1 for each document, in the order given."""
+        relevances = self._loaded.relevances(query, documents, instruction, truncate)
+        self._loaded.run(relevances)
+        return [relevance.score for relevance in relevances]
+
+    def close(self) -> None:
+        """Give the memory back. Requests that are running fail."""
+        loaded, self._open = self._open, None
+        if loaded is not None:
+            loaded.engine.close()
+            del loaded
+            gc.collect()
+            return_freed_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Model, **self._settings), (str(self._path),)
+
+    def __repr__(self) -> str:
+        return f"<Model {str(self._path)!r}: {self._info}>"
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        if self._open is None:
+            raise QwenOnnxError(CLOSED)
+        return self._open
+
+
+def _texts(piece: Piece) -> list[str]:
+    return [piece.text] if piece.text else []
+
+
+def _deltas(piece: Piece) -> Iterable[Delta]:
+    return deltas_of(piece.parts)

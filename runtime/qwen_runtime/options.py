@@ -1,10 +1,11 @@
 """What a caller may ask of one generation, checked."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypedDict
 
 from qwen_runtime.errors import InputError
 
@@ -12,7 +13,8 @@ DEFAULT_NEW_TOKENS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_TOOLS = 1024
-
+MAX_ALTERNATIVES = 20
+MAX_BIAS = 100
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_new_tokens": (Integral, lambda n: n >= 1, "a whole number, 1 or more"),
     "temperature": (Real, lambda t: 0 <= t < math.inf, "a number, 0 or more"),
@@ -23,9 +25,14 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "presence_penalty": (Real, lambda p: -2 <= p <= 2, "from -2 to 2"),
     "frequency_penalty": (Real, lambda p: -2 <= p <= 2, "from -2 to 2"),
     "seed": (Integral, lambda s: s >= 0, "a whole number, 0 or more"),
+    "min_tokens": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
+    "thinking_budget": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
+    "logprobs": (Integral, lambda n: 0 <= n <= MAX_ALTERNATIVES, f"a whole number from 0 to {MAX_ALTERNATIVES}"),
 }
 _TYPES: dict[str, type] = {
     "stop": Sequence,
+    "stop_token_ids": Sequence,
+    "logit_bias": Mapping,
     "ignore_eos": bool,
     "speculate": bool,
     "raw": bool,
@@ -41,6 +48,39 @@ _TYPES: dict[str, type] = {
     "allow_control_tokens": bool,
 }
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keyword arguments of Model.generate and its kin. None is the default; docs/generating.md has each."""
+
+    max_new_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    speculate: bool | None
+    logprobs: int | None
+    raw: bool | None
+    system: str | None
+    think: bool | None
+    thinking_budget: int | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    allow_control_tokens: bool | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +108,11 @@ class Options:
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
     allow_control_tokens: bool = False
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    thinking_budget: int | None = None
+    logprobs: int | None = None  # how many alternatives go with each
 
     def __post_init__(self) -> None:
         for name, (kind, allowed, wanted) in _RANGES.items():
@@ -81,6 +126,12 @@ class Options:
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+        if not all(
+            isinstance(bias, Real) and abs(float(bias)) <= MAX_BIAS for bias in (self.logit_bias or {}).values()
+        ):
+            raise InputError(f"logit_bias must map token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}")
+        if self.min_tokens > self.max_new_tokens:
+            raise InputError(f"min_tokens is {self.min_tokens}, but at most {self.max_new_tokens} may be generated")
         if self.json_schema is not None and self.regex is not None:
             raise InputError("give json_schema or regex, not both")
         if taken := _OWN_VARIABLES.intersection(self.chat_template_kwargs or ()):
@@ -119,6 +170,10 @@ class Options:
         chosen = {name: value for name, value in given.items() if value is not None}
         if isinstance(chosen.get("stop"), str):
             chosen["stop"] = [chosen["stop"]]
+        if isinstance(chosen.get("logprobs"), bool):
+            chosen["logprobs"] = 0 if chosen["logprobs"] else None
+        if isinstance(bias := chosen.get("logit_bias"), Mapping):  # in JSON, the ids are strings
+            chosen["logit_bias"] = {int(k) if re.fullmatch("[0-9]{1,18}", str(k)) else k: v for k, v in bias.items()}
         if isinstance(variables := chosen.get("chat_template_kwargs"), Mapping):
             chosen["chat_template_kwargs"] = variables = dict(variables)
             if (think := variables.pop("enable_thinking", None)) is not None:

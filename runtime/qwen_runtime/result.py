@@ -19,19 +19,24 @@ class Result:
     reasoning: str  # the text's think block
     content: str  # the text without its think block and tool calls
     tool_calls: list[ToolCall]
+    logprobs: list[float] | None = None  # of each of token_ids, if they were asked for
+    top_logprobs: list[dict[int, float]] | None = None  # the likeliest ids at each, best first
 
 
 def result_of(request: Request, pieces: Sequence[Piece]) -> Result:
     deltas = list(deltas_of(part for piece in pieces for part in piece.parts))
+    scored = request.options.logprobs is not None
     return Result(
         text="".join(piece.text for piece in pieces),
-        token_ids=request.generated,
+        token_ids=[piece.token for piece in pieces],
         prompt_tokens=request.prompt_tokens,
         finish_reason=str(request.finish_reason),
-        prefill_seconds=request.first_token_at - request.started_at,
+        prefill_seconds=max(0, request.first_token_at - request.started_at),
         decode_seconds=request.last_token_at - request.first_token_at,
         cached_tokens=request.cached_tokens,
         reasoning="".join(delta.reasoning for delta in deltas),
         content="".join(delta.content for delta in deltas),
         tool_calls=[delta.tool_call for delta in deltas if delta.tool_call],
+        logprobs=[piece.logprob or 0.0 for piece in pieces] if scored else None,
+        top_logprobs=[dict(piece.alternatives) for piece in pieces] if scored else None,
     )

@@ -31,6 +31,8 @@ def _command(
     if windows < 1 or window_size < 4:
         raise InputError("--windows must be 1 or more, and --window-size 4 or more")
     loaded, metadata = Model(model, **loading), read_metadata(find_graph(model))
+    if metadata.task != "generate":
+        raise InputError(f"{model}: is made to {metadata.task}, and ort-eval scores models that generate; see ort-info")
     ids = tokenize_file(text, metadata)
     if len(ids) < 4:
         raise InputError(f"{text}: has {len(ids)} tokens, and scoring needs at least 4")

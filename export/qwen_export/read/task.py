@@ -30,12 +30,17 @@ _RERANK_PROMPTS = {
 
 
 def infer_task(folders: Sequence[Path], tensors: Collection[str]) -> str:
-    if SCORE in tensors or _settings(folders).get("model_type") == "CrossEncoder":
+    path = folders[-1] / "config.json"
+    architectures = [str(name) for name in read_json(path).get("architectures") or []]
+    # An adapter may make a classifier of a model that generates.
+    generates = len(folders) == 1 and any(name.endswith("ForCausalLM") for name in architectures)
+    if (SCORE in tensors and not generates) or _settings(folders).get("model_type") == "CrossEncoder":
         return "rerank"
     if is_present(first_present(folders, "modules.json")):
         return "embed"
-    path = folders[-1] / "config.json"
-    if not any(str(name).endswith("Model") for name in read_json(path).get("architectures") or []):
+    if any(name.endswith("SequenceClassification") for name in architectures):
+        raise InputError(f"{path}: names {architectures[0]}, but the checkpoint has no {SCORE}")
+    if not any(name.endswith("Model") for name in architectures):
         return "generate"
     tokenizer = _saved_tokenizer(folders)
     if HEAD not in tensors or (tokenizer and tokenizer.encode("a").sequence_ids[-1:] == [None]):
@@ -108,6 +113,8 @@ def _pooling(folders: Sequence[Path]) -> str:
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise InputError(f"{path}: the module {min(others)} is not supported")
     path = path.parent / modules.get("Pooling", "1_Pooling") / "config.json"
+    if not is_present(path):
+        raise InputError(f"{path}: missing, and it says how to pool; download sentence-transformers' whole folder")
     saved = read_json(path)
     modes = saved.get("pooling_mode") or [
         key.removeprefix("pooling_mode_") for key, on in saved.items() if key.startswith("pooling_mode_") and on

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from qwen_runtime.backend.base import Backend, Span
-from qwen_runtime.for_export import chat_ids
+from qwen_runtime.for_export import chat_prompt
 from qwen_runtime.format.contract import Metadata
 
 _CONVERSATIONS = [
@@ -24,7 +24,8 @@ def make_vectors(backend: Backend, metadata: Metadata) -> list[dict[str, Any]]:
     """Tokens are listed only for as long as the best leads by more than any host's rounding."""
     least_lead, vectors = 0.01 if metadata.precision == "fp32" else 1.0, []
     for messages in _CONVERSATIONS:
-        if not (ids := chat_ids(metadata, messages)) or not (sequence := backend.open(ids, len(ids) + _TOKENS, 0)):
+        text, ids = chat_prompt(metadata, messages) or ("", [])
+        if not ids or not (sequence := backend.open(ids, len(ids) + _TOKENS, 0)):
             continue
         tokens: list[int] = []
         while len(tokens) < _TOKENS and not {*tokens[-1:]} & {*metadata.stop_ids, *metadata.turn_end_ids}:
@@ -35,5 +36,5 @@ def make_vectors(backend: Backend, metadata: Metadata) -> list[dict[str, Any]]:
                 break
             tokens.append(int(logits.argmax()))
         backend.close(sequence, forget=True)
-        vectors.append({"messages": messages, "ids": ids, "greedy": tokens})
+        vectors.append({"messages": messages, "text": text, "ids": ids, "greedy": tokens})
     return vectors

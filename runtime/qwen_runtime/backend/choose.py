@@ -33,6 +33,7 @@ class Loading:
     cache_type: str | None = None
     cache_bytes: int | None = None
     profile_prefix: Path | None = None
+    shares_cores: bool = False  # with other models in this process
 
     def check(self, metadata: Metadata) -> None:
         context, most = self.context, metadata.max_positions
@@ -78,6 +79,7 @@ def open_backend(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backen
         threads=asked.threads,
         capture=asked.cuda_graph and device == "cuda",
         profile_prefix=asked.profile_prefix,
+        shares_cores=asked.shares_cores,
         memory_limit=cache_bytes,
         states=state_count,
     )
@@ -135,6 +137,7 @@ def _open_native(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backen
         states=state_count,
         threads=asked.threads,
         profile_prefix=asked.profile_prefix,
+        shares_cores=asked.shares_cores,
     )
     backend = NativeBackend(session, asked.slots)
     if asked.cache_bytes is not None:

@@ -1,5 +1,6 @@
-"""The cores and memory that this process can really use, in a container too."""
+"""The cores and memory that this process can really use, in a container too, and giving memory back."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,12 @@ def usable_cores() -> int:
 def usable_memory() -> int:
     limits = _cgroup_limits("memory", ["memory.limit_in_bytes"])
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a tokenizer's many small blocks took, until it is asked."""
+    with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_limits(controller: str, v1_files: list[str]) -> Iterator[list[int]]:

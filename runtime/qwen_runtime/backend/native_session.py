@@ -52,10 +52,11 @@ class NativeSession:
         threads: int | None = None,
         exact: bool = False,
         streamed: bool = False,
+        shares_cores: bool = False,
         profile_prefix: Path | None = None,
     ) -> None:
         self.metadata, self.cache_type = metadata, cache_type
-        options = session_options(threads, profile_prefix)
+        options = session_options(threads, profile_prefix, shares_cores)
         self.threads: int = options.intra_op_num_threads
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
         entries = {"cache_type": cache_type, "instruction_set": library.instruction_set(), "exact": str(int(exact))}

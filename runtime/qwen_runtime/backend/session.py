@@ -37,10 +37,11 @@ class Session:
         memory_limit: int | None = None,
         states: int = 4,
         streamed: bool = False,
+        shares_cores: bool = False,
     ) -> None:
         self.metadata, self.device = metadata, device
         self._memory_limit = memory_limit
-        options = session_options(threads, profile_prefix)
+        options = session_options(threads, profile_prefix, shares_cores)
         self.threads: int = options.intra_op_num_threads
         if metadata.graph == "portable":  # dequantize once, at load, and not at every step
             options.add_session_config_entry("session.disable_quant_qdq", "1")

@@ -36,6 +36,7 @@ class StockBackend(Backend):
         self.session, self.metadata, self.threads = session, session.metadata, session.threads
         self.cache_type = STOCK_CACHE_TYPES[self.metadata.cache_type]
         self.maps_weights = session.device == "cpu" and bool(self.metadata.data_file)
+        self.shares_running_prefixes = session.device == "cpu"
         self._max_slots, self._least_capacity = max_slots, capacity or 0
         self._slots: list[_Slot] = []
         self._states = StatePool(len(session.states.pool) - 1) if self.metadata.recurrent_layers else None

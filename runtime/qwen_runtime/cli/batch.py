@@ -1,15 +1,15 @@
-"""A file of prompts through the engine's slots, with the results in input order."""
+"""A file of requests through the engine's slots, with the results in input order."""
 
 import dataclasses
 import json
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.textfile import open_json
 from qwen_runtime.loaded import LoadedModel
@@ -18,7 +18,16 @@ from qwen_runtime.result import result_of
 MAX_LINE_CHARACTERS = 2**23
 _READ_AHEAD = 16  # lines per slot: one long answer must not leave the other slots idle
 
-Job = tuple[dict[str, Any], Request | None]
+Record = dict[str, Any]
+
+
+class Job(NamedTuple):
+    record: Record  # what is known before it runs
+    works: Sequence[Work] = ()
+    outcome: Callable[[], Record] = dict  # the rest, once they have
+
+    def is_done(self) -> bool:
+        return all(work.finish_reason for work in self.works)
 
 
 def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any]) -> int:
@@ -51,21 +60,53 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _start(model: LoadedModel, number: int, line: str, options: Mapping[str, Any]) -> Job:
-    record: dict[str, Any] = {"line": number}
+    record: Record = {"line": number}
     try:
         fields = _parse(line)
         if "id" in fields:
             record["id"] = fields.pop("id")
-        if ("prompt" in fields) == ("messages" in fields):
-            raise InputError('a line needs either "prompt" or "messages"')
-        request = model.request(fields.pop("prompt" if "prompt" in fields else "messages"), {**options, **fields})
+        if model.metadata.task == "generate":
+            job = _generating(model, record, {**options, **fields})
+        else:
+            job = (_embedding if model.metadata.task == "embed" else _reranking)(model, record, fields)
     except InputError as error:
-        return record | {"error": str(error)}, None
-    model.engine.submit(request)
-    return record, request
+        return Job(record | {"error": str(error)})
+    for work in job.works:
+        model.engine.submit(work)
+    return job
 
 
-def _parse(line: str) -> dict[str, Any]:
+def _generating(model: LoadedModel, record: Record, fields: Record) -> Job:
+    request = model.request(_take_one(fields, "prompt", "messages"), fields)
+    return Job(record, [request], lambda: dataclasses.asdict(result_of(request, request.pieces)))
+
+
+def _embedding(model: LoadedModel, record: Record, fields: Record) -> Job:
+    given = _take_one(fields, "text", "input", "prompt")
+    _check_known(fields, "instruction", "dimensions", "prompt_name", "truncate")
+    [embedding] = model.embeddings([given], **fields)
+    return Job(record, [embedding], lambda: {"embedding": embedding.vector.tolist(), "tokens": embedding.prompt_tokens})
+
+
+def _reranking(model: LoadedModel, record: Record, fields: Record) -> Job:
+    query, documents = _take_one(fields, "query"), _take_one(fields, "documents")
+    _check_known(fields, "instruction", "truncate")
+    relevances = model.relevances(query, documents, **fields)
+    return Job(record, relevances, lambda: {"scores": [relevance.score for relevance in relevances]})
+
+
+def _take_one(fields: Record, *names: str) -> Any:
+    if len(given := fields.keys() & names) != 1:
+        raise InputError("a line needs " + "either " * (len(names) > 1) + " or ".join(f'"{name}"' for name in names))
+    return fields.pop(given.pop())
+
+
+def _check_known(fields: Record, *names: str) -> None:
+    if unknown := fields.keys() - names:
+        raise InputError(f"unknown field {min(unknown)}; this model takes {', '.join(names)}")
+
+
+def _parse(line: str) -> Record:
     if len(line) > MAX_LINE_CHARACTERS:
         raise InputError(f"the line is longer than {MAX_LINE_CHARACTERS} characters")
     try:
@@ -84,24 +125,17 @@ def _finite(text: str) -> float:
     return number
 
 
-def _in_order(model: LoadedModel, jobs: Iterator[Job]) -> Iterator[dict[str, Any]]:
+def _in_order(model: LoadedModel, jobs: Iterator[Job]) -> Iterator[Record]:
     pending: deque[Job] = deque()
     for job in jobs:
         pending.append(job)
-        while pending and (_is_done(pending[0][1]) or len(pending) >= _READ_AHEAD * model.engine.scheduler.max_slots):
-            yield _finish(model, *pending.popleft())
+        while pending and (pending[0].is_done() or len(pending) >= _READ_AHEAD * model.engine.scheduler.max_slots):
+            yield _finish(model, pending.popleft())
     while pending:
-        yield _finish(model, *pending.popleft())
+        yield _finish(model, pending.popleft())
 
 
-def _is_done(request: Request | None) -> bool:
-    return request is None or request.finish_reason is not None
-
-
-def _finish(model: LoadedModel, record: dict[str, Any], request: Request | None) -> dict[str, Any]:
-    if request is None:
-        return record
-    model.engine.run_until(lambda: request.finish_reason)
-    if request.error is not None:
-        return record | {"error": str(request.error)}
-    return record | dataclasses.asdict(result_of(request, request.pieces))
+def _finish(model: LoadedModel, job: Job) -> Record:
+    model.engine.run_until(job.is_done)
+    error = next((work.error for work in job.works if work.error), None)
+    return job.record | ({"error": str(error)} if error else job.outcome())

@@ -1,24 +1,40 @@
 """A chat at the terminal."""
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
+import click
+
+from qwen_runtime.cli.progress import pieces_with_progress
 from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.loaded import LoadedModel
 
+HISTORY_VARIABLE = "QWEN_ONNX_HISTORY"
+_HELP = f"""\
+Enter sends. Alt-Enter starts a new line, and a pasted block stays one turn.
+Up and Ctrl-R recall what you typed, in earlier chats too; set {HISTORY_VARIABLE}= to keep none.
+Ctrl-C   stop an answer
+/clear   start over
+/help    show this
+/exit    leave, as Ctrl-D does"""
+
 
 def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
+    model.check_task("generate")
     if not model.metadata.chat_template:
         raise InputError("this model has no chat template, so it cannot chat; give --prompt")
-    with suppress(ImportError):  # Windows edits lines without it
-        import readline  # noqa: F401
-    _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves.")
+    _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves. /help says more.")
     history: list[dict[str, str]] = []
-    while (line := _ask()) != "/exit":
-        if line == "/clear":
+    read = _line_reader()
+    while (line := _ask(read)) != "/exit":
+        if line == "/help":
+            print(_HELP, file=sys.stderr, flush=True)
+        elif line == "/clear":
             history.clear()
             _note("The conversation is cleared.")
         elif line:
@@ -34,20 +50,40 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
     return 0
 
 
-def _ask() -> str:
+def _line_reader() -> Callable[[], str]:
+    # Imported late: only a chat needs it.
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    path = _history_file()
+    return PromptSession[str]("> ", history=FileHistory(path) if path else None, key_bindings=keys).prompt
+
+
+def _history_file() -> Path | None:
+    """None if it is turned off, or cannot be written."""
+    name = os.environ.get(HISTORY_VARIABLE, os.path.join(click.get_app_dir("qwen-onnx"), "history"))
+    with suppress(OSError):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600))
+        return Path(name)
+    return None
+
+
+def _ask(read: Callable[[], str]) -> str:
     try:
-        return input("> ").strip()
+        return read().strip()
     except KeyboardInterrupt:
-        print()
         return ""
     except EOFError:
-        print()
         return "/exit"
 
 
 def _answer(model: LoadedModel, request: Request) -> str:
     text = ""
-    with suppress(KeyboardInterrupt), closing(model.pieces(request)) as pieces:
+    with suppress(KeyboardInterrupt), closing(pieces_with_progress(model, request)) as pieces:
         for piece in pieces:
             text += piece.text
             print(piece.text, end="", flush=True)

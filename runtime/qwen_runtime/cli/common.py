@@ -114,7 +114,6 @@ class JsonObject(click.ParamType):  # type: ignore[type-arg]
 
 model_option = topic("Model")
 _LOADING_OPTIONS = [
-    click.argument("model", type=PATH, metavar="MODEL.onnx"),
     model_option("--device", type=click.Choice(["cpu", "cuda"]), help="default: the one that it was exported for"),
     model_option("--threads", type=int, metavar="N", help="default: the cores that this process may use"),
     model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture the decode step on CUDA; default: on"),
@@ -132,7 +131,11 @@ _LOADING_OPTIONS = [
 
 
 def loads_model(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds MODEL.onnx, and options under the names of Model's arguments."""
+    return click.argument("model", type=PATH, metavar="MODEL.onnx")(loading_options(function))
+
+
+def loading_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under the names of Model's arguments."""
     for option in reversed(_LOADING_OPTIONS):
         function = option(function)
     return function

@@ -24,6 +24,7 @@ from qwen_runtime.cli.common import (
     refuse_together,
     topic,
 )
+from qwen_runtime.cli.progress import pieces_with_progress
 from qwen_runtime.engine.grammar import MAX_GRAMMAR_CHARACTERS
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.textfile import read_json_text, read_text
@@ -44,10 +45,12 @@ _output = topic("Output")
 @_prompt("--prompt", metavar="TEXT")
 @_prompt("--prompt-file", type=PATH, metavar="FILE", help="UTF-8 text")
 @_prompt("--prompt-ids", type=Integers(), metavar="1,2,3", help="token ids, fed as they are")
-@_prompt("--batch", type=PATH, metavar="FILE", help="JSON Lines of prompts; prints a result a line")
+@_prompt("--batch", type=PATH, metavar="FILE", help="JSON Lines of requests, for any task; prints a result a line")
 @_prompt("--raw", is_flag=True, help="do not apply the chat template")
 @_prompt("--system", metavar="TEXT", help="the system message")
 @_prompt("--think/--no-think", default=None, help="turn Qwen3's thinking on or off")
+@_prompt("--thinking-budget", type=int, metavar="N", help="close the think block after this many tokens")
+@_prompt("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
 @_prompt("--chat-template-kwargs", type=JsonObject(), metavar="JSON", help="more variables for the template")
 @_prompt("--allow-control-tokens", is_flag=True, help="read <|im_end|> and the like in a message as real tokens")
 @_sampling("--temperature", type=float, metavar="T", help="0 is greedy")
@@ -57,13 +60,17 @@ _output = topic("Output")
 @_sampling("--repetition-penalty", type=float, metavar="R", help="1 is off")
 @_sampling("--presence-penalty", type=float, metavar="P", help="0 is off")
 @_sampling("--frequency-penalty", type=float, metavar="P", help="0 is off")
+@_sampling("--logit-bias", type=JsonObject(), metavar="JSON", help="by token id, from -100 to 100")
 @_sampling("--seed", type=int, metavar="S")
 @_output("--max-new-tokens", type=int, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
+@_output("--min-tokens", type=int, metavar="N", help="do not stop before this many")
+@_output("--stop-token-ids", type=Integers(), metavar="1,2,3", help="end at any of these")
 @_output("--stop", multiple=True, metavar="TEXT", help="end before this text; may be repeated")
 @_output("--ignore-eos", is_flag=True, help="do not end at the model's stop ids")
 @_output("--json-schema", "schema_file", type=PATH, metavar="FILE", help="hold the answer to this JSON schema")
 @_output("--regex", metavar="PATTERN", help="hold the answer to this regular expression")
 @_output("--speculate/--no-speculate", default=None, help="draft tokens by prompt lookup; default: on")
+@_output("--logprobs", type=int, metavar="N", help="for --json and --batch: with N alternatives each")
 @_output("--json", "as_json", is_flag=True, help="print the result as one JSON object")
 def _command(
     model: Path,
@@ -103,7 +110,7 @@ main = _command.run
 def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json: bool) -> int:
     request = model.request(prompt, options)
     pieces = []
-    for piece in model.pieces(request):
+    for piece in pieces_with_progress(model, request):
         pieces.append(piece)
         if not as_json:
             print(piece.text if model.encoder.tokenizer else f"{piece.token} ", end="", flush=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from qwen_runtime.cli.common import Command, Decorator, loads_model, model_option, topic
+from qwen_runtime.cli.common import PATH, Command, Decorator, loading_options, model_option, topic
 from qwen_runtime.errors import InputError
 from qwen_runtime.server.settings import API_KEY_VARIABLE, DEFAULT_CONTEXT, Settings
 
@@ -20,11 +20,16 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 
 
 @click.command("ort-serve", cls=Command)
-@loads_model
-@model_option("--model-name", metavar="NAME", help="answer to this name only; default: to any")
+@click.argument("model", type=PATH, metavar="MODEL.onnx...", nargs=-1, required=True)
+@loading_options
+@model_option(
+    "--model-name", multiple=True, metavar="NAME", help="once for each model; default: its file's stem, or any if alone"
+)
+@model_option("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
 @_network("--host", default="127.0.0.1", metavar="HOST", help="default: 127.0.0.1")
 @_network("--port", type=int, default=8000, metavar="P", help="0 picks a free one; default: 8000")
-@_network("--api-key", metavar="KEY", help=f"require this bearer token; default: ${API_KEY_VARIABLE}")
+@_network("--api-key", metavar="KEY", help=f"require this key; default: ${API_KEY_VARIABLE}")
+@_network("--cors-origin", multiple=True, metavar="ORIGIN", help="let pages from here call; may be repeated")
 @_limit("--context", type=int, metavar="N", help=f"the longest sequence; default: {DEFAULT_CONTEXT}")
 @_count("--slots", Settings.slots, "requests that run at once")
 @_count("--max-queue", Settings.max_queue, "requests that may wait")
@@ -32,11 +37,12 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @_count("--stall-seconds", Settings.stall_seconds, "how long a stream waits for its client to read")
 @_count("--drain-seconds", 60, "how long SIGTERM waits for open requests")
 def _command(host: str, port: int, drain_seconds: int, **flags: Any) -> None:
-    """Serve a file written by export-onnx behind the OpenAI API."""
+    """Serve files written by export-onnx behind OpenAI's and Anthropic's APIs."""
     try:
         import uvicorn
 
         from qwen_runtime.server.app import create_app
+        from qwen_runtime.server.request_log import log_to_standard_error
     except ImportError as error:
         raise InputError(f'the server needs {error.name}; pip install "./runtime[cpu,serve]"') from error
 
@@ -48,6 +54,7 @@ def _command(host: str, port: int, drain_seconds: int, **flags: Any) -> None:
         raise InputError(f"cannot listen on {host} port {port}: {error}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small writes wait for an ACK
     app = create_app(settings)
+    log_to_standard_error()
     address = f"[{host}]" if ipv6 else host
     print(f"{app.description}\nlistening on http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
     # uvicorn drains on SIGTERM and then raises it again. A drained server has succeeded.

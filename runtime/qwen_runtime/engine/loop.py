@@ -4,14 +4,15 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
-from qwen_runtime.backend.base import Backend, Floats, Span, check_finite
+from qwen_runtime.backend.base import Backend, Floats, Span
 from qwen_runtime.backend.watch import WeightsWatch
-from qwen_runtime.engine.request import Request
 from qwen_runtime.engine.scheduler import Feed, Scheduler
+from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import QwenOnnxError
 
-_SCORING_CHUNK = 256
+CLOSED = "this model is closed; load it again"
 
 
 class Engine:
@@ -20,7 +21,8 @@ class Engine:
     def __init__(self, backend: Backend, max_slots: int, watch: WeightsWatch | None = None) -> None:
         self.backend, self.watch = backend, watch
         self.scheduler = Scheduler(backend, max_slots)
-        self._sampled_ids = backend.metadata.sampled_ids or backend.metadata.vocab_size
+        self.steps = 0
+        self._closed = False
         self._turn = threading.Condition()
         self._owner: int | None = None  # the thread that has the backend
         self._process = os.getpid()
@@ -37,10 +39,13 @@ class Engine:
             )
         self._process, self._turn = os.getpid(), threading.Condition()
 
-    def submit(self, request: Request) -> None:
-        self.scheduler.waiting.append(request)
+    def submit(self, request: Work) -> None:
+        if request.finish_reason is None:
+            self.scheduler.waiting.append(request)
+        if self._closed:
+            request.fail(QwenOnnxError(CLOSED))
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: Work) -> None:
         request.cancel()
         if self._process == os.getpid():
             with self._turn:
@@ -62,29 +67,30 @@ class Engine:
                 self._give_way()
 
     def step(self) -> None:
-        with self._exclusive():
-            self._step()
+        """Return after one more, whichever thread takes it."""
+        steps = self.steps
+        self.run_until(lambda: self.steps > steps)
 
     def preallocate(self) -> None:
         with self._exclusive():
             self.backend.preallocate()
 
-    def score(self, ids: list[int], chunk: int = _SCORING_CHUNK) -> list[Floats]:
-        """Logits at every position, a [tokens, vocabulary] array for each chunk."""
+    def sweep(self) -> None:
+        """Free the places of cancelled requests, without a step."""
         with self._exclusive():
             self.scheduler.release_finished()
-            while (sequence := self.backend.open(ids, len(ids), reuse=0)) is None:
-                self._step()
-            try:
-                parts = []
-                for start in range(0, len(ids), chunk):
-                    tokens = ids[start : start + chunk]
-                    parts.append(self._forward([Span(sequence, start, tokens, len(tokens))])[0].copy())
-                    check_finite(parts[-1])
-                    self.backend.commit(sequence, tokens)
-                return parts
-            finally:
-                self.backend.close(sequence, forget=True)
+            for request in [request for request in list(self.scheduler.waiting) if request.finish_reason]:
+                self.scheduler.waiting.remove(request)
+
+    def close(self) -> None:
+        """Fail every request, now and later. Returns once no step is running."""
+        self._closed = True
+        if self._process != os.getpid():
+            return
+        for _ in range(2):  # the first time ends the callers' loops; the second finds what a step was moving
+            for request in [*self.scheduler.waiting, *self.scheduler.running_requests()]:
+                request.fail(QwenOnnxError(CLOSED))
+            self.sweep()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -123,19 +129,15 @@ class Engine:
                 except Exception as error:
                     feed.job.request.fail(error)
         self.scheduler.release_finished()
+        self.steps += 1
 
     def _forward(self, spans: list[Span]) -> list[Floats]:
         with self.watch or nullcontext():
             return self.backend.forward(spans)
 
-    def _commit(self, feed: Feed, logits: Floats) -> None:
-        """Sample each row as if there were no draft, and go on while the draft agrees."""
-        request, draft, accepted = feed.job.request, feed.draft, 0
-        while accepted < len(logits) and request.finish_reason is None:
-            shortlist = self.backend.shortlist(feed.job.sequence, accepted)
-            token = request.advance(logits[accepted, : self._sampled_ids], shortlist)
-            if request.finish_reason is not None or draft[accepted : accepted + 1] != [token]:
-                break
-            accepted += 1
+    def _commit(self, feed: Feed, rows: Floats) -> None:
+        request, sequence = feed.job.request, feed.job.sequence
+        accepted = request.take(rows, feed.draft, partial(self.backend.shortlist, sequence))
         # Last, so that after a Ctrl-C above, these tokens are just fed again.
-        self.backend.commit(feed.job.sequence, feed.tokens + draft[:accepted])
+        self.backend.commit(sequence, feed.tokens + feed.draft[:accepted])
+        request.computed_tokens = len(sequence.cached)

@@ -1,4 +1,4 @@
-"""Logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p.
+"""Logits to a token, in transformers' order: bias, penalties, temperature, top-k, top-p, min-p.
 
 The vocabulary is never sorted, and not even read if the kernels' shortlist settles the matter.
 A forward pass empties the processor's caches, so each different numpy routine costs about 10 microseconds however
@@ -20,7 +20,7 @@ from qwen_runtime.options import Options
 
 Ids = NDArray[np.intp]
 Scored = tuple[int, float]  # a token and its logit
-
+Alternatives = tuple[Scored, ...]  # the likeliest tokens and their logprobs, best first
 _GROUP = 512
 _LEAST_TEMPERATURE = 1e-6  # below this, sampling is greedy and dividing overflows
 
@@ -31,12 +31,19 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
+def likeliest(logprobs: Floats, count: int) -> Alternatives:
+    best = top_ids(logprobs, min(count, len(logprobs))).tolist() if count else []
+    return tuple(sorted(((token, float(logprobs[token])) for token in best), key=lambda pair: -pair[1])[:count])
+
+
 class Sampler:
     """One request's penalties and random generator."""
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
         self._random = np.random.default_rng(options.seed)
+        bias = options.logit_bias
+        self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None
         # Each token that has occurred, and how often in the answer, which is what OpenAI's penalties count.
         self._seen = array("q", set(prompt))
         self._times = array("f", bytes(4 * len(self._seen)))
@@ -45,6 +52,9 @@ class Sampler:
     def sample(self, logits: Floats, shortlist: Shortlist | None = None) -> int:
         """Choose the next token and count it for the penalties. May overwrite the logits."""
         greedy = self._options.temperature < _LEAST_TEMPERATURE
+        if self._bias is not None:
+            logits[self._bias[0]] += self._bias[1]
+            shortlist = None
         if shortlist and (best := self._best_of(shortlist, 1 if greedy else self._options.top_k, len(logits))):
             token = best[0][0] if greedy else self._draw_among(best)
         else:

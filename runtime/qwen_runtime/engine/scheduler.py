@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qwen_runtime.backend.base import Backend, Pace, Sequence, Span
-from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import QwenOnnxError
 
 _WORTH_WAITING = 16  # tokens that another prompt is about to compute
@@ -16,7 +16,7 @@ _WORTH_WAITING = 16  # tokens that another prompt is about to compute
 class Job:
     """A request that is running."""
 
-    request: Request
+    request: Work
     sequence: Sequence
     last_turn: int = 0  # at prefilling
 
@@ -34,15 +34,14 @@ class Feed(NamedTuple):
     draft: list[int]
 
     def span(self) -> Span:
-        sequence = self.job.sequence
-        rows = 1 + len(self.draft) if len(self.tokens) == self.job.missing else 0
-        return Span(sequence, len(sequence.cached), self.tokens + self.draft, rows)
+        start, tokens = len(self.job.sequence.cached), self.tokens + self.draft
+        return Span(self.job.sequence, start, tokens, max(0, start + len(tokens) - self.job.request.next_row))
 
 
 class Scheduler:
     def __init__(self, backend: Backend, max_slots: int) -> None:
         self.max_slots = max_slots
-        self.waiting: deque[Request] = deque()
+        self.waiting: deque[Work] = deque()
         self.put_back = 0  # how often a request has had to give up its place
         self._backend = backend
         self._jobs: list[Job] = []  # oldest first
@@ -52,7 +51,7 @@ class Scheduler:
     def running(self) -> int:
         return len(self._jobs)
 
-    def running_requests(self) -> list[Request]:
+    def running_requests(self) -> list[Work]:
         return [job.request for job in self._jobs]
 
     def plan(self) -> list[Feed]:
@@ -67,7 +66,7 @@ class Scheduler:
     def release_finished(self) -> None:
         for job in [job for job in self._jobs if job.request.finish_reason is not None]:
             self._jobs.remove(job)
-            self._backend.close(job.sequence, forget=job.request.error is not None)
+            self._backend.close(job.sequence, forget=job.request.error is not None or not job.request.stays_cached)
 
     def _make_room(self) -> None:
         """If the cache is full, the youngest requests go back to the head of the queue, to resume later."""
@@ -96,18 +95,19 @@ class Scheduler:
                     continue
             self.waiting.remove(request)
 
-    def _follows_another(self, request: Request) -> bool:
+    def _follows_another(self, request: Work) -> bool:
         """Whether a prompt that is being read has more to share with this request than it has cached yet."""
         if not self._backend.shares_running_prefixes:
             return False
         reading = (job for job in self._jobs if job.missing > 1)
         ahead = (job.request.tokens[: len(job.sequence.cached) + _WORTH_WAITING] for job in reading)
-        return any(request.tokens[: len(tokens)] == tokens for tokens in ahead)
+        reusable = request.tokens[: request.next_row + 1]
+        return any(reusable[: len(tokens)] == tokens for tokens in ahead)
 
-    def _start(self, request: Request) -> bool:
+    def _start(self, request: Work) -> bool:
         """False if the request has to go on waiting."""
         try:
-            sequence = self._backend.open(request.tokens, request.max_length, len(request.tokens) - 1)
+            sequence = self._backend.open(request.tokens, request.max_length, request.next_row)
         except QwenOnnxError as error:
             request.fail(error)
             return True

@@ -76,11 +76,17 @@ class Metadata:
     special_tokens: dict[str, str] = field(default_factory=dict)
     chat_template: str = ""
     tool_chat_template: str = ""
+    user_turn: list[str] = field(default_factory=list)  # the template's text before and after a lone question
     tokenizer: str = field(default="", repr=False)
     native_graph: str = field(default="", repr=False)  # a serialized ONNX model, in base64
     native_cache_type: str = "fp16"
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
+
+    @property
+    def format_version(self) -> int:
+        """The lowest whose readers would not misread the file."""
+        return 2 if self.recurrent_layers or self.task != "generate" else 1
 
     @property
     def output_size(self) -> int:
@@ -102,7 +108,7 @@ class Metadata:
         return [shape for layer in range(self.layers) for shape in (state if layer in self.recurrent_layers else cache)]
 
     def to_entries(self) -> dict[str, str]:
-        entries = {VERSION_KEY: "2" if self.recurrent_layers or self.task != "generate" else "1"}
+        entries = {VERSION_KEY: str(self.format_version)}
         for item in fields(self):
             value = getattr(self, item.name)
             entries[KEY_PREFIX + item.name] = value if item.type is str else json.dumps(value)

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. Needs the `serve` extra."""
+"""The server: a folder or file for each protocol, over one core. Needs the `serve` extra."""

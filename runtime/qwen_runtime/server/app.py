@@ -3,84 +3,130 @@
 import asyncio
 import hmac
 import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from qwen_runtime.errors import QwenOnnxError
-from qwen_runtime.server.answers import Json
-from qwen_runtime.server.exchange import Exchange, Service
-from qwen_runtime.server.problems import Problem
-from qwen_runtime.server.schemas import Body, ChatBody, CompletionBody
+from qwen_runtime.server.call import Call
+from qwen_runtime.server.completions.bodies import ChatBody, CompletionBody
+from qwen_runtime.server.completions.call import ChoicesCall
+from qwen_runtime.server.exchange import Exchange
+from qwen_runtime.server.fields import Body, Json
+from qwen_runtime.server.messages.body import CountBody, MessagesBody
+from qwen_runtime.server.messages.call import CountCall, MessagesCall
+from qwen_runtime.server.problems import Problem, is_anthropic
+from qwen_runtime.server.request_log import RequestLog
+from qwen_runtime.server.responses.body import ResponsesBody
+from qwen_runtime.server.responses.call import ResponsesCall
+from qwen_runtime.server.responses.store import Store
+from qwen_runtime.server.retrieval import EmbeddingsBody, EmbeddingsCall, RerankBody, RerankCall
+from qwen_runtime.server.service import Service
 from qwen_runtime.server.settings import Settings
+from qwen_runtime.server.tokens import DetokenizeBody, TokenizeBody, TokensCall, tokenizer_info
 
 
 def create_app(settings: Settings) -> FastAPI:
-    service = Service(settings)
-    model, key = service.model, settings.key
-    megabytes = model.engine.backend.cache_bytes >> 20
-    description = (
-        f"serving {service.name}: {settings.slots} slots of {model.context} tokens, {megabytes} MiB of cache, "
-        f"{model.info.kernels} kernels"
-    )
-    app = FastAPI(description=description, openapi_url=None, lifespan=lambda _: service.driver.running())
-    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "qwen-onnx"}
+    service, key = Service(settings), settings.key
+    app = FastAPI(description=service.describe(), openapi_url=None)
 
     async def authorize(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), key.encode())):
+        offered = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if key and not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
             raise Problem(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    def check_name(name: str | None) -> None:
-        if name not in (None, service.name):
-            raise Problem(404, f"there is no model {name!r}; this is {service.name!r}", "model", "model_not_found")
-
-    async def generate(request: Request, kind: type[Body]) -> Response:
-        body = kind.model_validate_json(await _read_body(request, settings.max_body_bytes))
-        if settings.model_name:
-            check_name(body.model)
-        return Exchange(service, body)
-
-    guarded = APIRouter(dependencies=[Depends(authorize)])
-
-    @guarded.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, ChatBody)
-
-    @guarded.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, CompletionBody)
-
-    @guarded.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @guarded.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Json:
-        check_name(name)
-        return card
-
-    @guarded.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
     async def health() -> Response:
-        if model.engine.watch and model.engine.watch.changed:
+        if any(model.engine.watch and model.engine.watch.changed for model in service.models.values()):
             return JSONResponse({"status": "the weights were overwritten"}, 503)
-        return JSONResponse({"status": "ok"}) if service.driver.alive else JSONResponse({"status": "stopped"}, 503)
+        return JSONResponse({"status": "ok"})
 
-    async def on_error(_: Request, error: Exception) -> Response:
-        return service.report(error).response()
+    async def on_error(request: Request, error: Exception) -> Response:
+        return service.report(error).response(request.scope)
 
     for kind in (Problem, QwenOnnxError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
-    app.include_router(guarded)
+    for router in (_working_routes(service), _describing_routes(service)):
+        app.include_router(router, dependencies=[Depends(authorize)])
+    if settings.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(RequestLog)
     return app
+
+
+def _working_routes(service: Service) -> APIRouter:
+    router, store = APIRouter(), Store()
+    protocols: dict[str, tuple[type[Body], Callable[[Any], Call]]] = {
+        "/v1/chat/completions": (ChatBody, ChoicesCall),
+        "/v1/completions": (CompletionBody, ChoicesCall),
+        "/v1/responses": (ResponsesBody, partial(ResponsesCall, store=store)),
+        "/v1/messages": (MessagesBody, MessagesCall),
+        "/v1/messages/count_tokens": (CountBody, CountCall),
+        "/v1/embeddings": (EmbeddingsBody, EmbeddingsCall),
+        **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], (RerankBody, RerankCall)),
+        "/tokenize": (TokenizeBody, TokensCall),
+        "/detokenize": (DetokenizeBody, TokensCall),
+    }
+
+    def handler(kind: type[Body], call_of: Callable[[Any], Call]) -> Callable[[Request], Awaitable[Response]]:
+        async def handle(request: Request) -> Response:
+            body = kind.model_validate_json(await _read_body(request, service.settings.max_body_bytes))
+            return Exchange(service, body.model, call_of(body))
+
+        return handle
+
+    for path, protocol in protocols.items():
+        router.post(path)(handler(*protocol))
+
+    @router.get("/v1/responses/{name}")
+    async def stored_response(name: str) -> Json:
+        return store.get(name)[0]
+
+    @router.delete("/v1/responses/{name}")
+    async def delete_response(name: str) -> Json:
+        store.delete(name)
+        return {"id": name, "object": "response", "deleted": True}
+
+    return router
+
+
+def _describing_routes(service: Service) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+
+    def card(request: Request, name: str) -> Json:
+        if is_anthropic(request.scope):
+            created = datetime.fromtimestamp(started, UTC).isoformat()
+            return {"id": name, "type": "model", "display_name": name, "created_at": created}
+        own = {"task": service.models[name].info.task, "max_model_len": service.models[name].context}
+        return {"id": name, "object": "model", "created": started, "owned_by": "qwen-onnx"} | own
+
+    @router.get("/v1/models")
+    async def models(request: Request) -> Json:
+        return {"object": "list", "data": [card(request, name) for name in service.models], "has_more": False}
+
+    @router.get("/v1/models/{name:path}")
+    async def one_model(request: Request, name: str) -> Json:
+        return card(request, service.check_name(name))
+
+    @router.get("/tokenizer_info")
+    async def tokenizer(model: str | None = None) -> Json:
+        return tokenizer_info(service.models[service.choose(model)])
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
 
 
 async def _read_body(request: Request, limit: int) -> bytes:

@@ -1,25 +1,36 @@
 """What /metrics reports."""
 
+from collections.abc import Sequence
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from qwen_runtime.engine.loop import Engine
 from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.work import Work
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engines: Sequence[Engine]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.refusals = Counter("qwen_onnx_errors", "Answers that were errors", ["status"], registry=registry)
         self._requests = Counter("qwen_onnx_requests", "Generations that ended", ["finish_reason"], registry=registry)
         self._tokens = Counter("qwen_onnx_tokens", "Tokens: prompt, cached or generated", ["kind"], registry=registry)
         self._first_token = Histogram("qwen_onnx_first_token_seconds", "From arrival to first token", registry=registry)
-        scheduler = engine.scheduler
+        schedulers = [engine.scheduler for engine in engines]
         for name, description, read in [
-            ("running", "Requests in a slot", lambda: scheduler.running),
-            ("waiting", "Requests in the queue", lambda: len(scheduler.waiting)),
-            ("put_back", "Times that a full cache has paused a request", lambda: scheduler.put_back),
-            ("cache_bytes", "The most that the cache may take", lambda: engine.backend.cache_bytes),
+            ("running", "Requests in a slot", lambda: sum(each.running for each in schedulers)),
+            ("waiting", "Requests in the queue", lambda: sum(len(each.waiting) for each in schedulers)),
+            (
+                "put_back",
+                "Times that a full cache has paused a request",
+                lambda: sum(each.put_back for each in schedulers),
+            ),
+            (
+                "cache_bytes",
+                "The most that the cache may take",
+                lambda: sum(each.backend.cache_bytes for each in engines),
+            ),
         ]:
             Gauge(f"qwen_onnx_{name}", description, registry=registry).set_function(read)
 
@@ -30,3 +41,7 @@ class Metrics:
             self._tokens.labels("cached").inc(request.cached_tokens)
             self._tokens.labels("generated").inc(generated)
             self._first_token.observe(request.first_token_at - arrived_at)
+
+    def count_reading(self, reading: Work) -> None:
+        self._tokens.labels("prompt").inc(reading.computed_tokens)
+        self._tokens.labels("cached").inc(reading.cached_tokens)

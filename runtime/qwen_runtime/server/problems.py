@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in the shape of the API that was called."""
 
 import asyncio
 import logging
@@ -7,28 +7,30 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from qwen_runtime.errors import ContextFullError, InputError, QwenOnnxError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return "/v1/messages" in scope["path"] or b"anthropic-version" in dict(scope["headers"])
 
 
 class Problem(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        self.status = status
+        self.status, self.message = status, message[:1000].encode(errors="replace").decode()
         kind = _TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {
-            "error": {
-                "message": message[:1000].encode(errors="replace").decode(),
-                "type": kind,
-                "param": param,
-                "code": code,
-            }
-        }
+        self.body: dict[str, Any] = {"error": {"message": self.message, "type": kind, "param": param, "code": code}}
+        kind = _ANTHROPIC_TYPES.get(status, kind)
+        self.anthropic_body = {"type": "error", "error": {"type": kind, "message": self.message}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+    def response(self, scope: Scope) -> JSONResponse:
+        body = self.anthropic_body if is_anthropic(scope) else self.body
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
 
     @staticmethod
     def of(error: BaseException) -> "Problem":
@@ -37,7 +39,8 @@ class Problem(Exception):
         if isinstance(error, asyncio.CancelledError):
             return Problem(503, "the server shut down before this request ended; send it again", code="shutting_down")
         if isinstance(error, HTTPException):
-            return Problem(error.status_code, error.detail)
+            words = "there is no such route; most begin with /v1, so check the base URL"
+            return Problem(error.status_code, words if error.status_code == 404 else error.detail)
         if isinstance(error, ValidationError):
             first = max(error.errors(), key=lambda item: len(item["loc"]))  # of a union's branches, the closest
             reason = "this parameter is not supported" if first["type"] == "none_required" else first["msg"]

@@ -1,6 +1,8 @@
 """How a server is set up: ort-serve's flags, and the arguments of the Ray Serve application."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +15,8 @@ DEFAULT_CONTEXT = 4096
 
 @dataclass(frozen=True)
 class Settings:
-    model: Path | str
-    model_name: str | None = None
+    model: Path | str | Sequence[Path | str]
+    model_name: str | Sequence[str] | None = None  # one for each
     device: str | None = None
     threads: int | None = None
     cuda_graph: bool = True
@@ -27,12 +29,34 @@ class Settings:
     cache_type: str | None = None
     cache_bytes: int | None = None
     stall_seconds: int = 30
+    cors_origin: str | Sequence[str] = ()
+    chat_template: Path | str | None = None
 
     def __post_init__(self) -> None:
         if self.max_queue < 0 or min(self.max_body_bytes, self.stall_seconds) < 1:
             raise InputError("max_queue must be 0 or more, and max_body_bytes and stall_seconds 1 or more")
+        if bad := [
+            origin for origin in self.origins if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin)
+        ]:
+            raise InputError(f"{bad[0]!r} is not an origin; give one like http://localhost:3000, or *")
         if self.key == "":  # most likely an unset shell variable
             raise InputError("the API key is empty; give one, or leave it out to serve without")
+
+    @property
+    def origins(self) -> list[str]:
+        """As a browser writes them."""
+        given = [self.cors_origin] if isinstance(self.cors_origin, str) else self.cors_origin
+        return [origin.rstrip("/").lower() for origin in given]
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """Of the models, by name."""
+        paths = [Path(path) for path in ([self.model] if isinstance(self.model, str | os.PathLike) else self.model)]
+        names = self.model_name or [path.stem for path in paths]
+        names = [names] if isinstance(names, str) else names
+        if not paths or len(set(names)) != len(paths) or len(names) != len(paths):
+            raise InputError("each model needs a name of its own; give --model-name once for each, in their order")
+        return dict(zip(names, paths, strict=True))
 
     @property
     def key(self) -> str | None:

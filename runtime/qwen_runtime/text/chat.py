@@ -30,8 +30,6 @@ def render(
 ) -> str:
     """The prompt for a new assistant turn or, if `continued`, up to the end of the last message's content."""
     source = template_for(metadata, bool(tools))
-    if tools and "tools" not in source:
-        raise InputError("this model's chat template has no place for tools")
     given: dict[str, Any] = {**metadata.special_tokens, "documents": None, **(variables or {})}
     given |= {"strftime_now": (now or datetime.now()).strftime, "tools": tools, "add_generation_prompt": not continued}
     if think is not None:  # templates tell unset from false

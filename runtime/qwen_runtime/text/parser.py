@@ -34,6 +34,10 @@ class ReplyParser:
         self._buffer, self._ended = "", False
         self._parts: list[Part] = []
 
+    @property
+    def thinking(self) -> bool:
+        return self._read == self._reasoning
+
     def push(self, text: str, last: bool = False) -> list[Part]:
         self._buffer, self._ended, self._parts = self._buffer + text, last, []
         while self._read():  # a reader returns True when another, or itself, may get further

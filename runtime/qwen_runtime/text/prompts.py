@@ -1,5 +1,6 @@
 """A string, messages or token ids to the checked ids that the model is fed."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -12,6 +13,7 @@ from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.options import Options
 from qwen_runtime.text import chat
+from qwen_runtime.text.described_tools import with_described_tools
 from qwen_runtime.text.escaping import Escaper
 from qwen_runtime.text.messages import Message, check_message, check_tools, in_form
 from qwen_runtime.text.parser import MARKERS, THINK_END, THINK_START, Start
@@ -46,6 +48,11 @@ class PromptEncoder:
         self.style = Style(metadata, self.tokenizer)
         self._escaper = self.tokenizer and Escaper(self.tokenizer, self.style)
 
+    def with_context(self, context: int | None) -> "PromptEncoder":
+        other = copy.copy(self)
+        other.context = context
+        return other
+
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         return self.prepare(prompt, options).ids
 
@@ -79,11 +86,16 @@ class PromptEncoder:
                 raise InputError(f"token id {token!r} is outside the vocabulary of {size} (0 to {size - 1})")
         return [int(token) for token in ids]
 
+    def detokenize(self, ids: Sequence[Any]) -> str:
+        if self.tokenizer is None:
+            raise InputError("this export has no tokenizer, so ids have no text")
+        return str(self.tokenizer.decode(self.check_ids(ids), skip_special_tokens=False)) if ids else ""
+
     def hidden_ids(self, texts: Sequence[str]) -> list[int]:
         return [number for text in texts if (number := self.style.control.get(text)) in self.style.hidden]
 
     def _encode_raw(self, text: str, options: Options) -> list[int]:
-        ids, bos = self._tokenize(text), self._metadata.bos_ids
+        ids, bos = self.tokenize(text), self._metadata.bos_ids
         if not options.raw and not self._told_of_no_template:
             self._told_of_no_template = True
             _log.warning("this model has no chat template, so the prompt is used raw")
@@ -100,6 +112,8 @@ class PromptEncoder:
             if escaper and not options.allow_control_tokens:
                 messages = [_escaped(escaper, message) for message in messages]
                 tools, variables = escaper.escape([tools, variables])
+            if tools and not self.style.takes_tools:
+                messages, tools = with_described_tools(messages, tools), None
             messages = [
                 turn
                 for message in messages
@@ -113,12 +127,20 @@ class PromptEncoder:
         think = False if options.constrained and options.think is None else options.think
         continued = options.continue_final_message
         text = chat.render(self._metadata, messages, tools, think, variables=variables, continued=continued)
-        ids = self._tokenize(escaper.unescape(text) if escaper else text)
-        if escaper and not options.allow_control_tokens and not escaper.is_faithful(text, ids):
-            ids = escaper.tokenize(text)
+        ids = self.tokenize(text) if options.allow_control_tokens else self._tokenize_escaped(text)
         return Encoded(self._fitting(ids), True, _start_after(text, messages[-1]["content"] if continued else ""))
 
-    def _tokenize(self, text: str) -> list[int]:
+    def _tokenize_escaped(self, text: str) -> list[int]:
+        escaper = self._escaper
+        ids = self.tokenize(escaper.unescape(text) if escaper else text)
+        return escaper.tokenize(text) if escaper and not escaper.is_faithful(text, ids) else ids
+
+    def tokenize_as_text(self, text: str, before: str = "") -> list[int]:
+        """A control token is real only in what comes `before`."""
+        _check_size(len(text))
+        return self._tokenize_escaped(before + (self._escaper.escape(text) if self._escaper else text))
+
+    def tokenize(self, text: str) -> list[int]:
         if (tokenizer := self.tokenizer) is None:
             raise InputError("this export has no tokenizer; give token ids (--prompt-ids)")
         _check_size(len(text))

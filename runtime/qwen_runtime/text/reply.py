@@ -30,32 +30,37 @@ class Reply:
         self._length = 0
 
     @property
-    def stopped(self) -> bool:
+    def stop_string(self) -> str:
+        """The one that ended it, if any."""
         return self._text_filter.stopped or self._content_filter.stopped
+
+    @property
+    def thinking(self) -> bool:
+        return self._parser.thinking
 
     @property
     def decoded(self) -> int | None:
         """How many characters the tokens so far spell, with any past a stop; None if they end inside one."""
         return self._length if self._stream is None or self._stream.settled else None
 
-    def push(self, token: int | None, last: bool) -> tuple[str, list[Part]]:
+    def push(self, token: int | None, last: bool, may_stop: bool = True) -> tuple[str, list[Part]]:
         """The text and the parts that became final. None is a token with no text."""
         if self._stream is None:
             return "", []
         text = ("" if token is None else self._stream.push(token)) + (self._stream.finish() if last else "")
         self._length += len(text)
-        text = self._text_filter.push(text, last)
-        last = last or self._text_filter.stopped
+        text = self._text_filter.push(text, last, may_stop)
+        last = last or bool(self._text_filter.stopped)
         parts = self._parser.push(text, last)
         if not self._content_stops:
             return text, parts
-        parts = list(self._until_stop(parts, last))
+        parts = list(self._until_stop(parts, last, may_stop))
         return "".join(part.text for part in parts), parts
 
-    def _until_stop(self, parts: list[Part], last: bool) -> Iterator[Part]:
+    def _until_stop(self, parts: list[Part], last: bool, may_stop: bool) -> Iterator[Part]:
         for part in [*parts, *[Part("layout", "")] * last]:
             is_content = part.field == "content"
-            if text := self._content_filter.push(part.text if is_content else "", last=not is_content):
+            if text := self._content_filter.push(part.text if is_content else "", not is_content, may_stop):
                 yield Part("content", text)
             if self._content_filter.stopped:
                 return

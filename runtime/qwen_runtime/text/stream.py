@@ -56,15 +56,15 @@ class StopFilter:
 
     def __init__(self, stop: Sequence[str]) -> None:
         self._stop, self._held = stop, ""
-        self.stopped = False
+        self.stopped = ""  # by this string
 
-    def push(self, fresh: str, last: bool = False) -> str:
-        if self.stopped or not self._stop:
+    def push(self, fresh: str, last: bool = False, may_stop: bool = True) -> str:
+        if self.stopped or not self._stop or not may_stop:
             return "" if self.stopped else fresh
         text = self._held + fresh
-        if found := [position for stop in self._stop if (position := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(position, stop) for stop in self._stop if (position := text.find(stop)) >= 0]:
+            position, self.stopped = min(found)
+            return text[:position]
         cut = len(text) if last else start_of_partial(text, self._stop)
         self._held = text[cut:]
         return text[:cut]

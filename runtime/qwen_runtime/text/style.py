@@ -10,7 +10,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.text import chat
 from qwen_runtime.text.calls import CALL_START, BareJsonCalls, CallStyle, JsonCalls, XmlCalls
-from qwen_runtime.text.parser import MARKERS
+from qwen_runtime.text.parser import MARKERS, THINK_START
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 _QUESTION = {"role": "user", "content": "?"}
@@ -40,7 +40,11 @@ class Style:
         }
         # These have no text in a reply. Markers have, however the tokenizer holds them.
         self.hidden = {number for number, token in added.items() if token.special and token.content not in MARKERS}
-        self.calls = _call_style(chat.template_for(metadata, tools=True))
+        tool_template = chat.template_for(metadata, tools=True)
+        self.takes_tools = "tools" in tool_template  # if not, they are described in the system message
+        self.calls = _call_style(tool_template) if self.takes_tools else BareJsonCalls()
+        self.can_skip_thinking = "enable_thinking" in templates
+        self.thinks = self.can_skip_thinking or THINK_START in templates
         self._forms: dict[bool, CallForm | None] = {}
 
     @cached_property

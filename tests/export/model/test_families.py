@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch
 from checkpoints import (
     NEWER_FAMILIES,
     assert_close,
+    chunked_logits,
     cut,
     edit_json,
     edit_tensors,
@@ -36,11 +36,11 @@ IDS = some_ids(70)  # more than one chunk of the delta rule
 
 @pytest.mark.parametrize("family", NEWER_FAMILIES)
 def test_fp32_agrees_cached_and_uncached(checkpoint_of, export_of, family):
-    expected, engine = transformers_logits(checkpoint_of(family), IDS), Model(export_of(family))._loaded.engine
+    expected = transformers_logits(checkpoint_of(family), IDS)
     for size in (1, 2, 17, len(IDS)):
         assert_close(eager_logits(checkpoint_of(family), cut(IDS, size)), expected)
         assert_close(growing_cache_logits(export_of(family), cut(IDS, size)), expected)
-        assert_close(np.concatenate(engine.score(IDS, size)), expected)
+        assert_close(chunked_logits(export_of(family), IDS, size), expected)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_5_moe"])

@@ -74,7 +74,7 @@ def test_the_users_calibration_text_is_used(checkpoint, export_of, tmp_path, tex
     assert read_metadata(out).verification["kl"] < 0.1
 
 
-@pytest.mark.parametrize(("precision", "words"), [("int4", "has 5 tokens"), ("int8", "int4 only")])
+@pytest.mark.parametrize(("precision", "words"), [("int4", "has 5 tokens"), ("int8", "int4, int5, int6 and auto only")])
 def test_calibration_that_cannot_work_is_refused(checkpoint, tmp_path, text, capsys, precision, words):
     text.write_text("short")
     assert (

@@ -108,11 +108,14 @@ def test_another_prefix_and_stale_buffers_are_accepted(checkpoint, rename):
         (without(HEAD), ["missing: lm_head.weight", "tie_word_embeddings"]),
         (without(DOWN), ["missing: layers.1.mlp.down_proj.weight"]),
         (lambda t: t | {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, ["unexpected", "q_proj.bias"]),
-        (lambda t: t | {"score.weight": torch.ones(2, 64)}, ["unexpected: score.weight"]),
+        (lambda t: t | {"score.weight": torch.ones(2, 64)}, ["a classifier"]),
         (lambda t: t | {"norm.weight": torch.ones(64)}, ["unexpected: norm.weight"]),
         (lambda t: t | {DOWN: t[DOWN].T.contiguous()}, [DOWN, "[96, 64]", "[64, 96]"]),
         (lambda t: t | {DOWN: t[DOWN].to(torch.float8_e4m3fn)}, [DOWN, "F8_E4M3"]),
-        (lambda t: t | {"model.layers.0.mlp.up_proj.qweight": torch.ones(8, dtype=torch.int32)}, ["qweight", "GPTQ"]),
+        (
+            lambda t: t | {"model.layers.0.mlp.up_proj.qweight": torch.ones(8, dtype=torch.int32)},
+            ["qweight", "quantization_config"],
+        ),
         (lambda t: t | {"model.layers.0.mlp.up_proj.lora_A.weight": torch.ones(8)}, ["LoRA"]),
         (lambda t: t[DOWN][3].fill_(torch.nan) is None, [DOWN, "non-finite"]),
         (lambda t: t[EMBEDDING][-1].fill_(-torch.inf) is None, [EMBEDDING, "non-finite"]),
@@ -142,7 +145,7 @@ def test_half_a_download(checkpoint, refused, name, share):
     [
         ("pytorch_model.bin", "convert it"),
         ("model.gguf", "original safetensors"),
-        ("adapter_model.safetensors", "merge"),
+        ("adapter_model.safetensors", "adapter_config.json: missing"),
     ],
 )
 def test_other_formats(checkpoint, refused, name, remedy):

@@ -4,10 +4,19 @@ import json
 
 import pytest
 
-from checkpoints import assert_close, cut, edit_json, export, make_checkpoint, some_ids, transformers_logits
+from checkpoints import (
+    assert_close,
+    chunked_logits,
+    cut,
+    edit_json,
+    export,
+    make_checkpoint,
+    some_ids,
+    transformers_logits,
+)
 from eager import eager_logits
 from qwen_export.read.config import read_config
-from qwen_runtime import InputError, Model
+from qwen_runtime import InputError
 
 IDS = some_ids(70)
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
@@ -64,10 +73,10 @@ def test_settings_give_the_logits_of_transformers(tmp_path, changes):
 )
 def test_settings_reach_the_graph(tmp_path, family, settings, graph):
     folder = make_checkpoint(tmp_path / "in", family, **json.loads(json.dumps(settings)))
-    engine = Model(export(folder, tmp_path / "out.onnx", "--graph", graph))._loaded.engine
+    path = export(folder, tmp_path / "out.onnx", "--graph", graph)
     expected = transformers_logits(folder, IDS)
     for size in (1, 3, len(IDS)):
-        assert_close([row for part in engine.score(IDS, size) for row in part], expected)
+        assert_close(chunked_logits(path, IDS, size), expected)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +94,10 @@ def test_settings_reach_the_graph(tmp_path, family, settings, graph):
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "use_sliding_window"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"model_type": "qwen4"}, "Qwen4"),
         ({"model_type": "mixtral"}, "mixtral"),
         ({"num_experts": 8}, "num_experts"),
-        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["Qwen3ForTokenClassification"]}, "TokenClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"residual_multiplier": 0.2}, "residual_multiplier"),

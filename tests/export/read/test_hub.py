@@ -42,14 +42,14 @@ def test_a_model_is_refused_before_its_weights_are_fetched(hub, checkpoint):
 def test_only_what_is_needed_is_asked_for_and_all_at_one_revision(hub, checkpoint, name):
     (checkpoint / "model.safetensors").rename(checkpoint / name)
     hub.absent = ["onnx/config.json", "runs/state.json", "trainer_state.json", "checkpoint-9/model.safetensors"]
-    assert [path.name for path in locate("someone/model", "v2").files] == [name]
+    assert [path.name for path in locate("someone/model", "v2")[0].files] == [name]
     assert hub.revisions == {"v2"}
 
 
 def test_shards_come_from_the_index(hub, checkpoint):
     (checkpoint / "model.safetensors").rename(checkpoint / "part-1.safetensors")
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "part-1.safetensors"}}))
-    assert [path.name for path in locate("someone/model").files] == ["part-1.safetensors"]
+    assert [path.name for path in locate("someone/model")[0].files] == ["part-1.safetensors"]
 
 
 def test_a_revision_is_found_in_the_cache_offline(checkpoint, tmp_path, monkeypatch):
@@ -57,7 +57,7 @@ def test_a_revision_is_found_in_the_cache_offline(checkpoint, tmp_path, monkeypa
     snapshot = shutil.copytree(checkpoint, tmp_path / "cache/models--someone--model/snapshots" / commit)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert locate("someone/model", commit).folder == snapshot
+    assert locate("someone/model", commit)[0].folder == snapshot
     with pytest.raises(InputError, match="hub id only"):
         locate(str(checkpoint), commit)
 

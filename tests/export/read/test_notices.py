@@ -25,7 +25,6 @@ def test_a_merged_model_with_a_leftover_adapter_config_is_just_read(checkpoint, 
     ("name", "changes", "words"),
     [
         ("config.json", {"architectures": ["Qwen3Model"]}, "may be an embedding model"),
-        ("modules.json", {}, "sentence-transformers"),
         ("config.json", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "attn_factor": 0.9}}, "attn_factor"),
         ("generation_config.json", {"epsilon_cutoff": 3e-4}, "epsilon_cutoff"),
         ("generation_config.json", {"eta_cutoff": 3e-4}, "eta_cutoff"),

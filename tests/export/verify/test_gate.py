@@ -44,6 +44,11 @@ MUTATIONS = [
     (mutations.native_scales_misplaced, NEAREST, f"the head {DEFINITION} in the native graph"),
     (mutations.native_layers_share_a_cache, INT8, f"layer 0 {DEFINITION} in the native graph"),
     (mutations.native_pages_crossed, INT8, "with the native kernels"),
+    (mutations.widened_off_centre, "--precision int6 --no-calibration", f"layer 0 {DEFINITION}"),
+    (mutations.widened_with_the_top_bit_lost, "--precision int5 --no-calibration", f"layer 0 {DEFINITION}"),
+    (mutations.native_six_bits_read_as_five, "--precision int6 --no-calibration", "native"),
+    (mutations.native_inputs_left_unturned, "--precision int5", f"layer 0 {DEFINITION} in the native graph"),
+    (mutations.turn_left_out_of_the_file, "--precision auto --max-kl 0.01", f"layer 1 {DEFINITION}"),
 ]
 FAMILY_MUTATIONS = {
     "qwen3_5": [

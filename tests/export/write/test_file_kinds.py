@@ -2,11 +2,19 @@
 
 import shutil
 
-import numpy as np
 import onnx
 import pytest
 
-from checkpoints import FAMILIES, assert_close, cut, export, growing_cache_logits, some_ids, transformers_logits
+from checkpoints import (
+    FAMILIES,
+    assert_close,
+    chunked_logits,
+    cut,
+    export,
+    growing_cache_logits,
+    some_ids,
+    transformers_logits,
+)
 from qwen_export.cli import main
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
@@ -51,7 +59,7 @@ def test_a_portable_graph_is_standard_and_right_in_both_cache_modes(checkpoint_o
     assert_standard(path)
     for size in (1, 5):
         assert_close(growing_cache_logits(path, cut(IDS, size)), expected)
-        assert_close(np.concatenate(Model(path)._loaded.engine.score(IDS, size)), expected)
+        assert_close(chunked_logits(path, IDS, size), expected)
     fused, portable = (Model(p).generate(IDS, max_new_tokens=30).token_ids for p in (export_of(family), path))
     assert portable == fused
 

@@ -29,7 +29,7 @@ def test_the_statistics_line_says_which_ran(path, capsys, caplog, flags, ran):
 def test_an_fp32_export_stays_on_stock_kernels(tiny, caplog):
     assert Model(tiny).info.kernels == "stock"
     assert not caplog.text
-    with pytest.raises(InputError, match="--precision int8 or int4"):
+    with pytest.raises(InputError, match="an integer --precision"):
         Model(tiny, kernels="native")
     with pytest.raises(InputError, match="int8 needs the native ones"):
         Model(tiny, cache_type="int8")

@@ -12,28 +12,52 @@ from qwen_runtime.cli import batch
 from qwen_runtime.cli.generate import main
 from schemas import SCHEMA, chain_of_references
 
+PROMPT = r"\x1b\[\?2004h.*>"  # bracketed paste is turned on, and then the prompt is drawn
+
 
 def open_chat(commands, tiny, *flags):
     chat = pexpect.spawn(
         str(commands / "ort-generate"),
         [str(tiny), *flags],
-        env=os.environ | {"TERM": "dumb"},
+        env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    chat.expect("> $")
+    chat.expect(PROMPT)
     return chat
+
+
+def test_a_pasted_block_is_one_turn_and_history_lasts(commands, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("QWEN_ONNX_HISTORY", str(history := tmp_path / "new/history"))
+    chat = open_chat(commands, tiny, "--context", "40")
+    chat.sendline("/help")
+    chat.expect("pasted block")
+    chat.expect(PROMPT)
+    chat.sendline("\x1b[200~" + "line\n" * 9 + "end\x1b[201~")
+    chat.expect("the prompt has 67 tokens")
+    chat.close()
+    assert history.stat().st_mode & 0o077 == 0
+    chat = open_chat(commands, tiny, "--context", "40")
+    chat.sendline("\x1b[A")
+    chat.expect("the prompt has 67 tokens")
+    chat.close()
+
+
+def test_a_long_prompt_shows_progress_at_a_terminal_only(commands, tiny):
+    arguments = [str(tiny), "--prompt", "a" * 900, "--max-new-tokens", "1"]
+    pexpect.spawn(str(commands / "ort-generate"), arguments).expect("reading the prompt.*/919")
+    assert b"reading" not in subprocess.run([commands / "ort-generate", *arguments], capture_output=True).stderr
 
 
 def test_line_editing_and_a_full_context(commands, tiny):
     chat = open_chat(commands, tiny, "--context", "40", "--ignore-eos")
     chat.sendline("hi")
     chat.expect("context of 40 tokens is full")
-    chat.expect("> $")
+    chat.expect(PROMPT)
     chat.sendline("more")
     chat.expect("The context is full.*--context")
     chat.sendline("clear\x01/")  # Ctrl-A goes to the start of the line
     chat.expect("cleared")
-    chat.expect("> $")
+    chat.expect(PROMPT)
     chat.sendeof()
     chat.expect(pexpect.EOF)
     assert chat.wait() == 0
@@ -46,7 +70,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(commands, tiny):
         chat.expect("zz|END")
         chat.sendintr()
         chat.expect("Stopped")
-        chat.expect("> $")
+        chat.expect(PROMPT)
     chat.sendline("/exit")
     chat.expect(pexpect.EOF)
     assert chat.wait() == 0

@@ -1,11 +1,16 @@
 """What all five commands share."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from importlib import metadata
 
 import pytest
+
+from qwen_runtime.cli.info import main as info
 
 COMMANDS = ["export-onnx", "ort-generate", "ort-serve", "ort-bench", "ort-eval"]
 
@@ -30,10 +35,20 @@ def test_version(commands):
 def test_completion(commands):
     asked = {"_EXPORT_ONNX_COMPLETE": "bash_complete", "COMP_WORDS": "export-onnx --precision in", "COMP_CWORD": "2"}
     done = subprocess.run([commands / "export-onnx"], capture_output=True, text=True, env=os.environ | asked)
-    assert done.stdout.split() == ["plain,int8", "plain,int4"]
+    assert done.stdout.split() == ["plain,int8", "plain,int6", "plain,int5", "plain,int4"]
 
 
 @pytest.mark.parametrize("flags", [[], ["m.onnx", "--prom", "a"], ["m.onnx", "--prompt", "", "--prompt-ids", "1"]])
 def test_a_usage_error_is_one_line_and_status_2(commands, flags):
     done = subprocess.run([commands / "ort-generate", *flags], capture_output=True, text=True)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_info_needs_no_weights(export_of, tmp_path, capsys):
+    graph = str(shutil.copy(export_of("qwen3", "--precision", "int8"), tmp_path))
+    assert info([graph, "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["task"], facts["precision"], facts["origin"]["family"]) == ("generate", "int8", "qwen3")
+    assert info([graph]) == 0
+    assert re.search(rf"kl +{facts['verification']['kl']:.3g}\n", capsys.readouterr().out)
+    assert info([__file__]) == 1

@@ -111,10 +111,10 @@ def test_thinking_and_tool_calls_stream_as_fields(tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ({"logit_bias": {"5": 10}}, "logit_bias"),
+        ({"logit_bias": {"five": 10}}, "logit_bias"),
         ({"audio": {"voice": "alloy"}}, "audio: this parameter is not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"store": True}, "store"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"web_search_options": {}}, "web_search_options"),
         ({"temperature": 3}, "temperature"),
         ({"top_p": 2}, "top_p"),
         ({"top_logprobs": 2}, "logprobs"),

@@ -85,8 +85,6 @@ def test_where_the_template_is_found(checkpoint, caplog):
     assert rendered() == "file\n"
     edit_json(checkpoint / "tokenizer_config.json", drop=["chat_template"])
     assert rendered() == "file\n"
-    with pytest.raises(InputError, match="no place for tools"):
-        rendered([TOOL])
     (checkpoint / "chat_template.jinja").unlink()
     assert encode(checkpoint, "hi") == encode(checkpoint, "hi", raw=True)
     assert [record.message for record in caplog.records] == [

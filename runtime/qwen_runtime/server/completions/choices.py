@@ -2,16 +2,14 @@
 
 import codecs
 import json
-import time
-import uuid
-from typing import Any
 
+from qwen_runtime.engine.readings import Scoring
 from qwen_runtime.engine.request import Piece, Request
 from qwen_runtime.loaded import LoadedModel
-from qwen_runtime.server.logprobs import Entry, Speller
+from qwen_runtime.server.call import new_id
+from qwen_runtime.server.completions.logprobs import Entry, Speller
+from qwen_runtime.server.fields import Json
 from qwen_runtime.text.reply import deltas_of
-
-Json = dict[str, Any]
 
 
 class Choice:
@@ -19,11 +17,11 @@ class Choice:
 
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: LoadedModel, index: int, request: Request) -> None:
-        self.index, self.request = index, request
+    def __init__(self, model: LoadedModel, index: int, request: Request | None, scored: bool) -> None:
+        """With no request, nothing is generated."""
+        self.index, self._request = index, request
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
-        wanted = request.logprobs is not None
-        self._speller = Speller(model.grammars.vocabulary, isinstance(self, ChatChoice)) if wanted else None
+        self._speller = Speller(model, isinstance(self, ChatChoice)) if scored else None
 
     def opening(self) -> Json | None:
         """The chunk that a stream starts with."""
@@ -42,15 +40,18 @@ class Choice:
         return self._chunk_body(pieces)
 
     def _finish_reason(self) -> str | None:
-        return self.request.finish_reason
+        return self._request.finish_reason if self._request else "length"
 
     def _wrap(self, body: Json, pieces: list[Piece], last: bool) -> Json:
         return {
             "index": self.index,
             **body,
-            "logprobs": self._logprobs(list(self._speller.entries(pieces, last))) if self._speller else None,
+            "logprobs": self._logprobs(self._entries(self._speller, pieces, last)) if self._speller else None,
             "finish_reason": self._finish_reason() if last else None,
         }
+
+    def _entries(self, speller: Speller, pieces: list[Piece], last: bool) -> list[Entry]:
+        return list(speller.entries(pieces, last))
 
     def _logprobs(self, entries: list[Entry]) -> Json:
         offsets = []
@@ -62,9 +63,33 @@ class Choice:
         return {
             "tokens": [_readable(entry.spelling) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{_readable(spelling): logprob for spelling, logprob in pairs} for pairs in top],
+            "top_logprobs": [
+                None if pairs[0][1] is None else {_readable(text): p for text, p in pairs} for pairs in top
+            ],
             "text_offset": offsets,
         }
+
+
+class EchoChoice(Choice):
+    """Begins with its prompt. Scorers count on an entry for every token, so none is left out."""
+
+    def __init__(
+        self, model: LoadedModel, index: int, request: Request | None, prompt: str, scoring: Scoring | None
+    ) -> None:
+        super().__init__(model, index, request, scoring is not None)
+        self._prompt, self._scoring = prompt, scoring
+
+    def _chunk_body(self, pieces: list[Piece]) -> Json:
+        prompt, self._prompt = self._prompt, ""
+        return {"text": prompt + super()._chunk_body(pieces)["text"]}
+
+    def _entries(self, speller: Speller, pieces: list[Piece], last: bool) -> list[Entry]:
+        entries = [speller.entry(piece.token, piece.logprob, piece.alternatives) for piece in pieces]
+        scoring, self._scoring = self._scoring, None
+        if scoring is None:
+            return entries
+        scored = map(speller.entry, scoring.whole[1:], scoring.logprobs, scoring.alternatives)
+        return [speller.entry(scoring.whole[0], None, ()), *scored, *entries]
 
 
 class ChatChoice(Choice):
@@ -72,8 +97,8 @@ class ChatChoice(Choice):
 
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: LoadedModel, index: int, request: Request) -> None:
-        super().__init__(model, index, request)
+    def __init__(self, model: LoadedModel, index: int, request: Request | None, scored: bool) -> None:
+        super().__init__(model, index, request, scored)
         self._calls = 0
 
     def opening(self) -> Json | None:
@@ -85,9 +110,7 @@ class ChatChoice(Choice):
         calls = []
         for call in (delta.tool_call for delta in deltas if delta.tool_call):
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            calls.append(
-                {"index": self._calls, "id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
-            )
+            calls.append({"index": self._calls, "id": new_id("call_"), "type": "function", "function": function})
             self._calls += 1
         fields = {
             "content": "".join(delta.content for delta in deltas),
@@ -104,7 +127,8 @@ class ChatChoice(Choice):
         return {"message": message | {"refusal": None}}
 
     def _finish_reason(self) -> str | None:
-        return "tool_calls" if self._calls and self.request.finish_reason == "stop" else self.request.finish_reason
+        reason = super()._finish_reason()
+        return "tool_calls" if self._calls and reason == "stop" else reason
 
     def _logprobs(self, entries: list[Entry]) -> Json:
         content = [
@@ -114,30 +138,9 @@ class ChatChoice(Choice):
         return {"content": content, "refusal": None}
 
 
-def _token(spelling: bytes, logprob: float) -> Json:
+def _token(spelling: bytes, logprob: float | None) -> Json:
     return {"token": _readable(spelling), "logprob": logprob, "bytes": list(spelling)}
 
 
 def _readable(spelling: bytes) -> str:
     return spelling.decode(errors="backslashreplace")
-
-
-def envelope(choice: type[Choice], model_name: str, streamed: bool) -> Json:
-    kind = choice.chunk_kind if streamed else choice.whole_kind
-    return {
-        "id": f"{choice.id_prefix}-{uuid.uuid4().hex}",
-        "object": kind,
-        "created": int(time.time()),
-        "model": model_name,
-    }
-
-
-def usage(requests: list[Request], per_prompt: int) -> Json:
-    prompt = sum(request.prompt_tokens for request in requests[::per_prompt])
-    completion = sum(len(request.generated) for request in requests)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in requests[::per_prompt])},
-    }

@@ -1,0 +1,69 @@
+"""ort-info"""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qwen_runtime.cli.common import PATH, Command
+from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.modelfile import find_graph, read_metadata
+
+_SHAPE = ["layers", "hidden_size", "kv_heads", "head_dim", "vocab_size", "max_positions"]
+
+
+@click.command("ort-info", cls=Command)
+@click.argument("model", type=PATH, metavar="MODEL.onnx")
+@click.option("--json", "as_json", is_flag=True, help="print one JSON object")
+def _command(model: Path, as_json: bool) -> None:
+    """Say what a file is, how it was made and what the gate measured. The weights are not read."""
+    path = find_graph(model)
+    facts = _facts(read_metadata(path), path.stat().st_size)
+    if widths := not as_json and facts["origin"].get("widths"):
+        counts = sorted(Counter(widths.values()).items())
+        facts["origin"] |= {"widths": ", ".join(f"{count} of {bits} bits" for bits, count in counts)}
+    print(
+        json.dumps(facts) if as_json else "\n".join(_lines(facts | {"verification": facts["verification"] or "none"}))
+    )
+
+
+main = _command.run
+
+
+def _facts(metadata: Metadata, graph_bytes: int) -> dict[str, Any]:
+    def own(*names: str) -> dict[str, Any]:
+        return {name: getattr(metadata, name) for name in names}
+
+    return {
+        **own("task", "precision", "device", "graph", "format_version"),
+        "native_kernels": bool(metadata.native_graph),
+        "bytes": graph_bytes + metadata.data_bytes,
+        **own("data_file", *_SHAPE),
+        "recurrent_layers": len(metadata.recurrent_layers),
+        "tokenizer": bool(metadata.tokenizer),
+        "chat_template": bool(metadata.chat_template),
+        **(own("stop_ids", "sampling") if metadata.task == "generate" else {}),
+        **(own("pooling", "prompts") if metadata.task == "embed" else {}),
+        **own("origin", "verification"),
+    }
+
+
+def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:
+    lines = []
+    for key, value in facts.items():
+        label = indent + _shown(key).replace("_", " ")
+        if isinstance(value, dict):
+            lines += [label, *_lines(value, indent + "  ")] if value else []
+        else:
+            lines.append(f"{label:<25} {_shown(value)}")
+    return lines
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)

@@ -1,0 +1,87 @@
+"""Work that reads given tokens and generates none."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from qwen_runtime.backend.base import Floats, Shortlist, check_finite
+from qwen_runtime.engine.sampling import Alternatives, likeliest, log_softmax
+from qwen_runtime.engine.work import Work
+
+
+class Reading(Work):
+    """Wants the output at every position from `first` on."""
+
+    def __init__(self, tokens: list[int], first: int) -> None:
+        super().__init__(tokens, len(tokens))
+        self._next_row = first
+        if first == len(tokens):
+            self.finish_reason = "stop"
+
+    @property
+    def next_row(self) -> int:
+        return self._next_row
+
+    def take(self, rows: Floats, draft: list[int], shortlist_of: Callable[[int], Shortlist | None]) -> int:
+        for row in rows:
+            check_finite(row)
+            self._read(row)
+            self._next_row += 1
+        if self._next_row == len(self.tokens):
+            self.finish_reason = self.finish_reason or "stop"
+        return 0
+
+    @abstractmethod
+    def _read(self, row: Floats) -> None:
+        """The output at next_row."""
+
+
+class AllLogits(Reading):
+    stays_cached = False
+
+    def __init__(self, tokens: list[int], width: int) -> None:
+        super().__init__(tokens, 0)
+        self.logits = np.empty((len(tokens), width), np.float32)
+
+    def _read(self, row: Floats) -> None:
+        self.logits[self.next_row] = row
+
+
+class Scoring(Reading):
+    """The logprob of each token after the first `given`. It keeps no logits, so a long text costs no more memory."""
+
+    def __init__(self, tokens: list[int], given: int, sampled_ids: int, alternatives: int = 0) -> None:
+        super().__init__(tokens[:-1], given - 1)
+        self.whole, self._sampled_ids, self._count = tokens, sampled_ids, alternatives
+        self.logprobs: list[float] = []
+        self.alternatives: list[Alternatives] = []
+
+    def _read(self, row: Floats) -> None:
+        token = self.whole[self.next_row + 1]
+        logprobs = log_softmax(row[: self._sampled_ids] if token < self._sampled_ids else row)
+        self.logprobs.append(float(logprobs[token]))
+        self.alternatives.append(likeliest(logprobs, self._count))
+
+
+class Embedding(Reading):
+    def __init__(self, tokens: list[int], pooling: str, dimensions: int) -> None:
+        super().__init__(tokens, 0 if pooling == "mean" else len(tokens) - 1)
+        self._sum = np.zeros(dimensions)
+
+    @property
+    def vector(self) -> Floats:
+        return (self._sum / (np.linalg.norm(self._sum) or 1)).astype(np.float32)
+
+    def _read(self, row: Floats) -> None:
+        self._sum += row[: len(self._sum)]
+
+
+class Relevance(Reading):
+    def __init__(self, tokens: list[int]) -> None:
+        super().__init__(tokens, len(tokens) - 1)
+        self.score = math.nan
+
+    def _read(self, row: Floats) -> None:
+        self.score = math.exp(-np.logaddexp(0, -float(row[0])))  # a sigmoid that cannot overflow

@@ -1,0 +1,96 @@
+"""One request for choices."""
+
+import time
+from collections.abc import Iterator
+
+from qwen_runtime.engine.readings import Scoring
+from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.errors import ContextFullError
+from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.options import Options
+from qwen_runtime.server.call import Call, event, new_id
+from qwen_runtime.server.completions.bodies import ChatBody, ChoicesBody, CompletionBody
+from qwen_runtime.server.completions.choices import ChatChoice, Choice, EchoChoice
+from qwen_runtime.server.fields import Json, thinking_options
+from qwen_runtime.text.prompts import Prompt
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+class ChoicesCall(Call):
+    def __init__(self, body: ChoicesBody) -> None:
+        self._body, self._kind = body, ChatChoice if isinstance(body, ChatBody) else Choice
+        self._prompts, self._per_prompt = body.prompts(), body.n or 1
+        self.streamed, self.places = bool(body.stream), len(self._prompts) * self._per_prompt
+        self.readings: list[Scoring] = []
+        self.requests: list[Request] = []
+        self._choices: list[Choice] = []
+        self._prompt_tokens = 0
+        self._extra: Json = {"usage": None} if body.stream_options and body.stream_options.include_usage else {}
+
+    def prepare(self, model: LoadedModel, name: str) -> None:
+        model.check_task("generate")
+        body, options, kind = self._body, self._body.options(), self._kind
+        self._envelope = {
+            "id": new_id(f"{kind.id_prefix}-"),
+            "object": kind.chunk_kind if self.streamed else kind.whole_kind,
+            "created": int(time.time()),
+            "model": name,
+        }
+        asked = options["max_new_tokens"]
+        options["max_new_tokens"] = asked or (model.context if kind is ChatChoice else _COMPLETION_TOKENS)
+        if isinstance(body, ChatBody):
+            options |= thinking_options(body.reasoning_effort, model, options["max_new_tokens"])
+        for prompt in self._prompts:
+            self._add(model, prompt, options, asked)
+
+    def whole(self, pieces: list[list[Piece]]) -> Json:
+        choices = [choice.whole(pieces[choice.index] if pieces else []) for choice in self._choices]
+        return self._envelope | {"choices": choices, "usage": self._usage()}
+
+    def opening(self) -> Iterator[str]:
+        for choice in self._choices:
+            if first := choice.opening() if self.requests else choice.chunk([], last=True):
+                yield self._event(first)
+
+    def events(self, index: int, pieces: list[Piece], last: bool) -> Iterator[str]:
+        yield self._event(self._choices[index].chunk(pieces, last))
+
+    def closing(self) -> Iterator[str]:
+        if self._extra:
+            yield event(self._envelope | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _add(self, model: LoadedModel, prompt: Prompt, options: Json, asked: int | None) -> None:
+        requests: list[Request | None] = [None] * self._per_prompt
+        if asked == 0:  # then the prompt may fill the context
+            ids = model.encoder.with_context(model.context + 1).encode(prompt, Options.resolve({}, options))
+        else:
+            self.requests += (made := model.requests(prompt, options, self._per_prompt))
+            requests, ids = [*made], made[0].tokens
+        if asked and len(ids) + asked > model.context:
+            raise ContextFullError(f"{len(ids)} prompt + {asked} new tokens exceed the context of {model.context}")
+        self._prompt_tokens += len(ids)
+
+        numbered, scored = enumerate(requests, len(self._choices)), options["logprobs"] is not None
+        if not (isinstance(self._body, CompletionBody) and self._body.echo):
+            self._choices += [self._kind(model, index, request, scored) for index, request in numbered]
+            return
+        scoring = Scoring(list(ids), 1, model.sampled_ids, options["logprobs"]) if scored else None
+        self.readings += [scoring] if scoring else []
+        text = prompt if isinstance(prompt, str) else model.encoder.detokenize(ids)
+        self._choices += [EchoChoice(model, index, request, text, scoring) for index, request in numbered]
+
+    def _event(self, choice: Json) -> str:
+        return event(self._envelope | {"choices": [choice]} | self._extra)
+
+    def _usage(self) -> Json:
+        generated = sum(len(request.generated) for request in self.requests)
+        cached = sum(work.cached_tokens for work in self.readings or self.requests[:: self._per_prompt])
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.thinking_tokens for each in self.requests)},
+        }

@@ -1,0 +1,139 @@
+"""One response, whole or as events."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+
+from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.server.blocks import Block, BlockCall
+from qwen_runtime.server.call import new_id
+from qwen_runtime.server.fields import Json, thinking_options, with_one_system_message
+from qwen_runtime.server.problems import Problem
+from qwen_runtime.server.responses.body import ResponsesBody, messages_of
+from qwen_runtime.server.responses.store import Store
+
+_PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
+_TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
+_ECHOED = {"instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p", "user", "reasoning"}
+
+
+class ResponsesCall(BlockCall):
+    def __init__(self, body: ResponsesBody, store: Store) -> None:
+        super().__init__()
+        self._body, self._store, self.streamed = body, store, bool(body.stream)
+        self._numbers = itertools.count()
+
+    def prepare(self, model: LoadedModel, name: str) -> None:
+        body, store = self._body, self._store
+        items = [store.item(str(i.get("id"))) if i.get("type") == "item_reference" else i for i in body.items()]
+        earlier: list[Json] = []
+        if body.previous_response_id:
+            previous, inputs = store.get(body.previous_response_id)
+            earlier = inputs + previous["output"]
+        self._inputs = earlier + items
+        messages = [{"role": "system", "content": body.instructions}, *messages_of(earlier), *messages_of(items)]
+        room = body.max_output_tokens or model.context
+        options = body.options() | thinking_options(body.reasoning.effort if body.reasoning else None, model, room)
+        self.requests = [model.request(with_one_system_message(messages), options | {"max_new_tokens": room})]
+
+        given = body.model_dump(by_alias=True, exclude_none=True, exclude={"input"})
+        self._response: Json = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": name,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(["usage", "error", "incomplete_details"]),
+            **{key: given.get(key) for key in _ECHOED},
+            "text": {"format": {"type": "text"}} | given.get("text", {}),
+            "tools": [{"parameters": None, "strict": False} | tool for tool in given.get("tools", [])],
+            "tool_choice": given.get("tool_choice", "auto"),
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "store": body.store is not False,
+            "metadata": body.metadata or {},
+            "truncation": "disabled",
+        }
+
+    def opening(self) -> Iterator[str]:
+        for kind in ("created", "in_progress"):
+            yield self._event({"type": f"response.{kind}", "response": self._response})
+
+    def closing(self) -> Iterator[str]:
+        response = self._answer()
+        yield self._event({"type": f"response.{response['status']}", "response": response})
+
+    def failure(self, problem: Problem) -> str:
+        error = {"code": "server_error", "message": problem.message}
+        failed = self._response | {"status": "failed", "error": error}
+        return self._event({"type": "response.failed", "response": failed})
+
+    def _event(self, data: Json) -> str:
+        return super()._event(data | {"sequence_number": next(self._numbers)})
+
+    def _begun(self, block: Block) -> Iterator[Json]:
+        empty: Json = {"arguments": ""} if block.call else {"content": []}
+        item = _item(block) | empty | {"status": "in_progress"}
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if not block.call:
+            yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
+
+    def _grown(self, block: Block, text: str) -> Json:
+        return {"type": f"response.{_TEXT_TYPES[block.kind]}.delta", **_place(block), "delta": text, "logprobs": []}
+
+    def _ended(self, block: Block) -> Iterator[Json]:
+        item, place = self._finished(block), _place(block)
+        if block.call:
+            kind = "response.function_call_arguments"
+            yield {"type": f"{kind}.delta", **place, "delta": item["arguments"]}
+            yield {"type": f"{kind}.done", **place, "name": item["name"], "arguments": item["arguments"]}
+        else:
+            yield {"type": f"response.{_TEXT_TYPES[block.kind]}.done", **place, "text": block.text, "logprobs": []}
+            yield {"type": "response.content_part.done", **place, "part": _part(block)}
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def _finished(self, block: Block) -> Json:
+        is_cut = block is self.blocks[-1] and not block.call and self.requests[0].finish_reason == "length"
+        return _item(block) | {"status": "incomplete" if is_cut else "completed"}
+
+    def _answer(self) -> Json:
+        [request] = self.requests
+        complete = request.finish_reason == "stop"
+        response = self._response | {
+            "status": "completed" if complete else "incomplete",
+            "incomplete_details": None if complete else {"reason": "max_output_tokens"},
+            "output": [self._finished(block) for block in self.blocks],
+            "usage": {
+                "input_tokens": request.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": request.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": len(request.generated),
+                "output_tokens_details": {"reasoning_tokens": request.thinking_tokens},
+                "total_tokens": len(request.tokens),
+            },
+        }
+        if response["store"] and request.finish_reason != "cancelled":
+            self._store.put(response, self._inputs)
+        return response
+
+
+def _item(block: Block) -> Json:
+    own: Json
+    if block.call:
+        arguments = json.dumps(block.call.arguments, ensure_ascii=False)
+        own = {"type": "function_call", "call_id": f"call_{block.id}", "name": block.call.name, "arguments": arguments}
+    elif block.kind == "reasoning":
+        own = {"type": "reasoning", "summary": [], "content": [_part(block)]}
+    else:
+        own = {"type": "message", "role": "assistant", "content": [_part(block)]}
+    return {"id": _PREFIXES[block.kind] + block.id} | own
+
+
+def _part(block: Block) -> Json:
+    extra: Json = {"annotations": [], "logprobs": []} if block.kind == "content" else {}
+    return {"type": _TEXT_TYPES[block.kind], "text": block.text} | extra
+
+
+def _place(block: Block) -> Json:
+    place = {"item_id": _PREFIXES[block.kind] + block.id, "output_index": block.index}
+    return place if block.call else place | {"content_index": 0}

@@ -1,0 +1,93 @@
+"""/v1/embeddings as OpenAI has it, and /v1/rerank in the shape that Cohere, Jina and vLLM share."""
+
+import base64
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from qwen_runtime.engine.readings import Embedding, Relevance
+from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.work import Work
+from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.server.call import Call, new_id
+from qwen_runtime.server.fields import Body, Count, Json, Strict, refusal
+
+MAX_TEXTS = 2048
+
+
+class _RetrievalBody(Body):
+    instruction: str | None = None
+    truncate: bool | None = None
+    truncate_prompt_tokens: Count | Literal[-1] | None = None  # vLLM's; -1 is the context
+    user: str | None = None
+
+    @property
+    def cut(self) -> bool | int:
+        return self.truncate_prompt_tokens == -1 or self.truncate_prompt_tokens or bool(self.truncate)
+
+
+class EmbeddingsBody(_RetrievalBody):
+    input: str | list[str] | list[int] | list[list[int]]
+    dimensions: int | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    prompt_name: str | None = None
+
+
+class _Document(Strict):
+    text: str
+
+
+class RerankBody(_RetrievalBody):
+    query: str
+    documents: Annotated[list[str | _Document], Field(max_length=MAX_TEXTS)]
+    top_n: Annotated[int, Field(ge=0)] | None = None  # 0 is all
+    return_documents: bool | None = None
+
+
+class EmbeddingsCall(Call):
+    task = "embed"
+    readings: Sequence[Embedding]
+
+    def __init__(self, body: EmbeddingsBody) -> None:
+        self._body = body
+
+    def prepare(self, model: LoadedModel, name: str) -> None:
+        body, self._name = self._body, name
+        given: Any = body.input
+        texts = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+        if not 1 <= len(texts) <= MAX_TEXTS:
+            raise refusal("input", f"there are {len(texts)} texts; send from 1 to {MAX_TEXTS}")
+        self.readings = model.embeddings(texts, body.instruction, body.dimensions, body.prompt_name, body.cut)
+
+    def whole(self, pieces: list[list[Piece]]) -> Json:
+        packed = self._body.encoding_format == "base64"
+        vectors = (reading.vector.astype("<f4") for reading in self.readings)
+        values = (base64.b64encode(vector.tobytes()).decode() if packed else vector.tolist() for vector in vectors)
+        data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(values)]
+        return {"object": "list", "model": self._name, "data": data, "usage": _usage(self.readings)}
+
+
+class RerankCall(Call):
+    task = "rerank"
+    readings: Sequence[Relevance]
+
+    def __init__(self, body: RerankBody) -> None:
+        self._body = body
+        self._texts = [document if isinstance(document, str) else document.text for document in body.documents]
+
+    def prepare(self, model: LoadedModel, name: str) -> None:
+        self._name = name
+        self.readings = model.relevances(self._body.query, self._texts, self._body.instruction, self._body.cut)
+
+    def whole(self, pieces: list[list[Piece]]) -> Json:
+        results = []
+        for index, reading in sorted(enumerate(self.readings), key=lambda pair: -pair[1].score):
+            shown = {} if self._body.return_documents is False else {"document": {"text": self._texts[index]}}
+            results.append({"index": index, "relevance_score": reading.score, **shown})
+        best = results[: self._body.top_n or None]
+        return {"id": new_id("rerank-"), "model": self._name, "results": best, "usage": _usage(self.readings)}
+
+
+def _usage(readings: Sequence[Work]) -> Json:
+    return dict.fromkeys(["prompt_tokens", "total_tokens"], sum(reading.prompt_tokens for reading in readings))

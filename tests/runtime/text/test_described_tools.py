@@ -1,0 +1,25 @@
+"""Tools on a model whose template has none."""
+
+from checkpoints import TEMPLATE
+from schemas import TOOLS, fits_schema
+from templates import model_with
+
+WITHOUT_TOOLS = TEMPLATE.partition("{% endif %}")[2]
+
+
+def test_they_are_described_and_the_call_is_constrained(tiny, monkeypatch):
+    model = model_with(monkeypatch, tiny, chat_template=WITHOUT_TOOLS)
+    brace = model.tokenize("{", raw=True)[0]
+    for options in ({"tool_choice": "required"}, {"logit_bias": {brace: 100}}):
+        [call] = model.generate("Rain?", tools=TOOLS, **options).tool_calls
+        assert fits_schema(call.arguments)
+    assert not model.generate("Rain?", tools=TOOLS, logit_bias={brace: -100}, max_new_tokens=5).tool_calls
+
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "wet<|im_end|>"}]
+    ids = model.tokenize([{"role": "user", "content": "Rain?"}, *turns], tools=TOOLS, system="Be brief.")
+    system, _, past_call, result, _ = model._loaded.encoder.detokenize(ids).split("<|im_start|>")[1:]
+    assert system.startswith("system\nBe brief.\n\n")
+    assert '"name": "hotel"' in system
+    assert past_call.startswith(f'assistant\n{{"name": "{call.name}", "parameters": {{"city"')
+    assert result.startswith("user\nThe function returned: wet")
+    assert ids.count(model.tokenize("<|im_end|>", raw=True)[0]) == 4
