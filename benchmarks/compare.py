@@ -25,7 +25,8 @@ PAUSE = 0.1  # lets the last contender's threads stop spinning
 class Worker:
     """`release` is a checkout of another commit, whose runtime the contender of that name uses."""
 
-    def __init__(self, kind, path, release):
+    def __init__(self, name, path, release):
+        kind = name.split()[0]
         command = [sys.executable, Path(__file__).with_name("worker.py"), kind, path]
         environment = os.environ | ({"PYTHONPATH": str(release / "runtime")} if kind == "release" else {})
         self.process = subprocess.Popen(
@@ -48,15 +49,15 @@ class Race:
     def in_turn(self, index):
         return list(self.models)[:: -1 if index % 2 else 1]
 
-    def llama_rates(self, prompt, steps, depth=0, repeats=1):
+    def llama_rates(self, name, prompt, steps, depth=0, repeats=1):
         sizes = ("-p", prompt, "-n", steps, "-d", depth, "-r", repeats, "-t", THREADS)
-        output = run(self.llama_cpp / "build/bin/llama-bench", "-m", self.models["llama.cpp"], *sizes, "-o", "jsonl")
+        output = run(self.llama_cpp / "build/bin/llama-bench", "-m", self.models[name], *sizes, "-o", "jsonl")
         return next(json.loads(line)["samples_ts"] for line in output.splitlines() if line.startswith("{"))
 
     def fresh_processes(self, index):
         for kind in self.in_turn(index):
             if kind == "llama.cpp":
-                self.samples[f"prefill of {PROMPT}, tok/s"][kind] += self.llama_rates(PROMPT, 0)
+                self.samples[f"prefill of {PROMPT}, tok/s"][kind] += self.llama_rates(kind, PROMPT, 0)
                 continue
             started = time.perf_counter()
             worker = Worker(kind, self.models[kind], self.release)
@@ -73,8 +74,8 @@ class Race:
         for index in range(rounds):
             for kind in self.in_turn(index):
                 time.sleep(PAUSE)
-                if kind == "llama.cpp":
-                    rates[kind] += self.llama_rates(0, STEPS)
+                if kind not in workers:
+                    rates[kind] += self.llama_rates(kind, 0, STEPS)
                 else:
                     workers[kind].ask("prefill", SHORT, STEPS + 3)
                     rates[kind].append(workers[kind].ask("decode", STEPS))
@@ -89,7 +90,7 @@ class Race:
             workers[kind].ask("first_token")
             prefill[kind].append(workers[kind].ask("prefill", depth, BURSTS * (steps + 1) + 2))
         if self.llama_cpp:  # it cannot pause between its bursts
-            decode["llama.cpp"] += self.llama_rates(0, steps, depth, BURSTS)
+            decode["llama.cpp"] += self.llama_rates("llama.cpp", 0, steps, depth, BURSTS)
         for burst in range(BURSTS):
             for kind in filter(workers.get, self.in_turn(burst)):
                 time.sleep(PAUSE)
@@ -98,7 +99,7 @@ class Race:
             worker.close()
 
     def workers(self, but=None):
-        kinds = [kind for kind in self.models if kind not in ("llama.cpp", but)]
+        kinds = [kind for kind in self.models if kind.split()[0] not in ("llama.cpp", but)]
         return {kind: Worker(kind, self.models[kind], self.release) for kind in kinds}
 
 

@@ -7,6 +7,11 @@ from pathlib import Path
 
 THREADS = 2
 GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}
+FORMATS = [
+    *(f"ours {kind}" for kind in ("int4", "int5", "int6", "int8", "auto-0.05", "auto-0.02")),
+    *(f"llama.cpp {kind}" for kind in ("Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")),
+    *(f"genai {kind}" for kind in ("int4", "mixed", "int8")),
+]
 
 
 def run(*command):
@@ -67,3 +72,14 @@ def build_gguf(checkpoint, work, kind, llama_cpp, importance_text=None):
             kind,
         )
     return out
+
+
+def build_named(checkpoint, work, name, llama_cpp, *, for_speed=False, quick=False, importance_text=None):
+    """A name is one of FORMATS."""
+    maker, kind = name.split()
+    if maker == "ours":
+        return build_ours(checkpoint, work, kind, quick)
+    if maker == "llama.cpp":
+        return build_gguf(checkpoint, work, kind, llama_cpp, None if kind == "Q8_0" else importance_text)
+    options = ["prune_lm_head=true"] * for_speed + ["int4_algo_config=k_quant_mixed"] * (kind == "mixed")
+    return build_genai(checkpoint, work, "int4" if kind == "mixed" else kind, *options)

@@ -7,13 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
+from contenders import FORMATS, THREADS, build_gguf, build_named, build_ours, run
 from qwen_export.verify.quality import cut_windows, original_logits, score
 from qwen_runtime import Model
 from qwen_runtime.for_export import tokenize_file
 from qwen_runtime.format.modelfile import read_metadata
 
 WINDOWS, SIZE = 8, 512
+VARIANTS = {
+    "stock kernels": {"kernels": "stock"},
+    "fp32 cache": {"cache_type": "fp32"},
+    "int8 cache": {"cache_type": "int8"},
+}
 COLOURS = {"ours": "#1565c0", "genai": "#e65100", "llama.cpp": "#2e7d32"}
 
 
@@ -32,57 +37,58 @@ def genai_logits(folder):
     return logits
 
 
-def llama_figures(checkpoint, work, kind, llama_cpp, text):
+def llama_figures(checkpoint, work, model, llama_cpp, text):
     """llama.cpp is scored by its own tool against its own float32 model."""
     base = work / "llama-logits"
     tool = (llama_cpp / "build/bin/llama-perplexity", "-f", text, "-c", SIZE, "--chunks", WINDOWS, "-t", THREADS)
     if not base.exists():
         run(*tool, "-m", build_gguf(checkpoint, work, "F32", llama_cpp), "--kl-divergence-base", base)
-    model = build_gguf(checkpoint, work, kind, llama_cpp)
     output = run(*tool, "-m", model, "--kl-divergence-base", base, "--kl-divergence")
     kl, same = (float(re.search(rf"{label}:\s+([\d.]+)", output)[1]) for label in (r"Mean\s+KLD", "Same top p"))
     return {"kl": kl, "top_token_agreement": same / 100}
 
 
-def measure(checkpoint, work, text, llama_cpp):
-    ours = {precision: build_ours(checkpoint, work, precision) for precision in GGUF_TYPES}
-    metadata = read_metadata(ours["int8"])
+def measure(checkpoint, work, text, llama_cpp, saved):
+    report = json.loads(saved.read_text()) if saved.exists() else {}
+    if not (missing := [name for name in FORMATS if name not in report and (llama_cpp or "llama" not in name)]):
+        return report
+    metadata = read_metadata(build_ours(checkpoint, work, "int8"))
     windows = cut_windows(tokenize_file(text, metadata), SIZE, WINDOWS)
-    original, report = list(original_logits(str(checkpoint), windows, metadata)), {}
-    for precision, path in ours.items():
-        report[f"ours {precision}"] = score(Model(path).logits, windows, iter(original))
-        report[f"stock {precision}"] = score(Model(path, kernels="stock").logits, windows, iter(original))
-        for kind in ("fp32", "int8"):
-            report[f"ours {precision}, {kind} cache"] = score(
-                Model(path, cache_type=kind).logits, windows, iter(original)
-            )
-        report[f"genai {precision}"] = score(
-            genai_logits(build_genai(checkpoint, work, precision)), windows, iter(original)
-        )
-        if llama_cpp:
-            report[f"llama.cpp {precision}"] = llama_figures(checkpoint, work, GGUF_TYPES[precision], llama_cpp, text)
+    original = list(original_logits(str(checkpoint), windows, metadata))
+    for name in missing:
+        path = build_named(checkpoint, work, name, llama_cpp, importance_text=text)
+        if name.startswith("llama.cpp"):
+            report[name] = llama_figures(checkpoint, work, path, llama_cpp, text)
+        else:
+            logits = genai_logits(path) if name.startswith("genai") else Model(path).logits
+            report[name] = score(logits, windows, iter(original))
+        for variant, settings in VARIANTS.items() if name in ("ours int4", "ours int8") else ():
+            report[f"{name}, {variant}"] = score(Model(path, **settings).logits, windows, iter(original))
+        saved.write_text(json.dumps(report, indent=2))
     return report
 
 
-def plot(report, speed_folder, out):
+def plot(report, speed_folders, out):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for precision, gguf in GGUF_TYPES.items():
-        speeds = json.loads((speed_folder / f"speed-{precision}.json").read_text())["decode, tok/s"]
-        for kind in COLOURS.keys() & speeds.keys():
-            point = report[f"{kind} {precision}"]["kl"], speeds[kind]
-            name = f"llama.cpp {gguf}" if kind == "llama.cpp" else f"{kind.replace('ours', 'qwen-onnx')} {precision}"
-            axes.scatter(*point, color=COLOURS[kind], s=60, zorder=2)
-            offset, side = (-8, "right") if kind == "ours" else (8, "left")
-            axes.annotate(name, point, xytext=(offset, -3), textcoords="offset points", ha=side, color=COLOURS[kind])
-    axes.set(xscale="log", xlim=(0.0005, 2), ylim=(0, 1.1 * axes.get_ylim()[1]), title="Up and to the left is better")
-    axes.set(
-        xlabel="KL divergence from the original, nats", ylabel=f"decode, tokens a second ({speed_folder.name} shape)"
-    )
-    axes.grid(alpha=0.3)
-    figure.savefig(out, dpi=110)
+    figure = Figure(figsize=(5.5 * len(speed_folders), 4.4), layout="constrained")
+    for axes, folder in zip(figure.subplots(1, len(speed_folders), squeeze=False)[0], speed_folders, strict=True):
+        speeds = json.loads((folder / "formats.json").read_text())
+        for maker, colour in COLOURS.items():
+            points = sorted((report[name]["kl"], speeds[name], name) for name in speeds if name.startswith(maker))
+            axes.plot(
+                *list(zip(*points, strict=True))[:2], "o-", color=colour, label=maker.replace("ours", "qwen-onnx")
+            )
+            for *point, name in points:
+                offset = (0, -13 if maker == "genai" or "auto" in name else 6)
+                axes.annotate(
+                    name.split()[1], point, offset, textcoords="offset points", ha="center", color=colour, size=8
+                )
+        axes.set(xscale="log", ylim=(0, 1.12 * max(speeds.values())), title=f"Speed on {folder.name}")
+        axes.set(xlabel="KL divergence on SmolLM2-135M, nats", ylabel="decode, tokens a second")
+        axes.grid(alpha=0.3)
+    axes.legend(title="Up and to the left is better", loc="lower right")
+    figure.savefig(out, dpi=100)
 
 
 if __name__ == "__main__":
@@ -91,16 +97,11 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path, help="a folder for its models and figures; those already there are reused")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--llama-cpp", type=Path)
-    parser.add_argument(
-        "--plot", type=Path, nargs=2, metavar=("SPEED_WORK", "OUT.png"), help="compare.py's work folder"
-    )
+    parser.add_argument("--plot", type=Path, nargs="+", metavar="PATH", help="formats.py's work folders, then OUT.png")
     arguments = parser.parse_args()
-    saved = arguments.work / "quality.json"
-    if not saved.exists():
-        figures = measure(arguments.checkpoint, arguments.work, arguments.text, arguments.llama_cpp)
-        saved.write_text(json.dumps(figures, indent=2))
-    report = json.loads(saved.read_text())
+    work = arguments.work
+    report = measure(arguments.checkpoint, work, arguments.text, arguments.llama_cpp, work / "quality.json")
     for name, figures in report.items():
-        print(f"{name:<24}KL {figures['kl']:.4f}   same top token {figures['top_token_agreement']:.1%}")
+        print(f"{name:<28}KL {figures['kl']:.4f}   same top token {figures['top_token_agreement']:.1%}")
     if arguments.plot:
-        plot(report, *arguments.plot)
+        plot(report, arguments.plot[:-1], arguments.plot[-1])

@@ -51,7 +51,7 @@ def adapt(base, folder, vocabulary=None, **settings):
 
 def assert_agree(path, model, ids=IDS):
     with torch.no_grad():
-        assert_close(Model(path).logits(ids), model(torch.tensor([ids])).logits[0])
+        assert_close(Model(path).logits(ids), model.double()(torch.tensor([ids])).logits[0])
 
 
 @pytest.mark.parametrize(

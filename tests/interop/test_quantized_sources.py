@@ -26,6 +26,8 @@ from checkpoints import (
     transformers_logits,
 )
 from qwen_export.cli import main
+from qwen_export.quantize.carry import carry
+from qwen_export.read.checkpoint import Checkpoint
 from qwen_runtime import Model
 from qwen_runtime.format.modelfile import read_metadata
 
@@ -60,12 +62,15 @@ def awq(weight):
 def gptq(weight, bits=4, v2=False, ordered=False, zero_mask=-1):
     rows, columns = weight.shape
     kind = oracle("auto_round_extension/torch/qlinear_torch" + ("" if v2 else "_zp")).QuantLinear
-    layer = kind(bits, GROUP, columns, rows, False, g_idx=True)
-    layer.qweight, layer.qzeros = words(*layer.qweight.shape), words(*layer.qzeros.shape, mask=zero_mask)
-    layer.scales = ((1 + torch.rand(layer.scales.shape)) * 0.16 / 2**bits).half().float()
-    if ordered:  # matrices that share an input share an order, as calibration gives them
-        layer.g_idx = layer.g_idx[torch.randperm(columns, generator=torch.Generator().manual_seed(0))]
-    return layer.state_dict() | {"scales": layer.scales.half()}, layer(torch.eye(columns)).T
+    layers = [kind(bits, GROUP, columns, 32, False, g_idx=True) for _ in range(rows // 32)]  # it fails on tall ones
+    for layer in layers:
+        layer.qweight, layer.qzeros = words(*layer.qweight.shape), words(*layer.qzeros.shape, mask=zero_mask)
+        layer.scales = ((1 + torch.rand(layer.scales.shape)) * 0.16 / 2**bits).half().float()
+        if ordered:  # matrices that share an input share an order, as calibration gives them
+            layer.g_idx = layer.g_idx[torch.randperm(columns, generator=torch.Generator().manual_seed(0))]
+    parts = {name: torch.cat([getattr(layer, name) for layer in layers], 1) for name in ("qweight", "qzeros", "scales")}
+    parts |= {"scales": parts["scales"].half(), "g_idx": layers[0].g_idx}
+    return parts, torch.cat([layer(torch.eye(columns)).T for layer in layers])
 
 
 def fp8(weight):
@@ -122,6 +127,9 @@ def check(source, expected, precision, capsys):
         assert np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
     if "fp8" not in source.parent.name:
         assert read_metadata(path).origin["rounding"] == "carried over"
+        stage = (checkpoint := Checkpoint(str(source))).layer(1)
+        for name, carried in carry(checkpoint, stage).weights.items():
+            assert torch.equal(carried.float(), stage.weights[name].float())
     assert ("rounds them twice" in capsys.readouterr().err) == ("fp8" in source.parent.name)
 
 

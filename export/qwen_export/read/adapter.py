@@ -68,6 +68,8 @@ class Adapter:
             path = re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", key.removeprefix("base_model.model."))
             if header.dtype not in FLOAT_TYPES:
                 raise InputError(f"{header.file}: {key} is {header.dtype}, and an adapter's tensors must be floats")
+            if ".original_module." in key and key.replace(".original_module.", ".") in self._headers:
+                continue  # the frozen copy of a module to save
             if match := _LORA_KEY.fullmatch(path):
                 factors[match[1]][match[2]] = header
             elif (name := _inside_model(path)) in (*base, HEAD, SCORE):

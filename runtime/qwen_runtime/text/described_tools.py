@@ -1,5 +1,6 @@
 """Tools for a model whose template has none: they, their calls and their results become plain turns."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,25 +17,28 @@ user
 What time is it in Rome?
 assistant
 {{"name": "get_time", "parameters": {{"city": "Rome"}}}}"""
+_AFTER_RESULTS = "Using this result, answer in words."  # or a small model calls again, for ever
 
 
 def with_described_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     functions = ({key: value for key, value in tool.get("function", tool).items() if key != "strict"} for tool in tools)
     instructions = _INSTRUCTIONS.format(functions="\n".join(map(_as_json, functions)))
     turns: list[Message] = []
-    for message in messages:
-        if message["role"] == "tool":
-            result = f"The function returned: {message['content']}"
-            if turns and turns[-1]["role"] == "user":
-                result = f"{turns.pop()['content']}\n{result}"
-            turns.append({"role": "user", "content": result})
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = "\n".join(f"The function returned: {message['content']}" for message in run)
+            turns.append({"role": "user", "content": f"{results}\n\n{_AFTER_RESULTS}"})
         else:
-            calls = [call["function"] for call in message.get("tool_calls", [])]
-            written = [_as_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls]
-            turns.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))})
+            turns += map(_plain, run)
     if turns[0]["role"] == "system":
         instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *turns]
+
+
+def _plain(message: Message) -> Message:
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    written = [_as_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls]
+    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))}
 
 
 def _as_json(value: Any) -> str:
