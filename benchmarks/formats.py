@@ -35,6 +35,5 @@ if __name__ == "__main__":
         print(f"{name:<20}{medians[name]:7.1f} tok/s {file_megabytes(path):7.0f} MB")
     for ours, other in PAIRS:
         if {ours, other} <= models.keys():
-            print(
-                f"{ours} over {other}: {statistics.median(a / b for a, b in zip(rates[ours], rates[other], strict=True)):.2f}x"
-            )
+            ratio = statistics.median(a / b for a, b in zip(rates[ours], rates[other], strict=True))
+            print(f"{ours} over {other}: {ratio:.2f}x")

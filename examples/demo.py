@@ -1,4 +1,4 @@
-"""`make demo`: download a model, export it as int8 and stream an answer. MODEL in the environment picks another."""
+"""`make demo`: download a model, export it as int5 and stream an answer. MODEL in the environment picks another."""
 
 import os
 import sys
@@ -24,8 +24,8 @@ def default_model():
 
 def main():
     source = os.environ.get("MODEL") or default_model()
-    out = str(Path("models") / f"{Path(source).name}-int8.onnx")
-    if status := export_onnx([source, out, "--precision", "int8"]):
+    out = str(Path("models") / f"{Path(source).name}-int5.onnx")
+    if status := export_onnx([source, out, "--precision", "int5"]):
         return status
     print(f"\n> {PROMPT}", file=sys.stderr)
     return ort_generate([out, "--prompt", PROMPT, "--no-think", "--max-new-tokens", "200"])

@@ -59,7 +59,8 @@ def search(
             best = _Attempt(model, replace(metadata, origin=metadata.origin | found), own, mean_bits)
             if loss >= _CLOSE_ENOUGH * budget:
                 break
-        allowed = harms.total(widths) * _AIM * budget / max(loss, 1e-9)
+        aim = _AIM if best else _AIM ** (2 * number)  # lower after each miss, since the last resort is slow
+        allowed = harms.total(widths) * aim * budget / max(loss, 1e-9)
     if best is None:
         raise QwenOnnxError(
             f"no widths keep the KL within {budget:g}: the best was {least_loss:.3g}; "

@@ -37,9 +37,12 @@ def test_each_bit_cuts_the_error_on_both_kernels(checkpoint_of, tmp_path, family
         last = min(errors)
 
 
-@pytest.mark.parametrize("flags", ["int5 --graph portable", "auto --max-kl 0.03"])
-def test_a_hybrid_with_experts_passes_the_gate(checkpoint_of, tmp_path, flags):
-    path = export(checkpoint_of("qwen3_5_moe"), tmp_path / "out.onnx", "--precision", *flags.split())
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("qwen3_5_moe", "int5 --graph portable"), ("qwen3_5", "auto --max-kl 0.01"), ("qwen3_moe", "auto --max-kl 0.01")],
+)
+def test_newer_families_pass_the_gate(checkpoint_of, tmp_path, family, flags):
+    path = export(checkpoint_of(family), tmp_path / "out.onnx", "--precision", *flags.split())
     assert read_metadata(path).verification["kl"] < 0.1
 
 
