@@ -5,6 +5,7 @@
 #include <cmath>
 #include <iostream>
 #include <regex>
+
 #include "host.h"
 
 Ids Generate(Ort::Session& session, const Export& file, Ids tokens, int64_t max_new) {
@@ -85,8 +86,8 @@ int main(int argc, char** argv) try {
   Ort::SessionOptions options;
   options.SetIntraOpNumThreads(argc > 4 ? std::stoi(argv[4]) : 0).DisableMemPattern();
   const std::filesystem::path path = argv[1];
+  const Export file(path);
   Ort::Session session(env, path.c_str(), options);
-  const Export file(session, path);
   if (std::string(argv[2]) == "--check") {
     CheckVectors(session, file);
   } else {

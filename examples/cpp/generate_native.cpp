@@ -35,17 +35,10 @@ Ort::Value MapFile(const std::filesystem::path& path) {
   return View(static_cast<uint8_t*>(bytes), {size});
 }
 
-// The stock graph is opened for its metadata alone, so nothing of it is prepared.
-Export ReadExport(const Ort::Env& env, const std::filesystem::path& path) {
-  Ort::SessionOptions options;
-  options.SetGraphOptimizationLevel(ORT_DISABLE_ALL).AddConfigEntry("session.disable_prepacking", "1");
-  return {Ort::Session(env, path.c_str(), options), path};
-}
-
 void Generate(const char* library, const std::filesystem::path& path, Ids tokens, int64_t max_new, int threads) {
   Ort::Env env(ORT_LOGGING_LEVEL_ERROR);
   env.DisableTelemetryEvents();
-  const Export file = ReadExport(env, path);
+  const Export file(path);
   const std::string graph = DecodeBase64(file.Entry("native_graph")), cache_type = file.Entry("native_cache_type");
   if (graph.empty()) throw std::runtime_error("this file has no native graph: " + file.Entry("stock_only"));
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <numeric>
 #include <sstream>
 
@@ -27,9 +28,37 @@ inline int64_t CountOf(const Ids& shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
+// Skims the protobuf, since a session could be asked only after it had loaded the stock graph.
+inline std::map<std::string, std::string> ReadMetadata(const std::filesystem::path& path) {
+  constexpr uint64_t kWithLength = 2, kMetadataTag = 14 << 3 | kWithLength, kKeyTag = 1 << 3 | kWithLength;
+  const uint64_t size = std::filesystem::file_size(path);
+  const std::string fault = path.string() + " is cut short, or not an ONNX file";
+  std::ifstream file(path, std::ios::binary);
+  const auto at = [&] { return static_cast<uint64_t>(file.tellg()); };
+  const auto varint = [&] {
+    uint64_t value = 0;
+    for (int shift = 0, byte = 0; shift < 64 && (byte = file.get()) != EOF; shift += 7) {
+      value |= static_cast<uint64_t>(byte & 127) << shift;
+      if (byte < 128) return value;
+    }
+    throw std::runtime_error(fault);
+  };
+  std::map<std::string, std::string> entries;
+  while (at() < size) {
+    const uint64_t tag = varint(), length = varint(), end = at() + (tag % 8 == kWithLength ? length : 0);
+    for (std::string key; tag == kMetadataTag && at() < end;) {
+      std::string& text = varint() == kKeyTag ? key : entries[key];
+      text.resize(std::min(varint(), size));
+      if (!file.read(text.data(), static_cast<std::streamsize>(text.size()))) throw std::runtime_error(fault);
+    }
+    file.seekg(static_cast<std::streamoff>(std::clamp(end, at(), size)));
+  }
+  return entries;
+}
+
 class Export {
  public:
-  Export(const Ort::Session& session, const std::filesystem::path& path) : metadata_(session.GetModelMetadata()) {
+  explicit Export(const std::filesystem::path& path) : metadata_(ReadMetadata(path)) {
     const std::string version = Entry("format_version");
     if (version != "1" && version != "2") throw std::runtime_error("not written by export-onnx, or by a newer one");
     if (Entry("cache_type") != "float32") throw std::runtime_error("this host runs CPU exports only");
@@ -46,9 +75,8 @@ class Export {
 
   // Empty if there is none.
   [[nodiscard]] std::string Entry(const std::string& key) const {
-    const Ort::AllocatorWithDefaultOptions allocator;
-    const auto value = metadata_.LookupCustomMetadataMapAllocated(("qwen_onnx." + key).c_str(), allocator);
-    return value ? value.get() : "";
+    const auto found = metadata_.find("qwen_onnx." + key);
+    return found == metadata_.end() ? "" : found->second;
   }
   [[nodiscard]] int64_t Number(const std::string& key) const { return std::stoll(Entry(key)); }
   [[nodiscard]] int64_t SampledIds() const { return Number(Number("sampled_ids") > 0 ? "sampled_ids" : "vocab_size"); }
@@ -66,7 +94,7 @@ class Export {
   }
 
  private:
-  Ort::ModelMetadata metadata_;
+  std::map<std::string, std::string> metadata_;
   std::filesystem::path weights_;
 };
 

@@ -34,7 +34,8 @@ def java(*arguments):
     binding = ROOT / "build/onnxruntime-java"
     classes = os.pathsep.join(map(str, [ROOT / "build/java", binding / "classes", os.environ["GSON"]]))
     command = ("java", f"-Donnxruntime.native.path={binding}", "-cp", classes, "Generate")
-    return run(*command, *arguments, env=os.environ | {"LC_ALL": "C.UTF-8"})
+    # The JVM would load the system's C++ library, which is too old for conda-forge's ONNX Runtime.
+    return run(*command, *arguments, env=os.environ | {"LC_ALL": "C.UTF-8", "LD_PRELOAD": binding / "libstdc++.so.6"})
 
 
 def least_margin(model, prompt):

@@ -160,6 +160,7 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
     Index part, first, rows;
   };
   const auto parts = static_cast<Index>(counts.size());
+  if (parts == 0) return;
   std::vector<Batch> batches;
   Index rows = 0;
   for (Index part = 0; part < parts; rows += counts[part++]) {

@@ -84,13 +84,29 @@ static inline Ints JoinedCodes(const uint8_t* group, int part) {
   return Ints((low & kLowNibbles) | (moved & (kEachByte * ((1 << kExtra) - 1) << 4)));
 }
 
-// Half a group is as much as a run can take.
+template <int Width, int Rows, int Vectors>
+static inline void AddGroup(const uint8_t* group, const int8_t* codes, Index row_stride, Ints (&sums)[Rows][Vectors]) {
+  QWEN_UNROLL for (int part = 0; part < 8 / (Width - 4); ++part) {
+    Ints weights[Vectors];
+    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = JoinedCodes<Width>(group + v * sizeof(Bits), part);
+    QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints four = Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes));
+      QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = DotNibbles(sums[r][v], weights[v], four);
+    }
+  }
+}
+
+// Where sums need runs, half a group is as much as one can take.
 template <int Width, int Rows, int Vectors>
 static inline void AddGroups(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
                              Ints (&sums)[Rows][Vectors]) {
   constexpr int kParts = 8 / (Width - 4), kWords = 1 + kParts / 2;
   for (Index word = 0; word < count; word += kWords, words += kWords * kWordRowBytes, codes += kParts * kWordBytes) {
     QWEN_UNROLL for (int passed = 0; passed < kWords; ++passed) fetcher.PassWord<Vectors>();
+    if constexpr (kWordsPerRun == 0) {
+      AddGroup<Width>(words, codes, row_stride, sums);
+      continue;
+    }
     QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
       QWEN_UNROLL for (int half = 0; half < 2; ++half) {
         Ints run[Rows] = {};
