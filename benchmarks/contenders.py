@@ -81,5 +81,5 @@ def build_named(checkpoint, work, name, llama_cpp, *, for_speed=False, quick=Fal
         return build_ours(checkpoint, work, kind, quick)
     if maker == "llama.cpp":
         return build_gguf(checkpoint, work, kind, llama_cpp, None if kind == "Q8_0" else importance_text)
-    options = ["prune_lm_head=true"] * for_speed + ["int4_algo_config=k_quant_mixed"] * (kind == "mixed")
+    options = ["prune_lm_head=true"] * for_speed + ["algo_config=k_quant_mixed"] * (kind == "mixed")
     return build_genai(checkpoint, work, "int4" if kind == "mixed" else kind, *options)

@@ -10,6 +10,7 @@ namespace qwen {
 using Index = int64_t;
 
 constexpr Index kCacheLine = 64;
+constexpr int kToSecondCache = 2;   // for prefetching: the first has room for few requests at once
 constexpr Index kPanelRows = 32;    // outputs that a product computes together
 constexpr Index kWordBytes = 4;     // what one lane of an integer dot product takes
 constexpr Index kWidestLanes = 16;  // every length that a kernel takes is a multiple of this

@@ -7,7 +7,6 @@ namespace qwen {
 
 constexpr Index kWordRowBytes = kPanelRows * kWordBytes;
 constexpr Index kPrefetchBytes = 4096;  // more than memory delivers to a core while one request is on its way
-constexpr int kToSecondCache = 2;       // the first is for the activations
 
 // Runs ahead of the weights that are being read. When a panel takes several passes, each fetches its share of the next
 // panel, so that memory is busy during all of them.

@@ -25,7 +25,7 @@ static void MultiplyColumns(const TileProduct& p, Index row, Index column) {
   }
   for (Index k = 0; k < p.depth; ++k, b += p.width, next += p.width) {
     QWEN_UNROLL for (Index i = 0; i < Index{Vectors} * kLanes; i += kCacheLine / sizeof(Stored))
-        __builtin_prefetch(next + i);
+        __builtin_prefetch(next + i, 0, kToSecondCache);
     Floats columns[Vectors];
     QWEN_UNROLL for (Index v = 0; v < Vectors; ++v) columns[v] = LoadAsFloats(b + v * kLanes);
     QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
