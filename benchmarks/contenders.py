@@ -41,6 +41,8 @@ def build_genai(checkpoint, work, precision, *options):
         config = json.loads(path.read_text())
         config["model"]["decoder"]["session_options"]["intra_op_num_threads"] = THREADS
         path.write_text(json.dumps(config))
+        tokenizer = out / "tokenizer_config.json"  # genai does not know the class that transformers saves for Qwen3.5
+        tokenizer.write_text(tokenizer.read_text().replace("Qwen3_5Tokenizer", "Qwen2Tokenizer"))
     return out
 
 

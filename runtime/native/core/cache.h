@@ -39,7 +39,8 @@ class Tile {
   [[nodiscard]] uint16_t* spreads() const { return centres() + head_dim_; }
 
   void PrefetchExtras() const {
-    for (Index i = 0; i < ExtraBytes(head_dim_); i += kCacheLine) __builtin_prefetch(key_scales() + i / sizeof(float));
+    for (Index i = 0; i < ExtraBytes(head_dim_); i += kCacheLine)
+      __builtin_prefetch(key_scales() + i / sizeof(float), 0, kToSecondCache);
   }
 
  private:
