@@ -90,7 +90,9 @@ def _adapter_folder(path: Path) -> Path:
         raise InputError(f"{folder / 'adapter_model.bin'}: {_PICKLE}")
     for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
         if not is_present(folder / name):
-            raise InputError(f"{folder / name}: missing; an adapter is the folder that peft's save_pretrained writes")
+            raise InputError(
+                f"{folder / name}: missing; peft saves it beside {ADAPTER_WEIGHTS}, and an adapter needs both"
+            )
     return folder
 
 

@@ -36,7 +36,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @_count("--max-body-bytes", Settings.max_body_bytes, "the largest request")
 @_count("--stall-seconds", Settings.stall_seconds, "how long a stream waits for its client to read")
 @_count("--drain-seconds", 60, "how long SIGTERM waits for open requests")
-def _command(host: str, port: int, drain_seconds: int, **flags: Any) -> None:
+def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ...], **flags: Any) -> None:
     """Serve files written by export-onnx behind OpenAI's and Anthropic's APIs."""
     try:
         import uvicorn
@@ -46,7 +46,7 @@ def _command(host: str, port: int, drain_seconds: int, **flags: Any) -> None:
     except ImportError as error:
         raise InputError(f'the server needs {error.name}; pip install "./runtime[cpu,serve]"') from error
 
-    settings = Settings(**flags)
+    settings = Settings(**flags, model_name=[name for name in model_name if name])
     ipv6 = ":" in host
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ipv6 else socket.AF_INET)
