@@ -90,9 +90,7 @@ def _adapter_folder(path: Path) -> Path:
         raise InputError(f"{folder / 'adapter_model.bin'}: {_PICKLE}")
     for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
         if not is_present(folder / name):
-            raise InputError(
-                f"{folder / name}: missing; peft saves it beside {ADAPTER_WEIGHTS}, and an adapter needs both"
-            )
+            raise InputError(f"{folder / name}: missing; an adapter needs both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}")
     return folder
 
 
