@@ -87,8 +87,18 @@ def _command(
 
     torch.set_num_threads(usable_cores())
     device_type = "bf16" if device == "cuda" else "fp32"
-    checks = (not no_verify, verbose, max_kl or DEFAULT_MAX_KL)
-    job = Job(source, out, revision, adapter, task, chat_template, precision is None, *checks)
+    job = Job(
+        source,
+        out,
+        revision=revision,
+        adapter=adapter,
+        task=task,
+        chat_template=chat_template,
+        precision_is_default=precision is None,
+        verify=not no_verify,
+        verbose=verbose,
+        max_kl=max_kl or DEFAULT_MAX_KL,
+    )
     precision = precision or device_type
     recipe = Recipe(
         precision=precision,

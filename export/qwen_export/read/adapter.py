@@ -72,7 +72,7 @@ class Adapter:
                 continue  # the frozen copy of a module to save
             if match := _LORA_KEY.fullmatch(path):
                 factors[match[1]][match[2]] = header
-            elif (name := _inside_model(path)) in (*base, HEAD, SCORE):
+            elif (name := _inside_model(path)) in base or name in (HEAD, SCORE):
                 whole[name] = header
             else:
                 raise _unused(header)

@@ -52,9 +52,11 @@ def infer_task(folders: Sequence[Path], tensors: Collection[str]) -> str:
 def answer_ids(folders: Sequence[Path]) -> list[int]:
     """Those of no and yes."""
     saved = read_optional_json(first_present(folders, "1_LogitScore/config.json"))
-    tokenizer = _saved_tokenizer(folders)
-    ids: list[Any] = [saved.get(f"{truth}_token_id") for truth in ("false", "true")]
-    ids = ids if saved else [tokenizer and tokenizer.token_to_id(word) for word in ("no", "yes")]
+    if saved:
+        ids: list[Any] = [saved.get(f"{truth}_token_id") for truth in ("false", "true")]
+    else:
+        tokenizer = _saved_tokenizer(folders)
+        ids = [tokenizer and tokenizer.token_to_id(word) for word in ("no", "yes")]
     if not all(type(token) is int for token in ids):
         raise InputError(f"{folders[0]}: a reranker needs a tokenizer in which yes and no are one token each")
     return ids

@@ -101,8 +101,7 @@ class Scheduler:
             return False
         reading = (job for job in self._jobs if job.missing > 1)
         ahead = (job.request.tokens[: len(job.sequence.cached) + _WORTH_WAITING] for job in reading)
-        reusable = request.tokens[: request.next_row + 1]
-        return any(reusable[: len(tokens)] == tokens for tokens in ahead)
+        return any(len(tokens) <= request.next_row + 1 and request.tokens[: len(tokens)] == tokens for tokens in ahead)
 
     def _start(self, request: Work) -> bool:
         """False if the request has to go on waiting."""
