@@ -10,6 +10,7 @@ import qwen_runtime  # noqa: F401  (before onnxruntime, for its telemetry switch
 from checkpoints import edit_json, edit_tensors, export, make_checkpoint
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
+from qwen_runtime.backend.pacing import Pacer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +19,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def own_chat_history(monkeypatch):
     monkeypatch.setenv("QWEN_ONNX_HISTORY", "")
+
+
+class SteadyPacer(Pacer):
+    def observe(self, seconds, decoding, guesses, prompt_tokens):
+        super().observe(1 + (decoding + guesses + prompt_tokens) / 10, decoding, guesses, prompt_tokens)
+
+
+@pytest.fixture(autouse=True)
+def steady_pace(monkeypatch):
+    """A step's cost is counted, not timed, so that how busy the machine is cannot change a schedule."""
+    monkeypatch.setattr("qwen_runtime.backend.native.Pacer", SteadyPacer)
 
 
 @pytest.fixture(scope="session")

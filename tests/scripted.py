@@ -56,3 +56,14 @@ def script(model, parts):
         return logits
 
     engine.backend.forward = lambda spans: [logits_for(span) for span in spans]
+
+
+def draft_from(request, answer, length, wrong_every):
+    """The request drafts from the answer that it is going to give, with a mistake at regular places."""
+
+    def draft(cost):
+        done = len(request.generated)
+        places = range(done, min(done + length, len(answer) - 1))
+        return [(answer[at] + 1) % 256 if (at + 1) % wrong_every == 0 else answer[at] for at in places]
+
+    request.draft = draft

@@ -5,7 +5,7 @@ import pytest
 from checkpoints import some_ids
 from qwen_runtime import InputError, Model
 from qwen_runtime.format.modelfile import read_metadata
-from scripted import engine_of, finish, spy_on_steps, start
+from scripted import draft_from, engine_of, finish, spy_on_steps, start
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -33,14 +33,7 @@ def test_right_and_wrong_drafts(path):
     model, prompt = Model(path), some_ids(30)
     expected, steps = solo(path, prompt, 40), spy_on_steps(model)
     request = start(model, prompt, max_new_tokens=40, **GREEDY)
-
-    def draft(_):
-        done = len(request.generated)
-        return [
-            (token + (done + index) % 7 // 6) % 256 for index, token in enumerate(expected[done : min(done + 3, 39)])
-        ]
-
-    request.draft = draft
+    draft_from(request, expected, length=3, wrong_every=7)
     assert finish(model, request) == [expected]
     assert sum(step.rows > 1 for step in steps) > 5
     assert len(steps) < 40
