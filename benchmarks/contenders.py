@@ -23,10 +23,11 @@ def run(*command):
 
 def build_ours(checkpoint, work, precision, quick=False):
     """A precision may be auto-X, for --max-kl X. A quick file is good for measuring speed only."""
-    out, (name, _, budget) = work / f"ours-{precision}" / "model.onnx", precision.partition("-")
-    command = [Path(sys.executable).with_name("export-onnx")]
+    name, _, budget = precision.partition("-")
+    command, folder = [Path(sys.executable).with_name("export-onnx")], f"ours-{precision}"
     if quick and name in ("int4", "int5", "int6"):
-        command = [sys.executable, Path(__file__).with_name("quick_export.py")]
+        command, folder = [sys.executable, Path(__file__).with_name("quick_export.py")], f"{folder}-quick"
+    out = work / folder / "model.onnx"
     if not out.exists():
         run(*command, checkpoint, out, "--precision", name, *(["--max-kl", budget] if budget else []))
     return out

@@ -119,3 +119,11 @@ def test_batch_files(embedder, reranker, tmp_path, capsys):
     good, bad = run(reranker, {"query": "q", "documents": ["a", "b"]}, {"query": "q"})
     assert good["scores"] == Model(reranker).rerank("q", ["a", "b"])
     assert "documents" in bad["error"]
+
+
+@pytest.mark.parametrize("flags", [["--temperature", "0"], ["--no-think"], ["--system", "Be brief."]])
+def test_flags_for_generating_are_refused_by_name(embedder, tmp_path, capsys, flags):
+    (tmp_path / "in.jsonl").write_text('"a"')
+    assert main([str(embedder), "--batch", str(tmp_path / "in.jsonl"), *flags]) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, f"{flags[0]} is for models that generate" in printed.err) == ("", True)

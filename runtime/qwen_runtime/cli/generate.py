@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from qwen_runtime.backend.choose import DEFAULT_SLOTS
 from qwen_runtime.cli.batch import run_batch
@@ -93,7 +94,10 @@ def _command(
     if (prompt, prompt_ids, prompt_file) != (None, None, None):
         _mention_unread_input(prompt_file, schema_file)
     if batch is not None:
-        return run_batch(LoadedModel(model, **loading), batch, options)
+        loaded = LoadedModel(model, **loading)
+        if loaded.metadata.task != "generate":
+            _refuse_given({*option_names, "schema_file"}, loaded.metadata.task)
+        return run_batch(loaded, batch, options)
     given: Prompt | None = prompt if prompt_ids is None else prompt_ids
     if given is None and prompt_file is None and sys.stdin.isatty():
         if options["raw"] or as_json:
@@ -119,6 +123,14 @@ def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json
     if not as_json:
         print(_statistics(result, model.info), file=sys.stderr)
     return 0
+
+
+def _refuse_given(names: set[str], task: str) -> None:
+    context = click.get_current_context()
+    for flag in context.command.params:
+        if flag.name in names and context.get_parameter_source(flag.name) is not ParameterSource.DEFAULT:
+            spellings = "/".join(flag.opts + flag.secondary_opts)
+            raise InputError(f"{spellings} is for models that generate, and this one was made to {task}")
 
 
 def _mention_unread_input(*files: Path | None) -> None:

@@ -79,3 +79,8 @@ def with_one_system_message(messages: list[Json]) -> list[Json]:
     count = next((index for index, item in enumerate(messages) if item["role"] != "system"), len(messages))
     texts = [item["content"] for item in messages[:count] if item["content"]]
     return [{"role": "system", "content": "\n\n".join(texts)}] * bool(texts) + messages[count:]
+
+
+def check_prompt_ending(add_generation_prompt: bool | None, continue_final_message: bool | None) -> None:
+    if add_generation_prompt == bool(continue_final_message):
+        raise refusal("add_generation_prompt", "it must be the opposite of continue_final_message")

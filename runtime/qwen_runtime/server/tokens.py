@@ -3,7 +3,7 @@
 from qwen_runtime.engine.request import Piece
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.call import Call
-from qwen_runtime.server.fields import Body, Json, refusal
+from qwen_runtime.server.fields import Body, Json, check_prompt_ending, refusal
 
 
 class TokenizeBody(Body):
@@ -46,8 +46,7 @@ def tokenizer_info(model: LoadedModel) -> Json:
 
 def _tokenize(model: LoadedModel, body: TokenizeBody) -> list[int]:
     if body.messages is not None and body.prompt is None:
-        if body.add_generation_prompt == bool(body.continue_final_message):
-            raise refusal("add_generation_prompt", "it must be the opposite of continue_final_message")
+        check_prompt_ending(body.add_generation_prompt, body.continue_final_message)
         options = body.model_dump(include={"tools", "chat_template_kwargs", "continue_final_message"})
         return model.tokenize(body.messages, options)
     if body.prompt is None or body.messages is not None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qwen_runtime.options import MAX_ALTERNATIVES
-from qwen_runtime.server.fields import Count, Effort, GeneratingBody, Json, Strict
+from qwen_runtime.server.fields import Count, Effort, GeneratingBody, Json, Strict, check_prompt_ending
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.text.prompts import Prompt
 
@@ -115,9 +115,7 @@ class ChatBody(ChoicesBody):
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.add_generation_prompt == bool(self.continue_final_message):
-            words = "add_generation_prompt must be the opposite of continue_final_message"
-            raise Problem(400, words, "add_generation_prompt")
+        check_prompt_ending(self.add_generation_prompt, self.continue_final_message)
         functions, chosen = [tool.function for tool in self.tools or ()], self.tool_choice
         if isinstance(chosen, _AllowedTools):
             names = [tool.function.get("name") for tool in chosen.allowed_tools.tools]
