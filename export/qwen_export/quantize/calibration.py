@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
@@ -17,6 +18,7 @@ from qwen_export.model.staged import StagedRun
 from qwen_export.model.table import FLOAT_MATRICES, expert_prefix
 from qwen_export.model.weights import Quantized, Stage, Weight, block_size, hadamard
 from qwen_export.quantize.gptq import DAMPING, Moments, round_with_feedback
+from qwen_export.quantize.products import factor, rough_product
 from qwen_export.recipe import Recipe
 
 # A sequence's first token has huge activations. Left as they are, they would drown out every other token's.
@@ -59,28 +61,41 @@ class _QuantizingOps(Ops):
         self.turned: int | None = None
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        return self._multiply(x, weight, bias).float()
+
+    def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+        """The widest activations are not widened, which would cost as much as gating them."""
+        hidden, residual = self.norm(stream, gain)
+        return self.gate_halves(self._multiply(hidden, weight, bias)), residual
+
+    def _multiply(self, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
         matrix = dense(weight).float()
         block, bits = block_size(matrix.shape[1]), self.widths.get(id(weight))
         if block is None or bits is None:
-            return super().linear(x, weight, bias)
-        original, actual = x.flatten(0, 1).chunk(2)
-        y = x.new_empty(2, len(actual), len(matrix))
-        torch.mm(original, matrix.T, out=y[0])
+            return super().linear(x.float(), weight, bias)
+        original, actual = factor(x).flatten(0, 1).chunk(2)
+        y = original.new_empty(2, len(actual), len(matrix))
+        torch.mm(original, factor(matrix).T, out=y[0])
+        drift = original - actual
         if turned := id(weight) == self.turned:
-            matrix, actual = (turn_blocks(part, block) for part in (matrix, actual))
-        quantized = self._quantize(matrix, bits, actual, y[0])
-        torch.mm(actual, quantized.float().T, out=y[1])
+            matrix, actual, drift = (turn_blocks(part, block) for part in (matrix, actual, drift))
+        quantized = self._quantize(matrix, bits, actual, drift)
+        torch.mm(actual, factor(quantized.float()).T, out=y[1])
         self.quantized[id(weight)] = replace(quantized, turned=turned)
         y = y.reshape(*x.shape[:2], -1)
-        return y if bias is None else y.add_(dense(bias))
+        return y if bias is None else y.float().add_(dense(bias))
 
     def attention(self, qkv: Sequence[Tensor], past: Cache, place: Place, window: int | None) -> tuple[Tensor, Cache]:
-        """A sequence at a time, so that the scores stay in the processor's cache."""
-        attend, no_past = super().attention, Cache(*(part[:1] for part in past))
+        """A sequence at a time, so that its heads stay in the processor's cache."""
         assert isinstance(place, MaskedPlace)
         first = MaskedPlace(place.cos[:1], place.sin[:1], place.positions[:1], place.columns)
-        rows = [attend([part[row : row + 1] for part in qkv], no_past, first, window)[0] for row in range(len(qkv[0]))]
-        return torch.cat(rows), past
+        mask = None if window is None else ~first.unseen(window)
+        attended = torch.empty(*qkv[0].shape[:2], self.config.heads, self.config.head_dim)
+        for row in range(len(attended)):
+            q, k, v = self.turned_heads([part[row : row + 1] for part in qkv], first)
+            heads = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+            attended[row] = heads[0].transpose(0, 1)
+        return self.merge_last(attended), past
 
     def recur(
         self, net: DeltaNet, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor, state: Tensor
@@ -97,34 +112,40 @@ class _QuantizingOps(Ops):
             original, actual = (half[(chosen == number).any(-1)] for half in x.chunk(2))
             for name in (expert_prefix(number) + "gate_up", expert_prefix(number) + "down"):
                 matrix = dense(w[name]).float()
-                aim = original @ matrix.T
-                own = rounded[name] = self._quantize_expert(matrix, self.widths[id(w[name])], actual, aim)
+                own = rounded[name] = self._quantize_expert(matrix, self.widths[id(w[name])], actual, original - actual)
                 self.quantized[id(w[name])] = own
                 if name.endswith("gate_up"):
-                    original, actual = plain.gate_halves(aim), plain.gate_halves(plain.linear(actual, own))
+                    original = plain.gate_halves(plain.linear(original, matrix))
+                    actual = plain.gate_halves(plain.linear(actual, own))
         halves = zip(x.chunk(2), scores.chunk(2), (w, rounded), strict=True)
         return torch.cat([plain.routed(experts, *half) for half in halves])
 
-    def _quantize_expert(self, matrix: Tensor, bits: int, inputs: Tensor, aim: Tensor) -> Quantized:
+    def _quantize_expert(self, matrix: Tensor, bits: int, inputs: Tensor, drift: Tensor) -> Quantized:
         columns = matrix.shape[1]
         if len(inputs) == 0:  # every direction is as likely as any other, which is plain rounding
             return round_with_feedback(matrix, Moments(torch.eye(columns)), bits, self.scale_type)
-        return self._quantize(matrix, bits, inputs, aim, max(DAMPING, _EXPERT_DAMPING * columns / len(inputs)))
+        return self._quantize(matrix, bits, inputs, drift, max(DAMPING, _EXPERT_DAMPING * columns / len(inputs)))
 
-    def _quantize(self, matrix: Tensor, bits: int, inputs: Tensor, aim: Tensor, damping: float = DAMPING) -> Quantized:
-        """`aim` is the original model's outputs."""
+    def _quantize(
+        self, matrix: Tensor, bits: int, inputs: Tensor, drift: Tensor, damping: float = DAMPING
+    ) -> Quantized:
+        """`drift` is the original model's inputs, less these."""
         volume = volumes(inputs)
         inputs = inputs * volume
         moments = Moments(inputs, damping)
+        weighted = inputs.mul_(volume).T
         # Least squares: the change of weights that best maps the actual inputs to the original outputs.
-        missed = torch.addmm(inputs.mul_(volume).T @ aim, moments.undamped, matrix.T, alpha=-1)
-        return round_with_feedback(matrix + _CORRECTION * moments.solve(missed).T, moments, bits, self.scale_type)
+        if len(matrix) > matrix.shape[1]:  # either order gives the same; this one keeps to the narrow side
+            change = rough_product(moments.solve(rough_product(weighted, drift).float()), matrix.T)
+        else:
+            change = moments.solve(rough_product(weighted, rough_product(drift, matrix.T)).float())
+        return round_with_feedback(matrix.add(change.T, alpha=_CORRECTION), moments, bits, self.scale_type)
 
 
 def volumes(inputs: Tensor) -> Tensor:
-    norms: Tensor = inputs.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    norms: Tensor = inputs.norm(dim=1, keepdim=True).float().clamp(min=1e-20)
     return (_LOUDEST_TOKEN * norms.median() / norms).clamp(max=1)
 
 
 def turn_blocks(x: Tensor, block: int) -> Tensor:
-    return (x.reshape(-1, block) @ hadamard(block)).reshape(x.shape)
+    return (x.reshape(-1, block) @ hadamard(block).to(x.dtype)).reshape(x.shape)

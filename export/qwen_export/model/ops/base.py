@@ -59,6 +59,11 @@ class MaskedPlace(Place):
     positions: Tensor  # [batch, new]
     columns: Tensor  # the attention mask's column numbers
 
+    def unseen(self, window: int | None) -> Tensor:
+        """[batch, 1, new, columns]: what each new token may not attend to."""
+        distance = self.positions[:, None, :, None] - self.columns
+        return distance < 0 if window is None else (distance < 0) | (distance >= window)
+
 
 class Ops:
     """The first methods are fused operators, made of the later ones, whose boundaries are those of stock kernels."""
@@ -201,17 +206,19 @@ class Ops:
         """RoPE, the cache write and causal grouped-query attention. Q, K and V come packed or apart."""
         assert isinstance(place, MaskedPlace)
         config = self.config
-        parts = self.split(qkv[0], config.qkv_sizes) if len(qkv) == 1 else qkv
-        q, k, v = (self.divide_last(part, config.head_dim).transpose(1, 2) for part in parts)
-        q, k = rope.rotate(q, place.cos, place.sin), rope.rotate(k, place.cos, place.sin)
+        q, k, v = self.turned_heads(qkv, place)
         present = Cache(_write(past.key, k, place), _write(past.value, v, place))
 
         keys, values = (part.index_select(2, place.columns).unsqueeze(2) for part in present)
         scores = (q * config.head_dim**-0.5).unflatten(1, (config.kv_heads, -1)) @ keys.transpose(-1, -2)
-        distance = place.positions[:, None, None, :, None] - place.columns
-        hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-        attended = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values
+        attended = scores.masked_fill(place.unseen(window).unsqueeze(1), -torch.inf).softmax(-1) @ values
         return self.merge_last(attended.flatten(1, 2).transpose(1, 2)), present
+
+    def turned_heads(self, qkv: Sequence[Tensor], place: Place) -> tuple[Tensor, Tensor, Tensor]:
+        """Q and K after RoPE, and V, each [batch, heads, new, head_dim]."""
+        parts = self.split(qkv[0], self.config.qkv_sizes) if len(qkv) == 1 else qkv
+        q, k, v = (self.divide_last(part, self.config.head_dim).transpose(1, 2) for part in parts)
+        return rope.rotate(q, place.cos, place.sin), rope.rotate(k, place.cos, place.sin), v
 
     def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         return x.split_with_sizes(sizes, dim=-1)
