@@ -51,10 +51,13 @@ def test_allowed_tools_and_a_continued_message(server, model):
 
 
 def test_the_clients_stream_helper_takes_several_choices(server):
-    with server.client.chat.completions.stream(model="m", messages=HI, n=3, max_tokens=4) as stream:
-        first = [event.chunk.choices[0] for event in stream if event.type == "chunk"][:3]
-        assert len(stream.current_completion_snapshot.choices) == 3
-    assert [(choice.index, choice.delta.role) for choice in first] == [(index, "assistant") for index in range(3)]
+    """Sampled, so that some choices begin with part of a character, and have nothing to show as early as others."""
+    sampling = {"n": 8, "temperature": 2, "seed": 0, "max_tokens": 4}
+    with server.client.chat.completions.stream(model="m", messages=HI, **sampling) as stream:
+        first = [event.chunk.choices[0] for event in stream if event.type == "chunk"][:8]
+        assert len(stream.current_completion_snapshot.choices) == 8
+    opened = [(choice.index, choice.delta.role, choice.delta.content) for choice in first]
+    assert opened == [(index, "assistant", "") for index in range(8)]
 
 
 @pytest.mark.parametrize("stream", [False, True])

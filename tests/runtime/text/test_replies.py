@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from checkpoints import END_OF_TEXT, MARKERS, TURN_END, byte_tokenizer
 from qwen_runtime import ToolCall
@@ -48,6 +49,20 @@ def test_the_reply_is_the_same_however_the_tokenizer_holds_the_markers(tiny, mon
 def test_in_a_chat_stop_strings_apply_to_the_answer(model, options, text):
     script(model, ["<think>a\n\nb</think>\n\nc\n\nd"])
     assert model.generate("hi", **options).text == "".join(model.stream("hi", **options)) == text
+
+
+@pytest.mark.parametrize("text", [CALL.replace("arguments", "parameters"), f"<think>\nhm\n{CALL}"])
+def test_a_call_under_another_key_or_in_an_unclosed_think_block(model, text):
+    script(model, [text])
+    assert model.generate("hi", tools=TOOLS).tool_calls == [PARIS]
+
+
+def test_a_continuation_keeps_its_leading_space(tiny, monkeypatch):
+    tokenizer = Tokenizer(models.WordLevel({"▁Once": 0, "▁upon": 1}))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    model = model_with(monkeypatch, tiny, tokenizer=tokenizer.to_str(), chat_template="", sampled_ids=2)
+    script(model, [1])
+    assert model.generate("Once", raw=True, max_new_tokens=1).text == " upon"
 
 
 def test_a_stop_string_does_not_cut_a_call(model):
@@ -95,10 +110,10 @@ def test_a_free_call_is_read_in_the_templates_style(tiny, monkeypatch, style, te
 
 def test_the_token_that_ends_the_templates_turns_stops_a_chat(tiny, monkeypatch):
     model = model_with(monkeypatch, tiny, stop_ids=[END_OF_TEXT])
-    assert model._loaded.metadata.turn_end_ids == [TURN_END]  # for other hosts
     script(model, ["Yes.", TURN_END, "user", END_OF_TEXT])
     assert model.generate("hi").text == model.generate("hi", regex="Yes.(user)?").text == "Yes."
     assert model.generate("hi", raw=True).text == "Yes.user"
+    assert model._loaded.metadata.turn_end_ids == [TURN_END]  # for other hosts
 
 
 @pytest.mark.parametrize(("begun", "expected"), [("It is", ("", " so</think>x")), ("<think>It is", (" so", "x"))])
