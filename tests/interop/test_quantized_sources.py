@@ -25,6 +25,8 @@ from checkpoints import (
     some_ids,
     transformers_logits,
 )
+from quantizers import awq as our_awq
+from quantizers import gptq as our_gptq
 from qwen_export.cli import main
 from qwen_export.quantize.carry import carry
 from qwen_export.read.checkpoint import Checkpoint
@@ -154,6 +156,18 @@ def test_compressed_tensors(tmp_path, capsys, name):
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=form, ignore=["lm_head"])
     saved = config.model_dump(mode="json")
     check(*release(tmp_path / name, quantize, saved), f"int{weights['num_bits']}", capsys)
+
+
+@pytest.mark.parametrize("less", [0, 1])
+def test_the_layouts_that_the_quick_tests_write_are_theirs(less):
+    weight = torch.randn(32, 64)
+    parts, floats = our_gptq(weight, symmetric=False, less=less)
+    layer = oracle("auto_round_extension/torch/qlinear_torch" + "_zp" * less).QuantLinear(4, GROUP, 64, 32, False)
+    layer.qweight, layer.qzeros, layer.scales = parts["qweight"], parts["qzeros"], parts["scales"].float()
+    assert_close(layer(torch.eye(64)).T, floats)
+    parts, floats = our_awq(weight)
+    dequantize = oracle("awq/utils/packing_utils").dequantize_gemm
+    assert_close(dequantize(parts["qweight"], parts["qzeros"], parts["scales"].float(), 4, GROUP).T, floats)
 
 
 def test_experts_carry_over_and_a_precision_rounds_twice(tmp_path, capsys):

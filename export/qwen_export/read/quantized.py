@@ -1,11 +1,12 @@
 """The matrices of a quantized release, each gathered from the several tensors that store it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from qwen_export.read import zero_points
 from qwen_export.read.scheme import Scheme
 from qwen_export.read.tensors import FLOAT_TYPES, Header
 from qwen_runtime.errors import InputError
@@ -53,19 +54,26 @@ class Coded(Header):
             fits = False
         if not fits:
             raise self._unknown()
-        if self.scheme.symmetric and (found.zeros != 2 ** (found.bits - 1)).any():
-            other = "gptq_v2" if self.scheme.method == "gptq" else "gptq"
-            raise InputError(
-                f"{self.file}: {self.key} is said to be symmetric, but its zero points as {self.scheme.method} are off "
-                f"centre; if the release is mislabelled, set checkpoint_format to {other} in its quantization_config"
-            )
+        scheme, where = self.scheme, f"{self.file}: {self.key}"
+        if scheme.reordered and found.scales.shape[1] > 1 and not parts.keys() & {"g_idx", "weight_g_idx"}:
+            raise InputError(f"{where} is in act-order by its quantization_config, but has no g_idx to give the order")
+        if scheme.symmetric is False and not parts.keys() & {"qzeros", "weight_zero_point"}:
+            raise InputError(f"{where} is not symmetric by its quantization_config, but has no weight_zero_point")
+        if scheme.method.startswith("gptq"):
+            found = found._replace(zeros=zero_points.from_gptq(found.zeros, found.bits, scheme, where))
+        if scheme.symmetric:
+            zero_points.check_centred(found.zeros, found.bits, where)
+        elif found.bits == 4:
+            zero_points.check_not_shifted(found.codes, found.zeros, found.groups, scheme.method, where)
         return found
 
     def _from_fp8(self) -> Tensor:
         names = self.parts.keys() - {"weight"}
         if self.parts["weight"].dtype != "F8_E4M3" or names not in ({"weight_scale"}, {"weight_scale_inv"}):
             raise self._unknown()
-        weight, scales = self.parts["weight"].load().float(), self.parts[names.pop()].load().float()
+        if not (scales := self.parts[names.pop()].load()).is_floating_point():  # exponents, stored as bytes
+            raise self._unknown()
+        weight, scales = self.parts["weight"].load().float(), scales.float()
         if scales.numel() == 1 or (not self.scheme.block and scales.shape == (len(weight), 1)):
             return weight * scales
         if scales.shape != tuple(-(-size // step) for size, step in zip(self.shape, self.scheme.block, strict=False)):
@@ -87,8 +95,26 @@ def gather_quantized(entries: dict[str, Header], scheme: Scheme) -> dict[str, He
         if is_codes and len(entry.shape) == 2:
             kinds = [kind for kind in _PARTS if f"{stem}.{kind}" in named]
             parts = {kind: named.pop(f"{stem}.{kind}") for kind in kinds}
-            named[f"{stem}.weight"] = Coded(entry.file, entry.key, _shape(parts, scheme), "F32", None, scheme, parts)
-    return named
+            own = scheme.of(entry.key.rpartition(".")[0])
+            named[f"{stem}.weight"] = Coded(entry.file, entry.key, _shape(parts, scheme), "F32", None, own, parts)
+    return named | _in_one_convention(named, scheme) if scheme.method.startswith("gptq") else named
+
+
+def _in_one_convention(entries: dict[str, Header], scheme: Scheme) -> dict[str, Header]:
+    """GPTQ's asymmetric matrices, in the convention that a symmetric one of the same release shows."""
+    coded = {name: entry for name, entry in entries.items() if isinstance(entry, Coded) and "qzeros" in entry.parts}
+    asymmetric = {name: entry for name, entry in coded.items() if not entry.scheme.symmetric}
+    witness = next((entry for entry in coded.values() if entry.scheme.symmetric), None)
+    if not asymmetric or witness is None:
+        return {}
+    bits = witness.codes().bits
+    shown = zero_points.shown_convention(_unpack(witness.parts["qzeros"].load(), bits), bits) or scheme.method
+    if shown != scheme.method and scheme.is_labelled:
+        raise InputError(
+            f"{witness.file}: {witness.key} has its zero points as in {shown}, but checkpoint_format is "
+            f"{scheme.method}; if the release is mislabelled, set that to {shown} in its quantization_config"
+        )
+    return {name: replace(entry, scheme=entry.scheme._replace(method=shown)) for name, entry in asymmetric.items()}
 
 
 def _shape(parts: dict[str, Header], scheme: Scheme) -> tuple[int, ...]:
@@ -113,6 +139,7 @@ def _even_groups(columns: int, count: int) -> Tensor:
 
 
 def _awq_or_gptq(parts: dict[str, Tensor], method: str) -> Codes:
+    """With the zero points as they are stored."""
     scales = parts["scales"].T.float()
     bits = 32 * parts["qzeros"].shape[1] // len(scales)
     zeros = _unpack(parts["qzeros"], bits)
@@ -120,8 +147,8 @@ def _awq_or_gptq(parts: dict[str, Tensor], method: str) -> Codes:
         codes, zeros = (
             part.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T for part in (_unpack(parts["qweight"], 4), zeros)
         )
-    else:  # the first convention stores each zero point less 1
-        codes, zeros = _unpack(parts["qweight"].T, bits), zeros.T + int(method == "gptq")
+    else:
+        codes, zeros = _unpack(parts["qweight"].T, bits), zeros.T
     groups = parts["g_idx"].long() if "g_idx" in parts else _even_groups(codes.shape[1], scales.shape[1])
     return Codes(codes, zeros, scales, groups, bits)
 
