@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -55,6 +55,16 @@ class Command(click.Command):
         for title, records in topics.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The last use of a flag wins, since scripts override their defaults so, but never in silence."""
+        _, _, used = self.make_parser(ctx).parse_args(list(args))
+        rest = super().parse_args(ctx, args)
+        counts = Counter(parameter for parameter in used if _keeps_one_value(parameter))
+        repeated = ["/".join(flag.opts + flag.secondary_opts) for flag, count in counts.items() if count > 1]
+        if repeated and not ctx.resilient_parsing:
+            print(f"{self.name}: {', '.join(repeated)}: given more than once; only the last counts", file=sys.stderr)
+        return rest
 
     def invoke(self, ctx: click.Context) -> int:
         """Turn every failure that a user can cause into one line and an exit status."""
@@ -145,6 +155,13 @@ def refuse_together(given: dict[str, object]) -> None:
     """Takes flags and their values, with None for those that are absent."""
     if len(flags := [flag for flag, value in given.items() if value is not None]) > 1:
         raise click.UsageError(f"{flags[0]} cannot go with {flags[1]}")
+
+
+def _keeps_one_value(parameter: click.Parameter) -> bool:
+    """Repeating a switch that has no opposite loses nothing."""
+    if not isinstance(parameter, click.Option) or parameter.multiple or parameter.count:
+        return False
+    return not parameter.is_flag or bool(parameter.secondary_opts)
 
 
 def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:

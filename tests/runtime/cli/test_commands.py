@@ -10,6 +10,8 @@ from importlib import metadata
 
 import pytest
 
+from qwen_export.cli.export import main as export_onnx
+from qwen_runtime.cli.generate import main as generate
 from qwen_runtime.cli.info import main as info
 
 COMMANDS = ["export-onnx", "ort-generate", "ort-serve", "ort-bench", "ort-eval"]
@@ -52,3 +54,18 @@ def test_info_needs_no_weights(export_of, tmp_path, capsys):
     assert info([graph]) == 0
     assert re.search(rf"kl +{facts['verification']['kl']:.3g}\n", capsys.readouterr().out)
     assert info([__file__]) == 1
+
+
+def test_the_last_of_a_repeated_flag_wins_with_one_notice(tiny, capsys):
+    flags = "--prompt a --max-new-tokens 9 --think --stop zz --stop yy --json --json --no-think --max-new-tokens=2"
+    assert generate([str(tiny), *flags.split()]) == 0
+    output = capsys.readouterr()
+    assert len(json.loads(output.out)["token_ids"]) == 2
+    assert (
+        output.err == "ort-generate: --max-new-tokens, --think/--no-think: given more than once; only the last counts\n"
+    )
+
+
+def test_the_exporter_notices_a_repeated_flag_too(tmp_path, capsys):
+    export_onnx([str(tmp_path), str(tmp_path / "out.onnx"), "--precision", "int8", "--precision", "int4"])
+    assert "export-onnx: --precision: given more than once" in capsys.readouterr().err
