@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 import click
@@ -53,23 +52,22 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
 def _line_reader() -> Callable[[], str]:
     # Imported late: only a chat needs it.
     from prompt_toolkit import PromptSession
-    from prompt_toolkit.history import FileHistory
     from prompt_toolkit.key_binding import KeyBindings
+
+    from qwen_runtime.cli.history import ChatHistory
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    path = _history_file()
-    return PromptSession[str]("> ", history=FileHistory(path) if path else None, key_bindings=keys).prompt
+    history = ChatHistory(os.environ.get(HISTORY_VARIABLE, os.path.join(click.get_app_dir("qwen-onnx"), "history")))
+    session = PromptSession[str]("> ", history=history, key_bindings=keys)
 
+    def read() -> str:
+        line = session.prompt()
+        if problem := history.take_problem():  # only now, when the editor has left the screen
+            _note(f"What you type is not kept for later chats: {problem}. {HISTORY_VARIABLE} names another file.")
+        return line
 
-def _history_file() -> Path | None:
-    """None if it is turned off, or cannot be written."""
-    name = os.environ.get(HISTORY_VARIABLE, os.path.join(click.get_app_dir("qwen-onnx"), "history"))
-    with suppress(OSError):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600))
-        return Path(name)
-    return None
+    return read
 
 
 def _ask(read: Callable[[], str]) -> str:

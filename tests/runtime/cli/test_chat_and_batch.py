@@ -42,6 +42,19 @@ def test_a_pasted_block_is_one_turn_and_history_lasts(commands, tiny, tmp_path, 
     chat.close()
 
 
+@pytest.mark.parametrize("name", ["/dev/full", "/dev/null/history"])  # one opens and takes no byte; one cannot open
+def test_a_history_that_cannot_be_written_draws_one_notice(commands, tiny, monkeypatch, name):
+    monkeypatch.setenv("QWEN_ONNX_HISTORY", name)
+    chat, shown = open_chat(commands, tiny), b""
+    for line in ("/clear", "/help", "\x1b[A"):  # what was typed can still be recalled
+        chat.sendline(line)
+        chat.expect("cleared" if line == "/clear" else "pasted block")
+        shown += chat.before
+        chat.expect(PROMPT)
+    chat.close()
+    assert (shown.count(b"not kept for later chats"), b"Traceback" in shown) == (1, False)
+
+
 def test_a_long_prompt_shows_progress_at_a_terminal_only(commands, tiny):
     arguments = [str(tiny), "--prompt", "a" * 900, "--max-new-tokens", "1"]
     pexpect.spawn(str(commands / "ort-generate"), arguments).expect("reading the prompt.*/919")
