@@ -23,7 +23,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @click.argument("model", type=PATH, metavar="MODEL.onnx...", nargs=-1, required=True)
 @loading_options
 @model_option(
-    "--model-name", multiple=True, metavar="NAME", help="once for each model; default: its file's stem, or any if alone"
+    "--model-name", multiple=True, metavar="NAME", help="once for each model; default: its own, or any if alone"
 )
 @model_option("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
 @_network("--host", default="127.0.0.1", metavar="HOST", help="default: 127.0.0.1")

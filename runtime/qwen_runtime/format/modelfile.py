@@ -3,14 +3,16 @@
 import json
 import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import FORMAT_VERSION, HUB_CONFIG, VERSION_KEY, Metadata
+from qwen_runtime.format.foreign import EXPORT_IT, describe_file, describe_folder, describe_missing, describe_stand_in
 
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ModelProto
 _INITIALIZER_FIELD = 5  # of GraphProto
-_NAME_FIELD, _RAW_DATA_FIELD = 8, 9  # of TensorProto
+_NAME_FIELD, _RAW_DATA_FIELD, _EXTERNAL_DATA_FIELD = 8, 9, 13  # of TensorProto
 
 
 def find_graph(path: Path) -> Path:
@@ -18,27 +20,36 @@ def find_graph(path: Path) -> Path:
     if not (path / HUB_CONFIG).is_file():
         return path
     try:
-        return path / "onnx" / Path(json.loads((path / HUB_CONFIG).read_bytes())["model"]["decoder"]["filename"]).name
-    except (KeyError, TypeError, ValueError) as error:
+        named = Path(json.loads((path / HUB_CONFIG).read_bytes())["model"]["decoder"]["filename"])
+    except KeyError:  # one of genai's own pipelines
+        return path
+    except (TypeError, ValueError) as error:
         raise InputError(f"{path / HUB_CONFIG}: does not name a graph") from error
+    graph = path / "onnx" / named.name
+    return graph if named.parent.name == "onnx" or graph.is_file() else path
 
 
 def read_metadata(path: Path) -> Metadata:
     """The metadata of a whole export of a known format, or an error that says what is wrong."""
+    if path.is_dir():
+        raise InputError(f"{path}: {describe_folder(path, _is_export)}")
     if not path.is_file():
-        raise InputError(f"{path}: not a file; give the .onnx file that export-onnx wrote")
+        raise InputError(f"{path}: {describe_missing(path)}")
     try:
         entries = _metadata_entries(path)
         version = int(entries.get(VERSION_KEY, 0))
         metadata = Metadata.from_entries(entries) if 1 <= version <= FORMAT_VERSION else None
     except (IndexError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: not an ONNX file, or cut short; copy or export it again") from error
+        words = describe_file(path) or "not an ONNX file, or cut short; copy or export it again"
+        raise InputError(f"{path}: {words}") from error
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path}: format version {version} is newer than this runtime's {FORMAT_VERSION}; upgrade qwen-onnx"
         )
     if metadata is None:
-        raise InputError(f"{path}: not written by export-onnx (no {VERSION_KEY} in its metadata)")
+        raise InputError(
+            f"{path}: an ONNX file not written by export-onnx (no {VERSION_KEY} in its metadata); {EXPORT_IT}"
+        )
     return metadata
 
 
@@ -52,6 +63,8 @@ def check_data_file(path: Path, metadata: Metadata) -> None:
     if not data.is_file():
         raise InputError(f"{data}: missing; it holds the weights, so copy it beside {path.name}")
     size = data.stat().st_size
+    if size < metadata.data_bytes and (words := describe_stand_in(data)):
+        raise InputError(f"{data}: {words}")
     if size < metadata.data_bytes:
         raise InputError(
             f"{data}: cut short or from another export ({size} bytes of {metadata.data_bytes}); copy both files again"
@@ -81,15 +94,36 @@ def initializer_offsets(buffer: mmap.mmap) -> dict[str, int]:
     return offsets
 
 
+def external_extents(buffer: mmap.mmap) -> list[tuple[int, int]]:
+    """Start and end of each tensor that the graph reads from its data file, in the order in which they lie."""
+    extents = []
+    for number, start, end in _fields(buffer, *graph_extent(buffer)):
+        if number == _INITIALIZER_FIELD and (place := _entries(buffer, start, end, _EXTERNAL_DATA_FIELD)):
+            offset = int(place.get("offset", 0))
+            extents.append((offset, offset + int(place.get("length", 0))))
+    return sorted(extents)
+
+
+def _is_export(path: Path) -> bool:
+    with suppress(IndexError, OSError, ValueError):
+        return VERSION_KEY in _metadata_entries(path)
+    return False
+
+
 def _metadata_entries(path: Path) -> dict[str, str]:
     # Skipping over the graph takes microseconds; a protobuf library would load it, weights and all.
     with map_file(path) as buffer:
-        entries = {}
-        for number, start, end in _fields(buffer, 0, len(buffer)):
-            if number == _METADATA_FIELD:
-                pair = {part: buffer[low:high].decode() for part, low, high in _fields(buffer, start, end)}
-                entries[pair.get(1, "")] = pair.get(2, "")
-        return entries
+        return _entries(buffer, 0, len(buffer), _METADATA_FIELD)
+
+
+def _entries(buffer: mmap.mmap, start: int, end: int, field: int) -> dict[str, str]:
+    """The keys and values in one repeated field of a message."""
+    entries = {}
+    for number, *extent in _fields(buffer, start, end):
+        if number == field:
+            pair = {part: buffer[low:high].decode() for part, low, high in _fields(buffer, *extent)}
+            entries[pair.get(1, "")] = pair.get(2, "")
+    return entries
 
 
 def _fields(buffer: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -52,7 +52,7 @@ class Settings:
     def paths(self) -> dict[str, Path]:
         """Of the models, by name."""
         paths = [Path(path) for path in ([self.model] if isinstance(self.model, str | os.PathLike) else self.model)]
-        names = self.model_name or [path.stem for path in paths]
+        names = self.model_name or [_default_name(path) for path in paths]
         names = [names] if isinstance(names, str) else names
         if not paths or len(set(names)) != len(paths) or len(names) != len(paths):
             raise InputError("each model needs a name of its own; give --model-name once for each, in their order")
@@ -61,3 +61,10 @@ class Settings:
     @property
     def key(self) -> str | None:
         return os.environ.get(API_KEY_VARIABLE) if self.api_key is None else self.api_key
+
+
+def _default_name(path: Path) -> str:
+    """A folder's whole name, or a file's without its extension. The ".6B" of Qwen3-0.6B is none."""
+    if path.is_dir():
+        return os.path.basename(os.path.abspath(path))
+    return path.stem if path.suffix[1:].isalpha() else path.name
