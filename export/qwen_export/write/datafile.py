@@ -14,8 +14,8 @@ from qwen_export.quantize.packing import pack, widen
 from qwen_export.recipe import Recipe
 from qwen_export.write.stacks import stack_experts
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.integrity import ALIGNMENT, samples_record
 
-ALIGNMENT = 4096
 _WRITE_ELEMENTS = 2**22
 ONNX_TYPES = {
     torch.float32: ir.DataType.FLOAT,
@@ -87,7 +87,10 @@ class DataWriter:
                 stored[key] = self._write(name, weight, self._recipe.dtype)
 
     def finish(self) -> tuple[int, str]:
-        """End the file with its own digest, by which a graph knows it. Returns the size and the digest."""
+        """End the file with its two digests. A graph knows it by the last. Returns the size and that digest."""
+        self._file.flush()
+        with open(self._file.name, "rb") as written:
+            self._append(samples_record(written.fileno(), self._file.tell()))
         digest = self._digest.hexdigest()
         self._file.write(digest.encode())
         return self._file.tell(), digest
@@ -122,13 +125,15 @@ class DataWriter:
         )
 
     def _write(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Extent:
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        self._append(bytes(-self._file.tell() % ALIGNMENT))
         offset = self._file.tell()
         for piece in tensor.flatten().split(_WRITE_ELEMENTS):
             piece = piece.to(dtype).contiguous()
             if dtype == torch.float16 and not piece.isfinite().all():
                 raise InputError(f"{name} has values too large for fp16; export in bf16")
-            data = piece.view(torch.uint8).numpy().data
-            self._digest.update(data)
-            self._file.write(data)
+            self._append(piece.view(torch.uint8).numpy().data)
         return Extent(name, offset, self._file.tell() - offset, ONNX_TYPES[dtype], tuple(tensor.shape))
+
+    def _append(self, data: bytes | memoryview) -> None:
+        self._digest.update(data)
+        self._file.write(data)

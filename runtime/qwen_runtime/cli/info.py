@@ -9,7 +9,8 @@ import click
 
 from qwen_runtime.cli.common import PATH, Command
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.format.modelfile import find_graph, read_metadata
+from qwen_runtime.format.integrity import StoredWeights
+from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
 
 _SHAPE = ["layers", "hidden_size", "kv_heads", "head_dim", "vocab_size", "max_positions"]
 
@@ -17,10 +18,16 @@ _SHAPE = ["layers", "hidden_size", "kv_heads", "head_dim", "vocab_size", "max_po
 @click.command("ort-info", cls=Command)
 @click.argument("model", type=PATH, metavar="MODEL.onnx")
 @click.option("--json", "as_json", is_flag=True, help="print one JSON object")
-def _command(model: Path, as_json: bool) -> None:
-    """Say what a file is, how it was made and what the gate measured. The weights are not read."""
+@click.option("--verify", is_flag=True, help="read all the weights, and fail unless they match their stored hash")
+def _command(model: Path, as_json: bool, verify: bool) -> None:
+    """Say what a file is, how it was made and what the gate measured. Only --verify reads the weights."""
     path = find_graph(model)
-    facts = _facts(read_metadata(path), path.stat().st_size)
+    metadata = read_metadata(path)
+    facts = _facts(metadata, path.stat().st_size)
+    if verify:
+        check_data_file(path, metadata)
+        StoredWeights(path, metadata).verify()
+        facts["weights_match_hash"] = True
     if widths := not as_json and facts["origin"].get("widths"):
         counts = sorted(Counter(widths.values()).items())
         facts["origin"] |= {"widths": ", ".join(f"{count} of {bits} bits" for bits, count in counts)}

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from qwen_runtime import Model, QwenOnnxError
+from qwen_runtime.format import integrity
 
 # The writer empties the file, as cp does first, while steps are running.
 OVERWRITING = """
@@ -71,6 +72,41 @@ def test_weights_that_are_copied_over_fail_with_the_cause(path, export_of):
 @pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
 def test_a_writer_in_the_middle_of_a_step_causes_no_crash(path):
     assert "overwritten" in run(OVERWRITING, path)
+
+
+def test_touch_chmod_a_link_and_an_equal_copy_disturb_nothing(path):
+    model, data = Model(path), path.with_name("out.onnx.data")
+    options = {"max_new_tokens": 12, "ignore_eos": True, "speculate": False}
+    expected = model.generate("hi", **options).token_ids
+    stream = model.stream("hi", **options)
+    for command in ("touch", "touch -d 2001-01-01", "chmod 600", 'ln "$0" "$0.link"; :'):
+        next(stream)
+        subprocess.run(["sh", "-c", f'{command} "$0"', data], check=True)
+        assert not model._loaded.engine.watch.changed  # as /health asks
+    list(stream)
+    assert stream.result.token_ids == expected
+    data.write_bytes(data.read_bytes())
+    assert model.generate("hi", **options).token_ids == expected
+
+
+def test_a_write_that_the_samples_miss_is_caught_after_a_touch(path, monkeypatch):
+    monkeypatch.setattr(integrity.StoredWeights, "look_right", lambda _: True)
+    model, data = Model(path), path.with_name("out.onnx.data")
+    data.touch()
+    model.logits([1])
+    data.write_bytes(b"?" * 4 + data.read_bytes()[4:])
+    with pytest.raises(QwenOnnxError, match="overwritten"):
+        model.logits([1])
+    assert model._loaded.engine.watch.changed
+
+
+def test_a_write_that_keeps_the_size_and_the_time_is_caught(path):
+    model, data = Model(path), path.with_name("out.onnx.data")
+    before = data.stat()
+    data.write_bytes(bytes(before.st_size))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(QwenOnnxError, match="overwritten"):
+        model.logits([1])
 
 
 def test_weights_that_are_renamed_over_disturb_nothing(path):
