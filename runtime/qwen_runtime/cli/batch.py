@@ -2,26 +2,24 @@
 
 import dataclasses
 import json
-import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qwen_runtime.cli.batch_input import FileFeed, Line, PipeFeed, Record, read_lines
+from qwen_runtime.cli.resume import EarlierResults
 from qwen_runtime.engine.work import Work
-from qwen_runtime.errors import InputError
-from qwen_runtime.format.textfile import open_json
+from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.result import result_of
 
 MAX_LINE_CHARACTERS = 2**23
 _READ_AHEAD = 16  # lines per slot: one long answer must not leave the other slots idle
 
-Record = dict[str, Any]
 
-
-class Job(NamedTuple):
+class StartedLine(NamedTuple):
     record: Record  # what is known before it runs
     works: Sequence[Work] = ()
     outcome: Callable[[], Record] = dict  # the rest, once they have
@@ -30,14 +28,17 @@ class Job(NamedTuple):
         return all(work.finish_reason for work in self.works)
 
 
-def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any]) -> int:
+def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlier: EarlierResults) -> int:
     from tqdm import tqdm  # a single prompt should not wait for this import
 
-    total = sum(1 for _ in _lines(path)) if path.is_file() else None  # a pipe can be read only once
-    jobs = (_start(model, number, line, options) for number, line in _lines(path))
-    failures = 0
+    def lines() -> Iterator[Line]:
+        return earlier.skip(read_lines(path, MAX_LINE_CHARACTERS))
+
+    done, failures = len(earlier.ids), earlier.failures
+    total = done + sum(1 for _ in lines()) if path.is_file() else None  # a pipe can be read only once
+    feed = FileFeed(lines()) if path.is_file() else PipeFeed(lines(), model.engine.scheduler.max_slots)
     interval = 0.1 if sys.stderr.isatty() else 10
-    for record in tqdm(_in_order(model, jobs), total=total, unit="line", mininterval=interval):
+    for record in tqdm(_in_order(model, feed, options), initial=done, total=total, unit="line", mininterval=interval):
         failures += "error" in record
         print(json.dumps(record), flush=True)
     if failures:
@@ -45,54 +46,72 @@ def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any]) -> int
     return int(failures > 0)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Bad bytes are kept as surrogates, so that they spoil no other line. An overlong line is cut past the limit."""
-    with open_json(path, errors="surrogateescape") as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                rest = line
-                while rest and not rest.endswith("\n"):
-                    rest = file.readline(MAX_LINE_CHARACTERS)
-                if (line := line.removeprefix("\ufeff")).strip():  # joined files each bring their mark
-                    yield number, line
-        except UnicodeError as error:
-            raise InputError(f"{path}: not valid UTF-16; save it as UTF-8") from error
+def _in_order(model: LoadedModel, feed: FileFeed | PipeFeed, options: Mapping[str, Any]) -> Iterator[Record]:
+    """Each record as soon as it and those before it are done, whether or not more input has come."""
+    pending: deque[StartedLine] = deque()
+    most = _READ_AHEAD * model.engine.scheduler.max_slots
+    while True:
+        while pending:
+            model.engine.run_until(lambda: pending[0].is_done() or (len(pending) < most and feed.is_ready()))
+            if not pending[0].is_done():
+                break
+            yield _record_of(pending.popleft())
+        if (line := feed.take()) is None:
+            break
+        pending.append(_start(model, line, options))
+    while pending:
+        model.engine.run_until(pending[0].is_done)
+        yield _record_of(pending.popleft())
 
 
-def _start(model: LoadedModel, number: int, line: str, options: Mapping[str, Any]) -> Job:
-    record: Record = {"line": number}
+def _start(model: LoadedModel, line: Line, options: Mapping[str, Any]) -> StartedLine:
+    record: Record = {"line": line.number}
+    if line.error:
+        return StartedLine(record | {"error": line.error})
+    if "id" in line.fields:
+        record["id"] = line.fields["id"]
+    # Null means not given: a table that is saved as JSON Lines has every column in every line.
+    fields = {name: value for name, value in line.fields.items() if value is not None and name != "id"}
     try:
-        fields = _parse(line)
-        if "id" in fields:
-            record["id"] = fields.pop("id")
         if model.metadata.task == "generate":
-            job = _generating(model, record, {**options, **fields})
+            started = _generating(model, record, {**options, **fields})
         else:
-            job = (_embedding if model.metadata.task == "embed" else _reranking)(model, record, fields)
-    except InputError as error:
-        return Job(record | {"error": str(error)})
-    for work in job.works:
+            started = (_embedding if model.metadata.task == "embed" else _reranking)(model, record, fields)
+    except Exception as error:  # even one that no check foresaw must not cost the other lines
+        return StartedLine(record | _failure(error))
+    for work in started.works:
         model.engine.submit(work)
-    return job
+    return started
 
 
-def _generating(model: LoadedModel, record: Record, fields: Record) -> Job:
+def _record_of(started: StartedLine) -> Record:
+    error = next((work.error for work in started.works if work.error), None)
+    return started.record | (_failure(error) if error else started.outcome())
+
+
+def _failure(error: BaseException) -> Record:
+    return {"error": str(error) if isinstance(error, QwenOnnxError) else f"{type(error).__name__}: {error}"}
+
+
+def _generating(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
     request = model.request(_take_one(fields, "prompt", "messages"), fields)
-    return Job(record, [request], lambda: dataclasses.asdict(result_of(request, request.pieces)))
+    return StartedLine(record, [request], lambda: dataclasses.asdict(result_of(request, request.pieces)))
 
 
-def _embedding(model: LoadedModel, record: Record, fields: Record) -> Job:
+def _embedding(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
     given = _take_one(fields, "text", "input", "prompt")
     _check_known(fields, "instruction", "dimensions", "prompt_name", "truncate")
     [embedding] = model.embeddings([given], **fields)
-    return Job(record, [embedding], lambda: {"embedding": embedding.vector.tolist(), "tokens": embedding.prompt_tokens})
+    return StartedLine(
+        record, [embedding], lambda: {"embedding": embedding.vector.tolist(), "tokens": embedding.prompt_tokens}
+    )
 
 
-def _reranking(model: LoadedModel, record: Record, fields: Record) -> Job:
+def _reranking(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
     query, documents = _take_one(fields, "query"), _take_one(fields, "documents")
     _check_known(fields, "instruction", "truncate")
     relevances = model.relevances(query, documents, **fields)
-    return Job(record, relevances, lambda: {"scores": [relevance.score for relevance in relevances]})
+    return StartedLine(record, relevances, lambda: {"scores": [relevance.score for relevance in relevances]})
 
 
 def _take_one(fields: Record, *names: str) -> Any:
@@ -104,38 +123,3 @@ def _take_one(fields: Record, *names: str) -> Any:
 def _check_known(fields: Record, *names: str) -> None:
     if unknown := fields.keys() - names:
         raise InputError(f"unknown field {min(unknown)}; this model takes {', '.join(names)}")
-
-
-def _parse(line: str) -> Record:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise InputError(f"the line is longer than {MAX_LINE_CHARACTERS} characters")
-    try:
-        line.encode()
-        value = json.loads(line, parse_constant=_finite, parse_float=_finite)
-    except UnicodeError as error:
-        raise InputError("not valid JSON in UTF-8; save the file as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON in UTF-8: {error}; each line must hold one whole request") from error
-    return value if isinstance(value, dict) else {"prompt": value}
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a number that JSON has")
-    return number
-
-
-def _in_order(model: LoadedModel, jobs: Iterator[Job]) -> Iterator[Record]:
-    pending: deque[Job] = deque()
-    for job in jobs:
-        pending.append(job)
-        while pending and (pending[0].is_done() or len(pending) >= _READ_AHEAD * model.engine.scheduler.max_slots):
-            yield _finish(model, pending.popleft())
-    while pending:
-        yield _finish(model, pending.popleft())
-
-
-def _finish(model: LoadedModel, job: Job) -> Record:
-    model.engine.run_until(job.is_done)
-    error = next((work.error for work in job.works if work.error), None)
-    return job.record | ({"error": str(error)} if error else job.outcome())

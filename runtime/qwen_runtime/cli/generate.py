@@ -26,6 +26,7 @@ from qwen_runtime.cli.common import (
     topic,
 )
 from qwen_runtime.cli.progress import pieces_with_progress
+from qwen_runtime.cli.resume import earlier_results
 from qwen_runtime.engine.grammar import MAX_GRAMMAR_CHARACTERS
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.textfile import read_json_text, read_text
@@ -47,6 +48,7 @@ _output = topic("Output")
 @_prompt("--prompt-file", type=PATH, metavar="FILE", help="UTF-8 text")
 @_prompt("--prompt-ids", type=Integers(), metavar="1,2,3", help="token ids, fed as they are")
 @_prompt("--batch", type=PATH, metavar="FILE", help="JSON Lines of requests, for any task; prints a result a line")
+@_prompt("--resume", is_flag=True, help="with --batch and >> FILE: skip the lines whose results are in that file")
 @_prompt("--raw", is_flag=True, help="do not apply the chat template")
 @_prompt("--system", metavar="TEXT", help="the system message")
 @_prompt("--think/--no-think", default=None, help="turn Qwen3's thinking on or off")
@@ -79,12 +81,15 @@ def _command(
     prompt_file: Path | None,
     prompt_ids: list[int] | None,
     batch: Path | None,
+    resume: bool,
     schema_file: Path | None,
     as_json: bool,
     **flags: Any,
 ) -> int:
     """Generate text from a file written by export-onnx."""
     refuse_together({"--prompt": prompt, "--prompt-file": prompt_file, "--prompt-ids": prompt_ids, "--batch": batch})
+    if resume and batch is None:
+        raise click.UsageError("--resume needs --batch")
     option_names = {item.name for item in dataclasses.fields(Options)}
     options = {name: value for name, value in flags.items() if name in option_names}
     loading = {name: value for name, value in flags.items() if name not in option_names}
@@ -94,10 +99,11 @@ def _command(
     if (prompt, prompt_ids, prompt_file) != (None, None, None):
         _mention_unread_input(prompt_file, schema_file)
     if batch is not None:
-        loaded = LoadedModel(model, **loading)
-        if loaded.metadata.task != "generate":
-            _refuse_given({*option_names, "schema_file"}, loaded.metadata.task)
-        return run_batch(loaded, batch, options)
+        with earlier_results(resume) as earlier:
+            loaded = LoadedModel(model, **loading)
+            if loaded.metadata.task != "generate":
+                _refuse_given({*option_names, "schema_file"}, loaded.metadata.task)
+            return run_batch(loaded, batch, options, earlier)
     given: Prompt | None = prompt if prompt_ids is None else prompt_ids
     if given is None and prompt_file is None and sys.stdin.isatty():
         if options["raw"] or as_json:

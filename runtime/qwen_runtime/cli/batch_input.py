@@ -1,0 +1,91 @@
+"""The lines of a batch, from a file or from a pipe that may stay open."""
+
+import codecs
+import json
+import math
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from queue import Queue
+from typing import Any, NamedTuple
+
+from qwen_runtime.format.textfile import open_json
+
+Record = dict[str, Any]
+
+_SPOIL = "qwen_onnx.spoil"  # bad bytes of any encoding become a lone surrogate, which fails their line and no other
+codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))
+
+
+class Line(NamedTuple):
+    number: int
+    fields: Record
+    error: str = ""  # why it has none
+
+
+def read_lines(path: Path, limit: int) -> Iterator[Line]:
+    """All but the blank ones. No more than `limit` characters of one are held."""
+    with open_json(path, errors=_SPOIL) as file:
+        for number, text in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+            rest = text
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(limit)
+            if len(text.removesuffix("\n")) > limit:
+                yield Line(number, {}, f"the line is longer than {limit} characters")
+            elif (text := text.removeprefix("\ufeff")).strip():  # joined files each bring their mark
+                yield _parse(number, text)
+
+
+class FileFeed:
+    """Reading a file never waits, so its batch has the same schedule at every run."""
+
+    def __init__(self, lines: Iterator[Line]) -> None:
+        self._lines = lines
+
+    def is_ready(self) -> bool:
+        return True
+
+    def take(self) -> Line | None:
+        """None at the end."""
+        return next(self._lines, None)
+
+
+class PipeFeed:
+    """A thread waits for the writer, so that the lines which have come can run meanwhile."""
+
+    def __init__(self, lines: Iterator[Line], ahead: int) -> None:
+        self._arrived: Queue[Line | Exception | None] = Queue(ahead)
+        threading.Thread(target=self._read, args=[lines], daemon=True).start()
+
+    def is_ready(self) -> bool:
+        return not self._arrived.empty()
+
+    def take(self) -> Line | None:
+        if isinstance(line := self._arrived.get(), Exception):
+            raise line
+        return line
+
+    def _read(self, lines: Iterator[Line]) -> None:
+        try:
+            for line in lines:
+                self._arrived.put(line)
+            self._arrived.put(None)
+        except Exception as error:
+            self._arrived.put(error)
+
+
+def _parse(number: int, text: str) -> Line:
+    try:
+        text.encode()
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
+    except UnicodeError:
+        return Line(number, {}, "not valid JSON in UTF-8; save the file as UTF-8")
+    except (ValueError, RecursionError) as error:
+        return Line(number, {}, f"not valid JSON in UTF-8: {error}; each line must hold one whole request")
+    return Line(number, value if isinstance(value, dict) else {"prompt": value})
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a number that JSON has")
+    return number
