@@ -1,5 +1,11 @@
 """LoRA adapters against peft's unmerged forward pass."""
 
+import copy
+import dataclasses
+import json
+import re
+import typing
+
 import peft
 import pytest
 import torch
@@ -7,6 +13,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from checkpoints import (
+    HYBRID,
+    SHAPE,
+    SHARED_EXPERT,
     VOCAB_SIZE,
     assert_close,
     byte_tokenizer,
@@ -16,9 +25,11 @@ from checkpoints import (
     make_checkpoint,
     some_ids,
 )
-from qwen_export.cli import main
+from eager import eager_logits
+from qwen_export.read import lora_settings
+from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.source import download
-from qwen_runtime import Model
+from qwen_runtime import InputError, Model
 from qwen_runtime.format.modelfile import read_metadata
 
 IDS = some_ids(24)
@@ -33,10 +44,36 @@ KINDS = {
     "saved modules": {"modules_to_save": ["lm_head", "input_layernorm"]},
     "saved tables": {"modules_to_save": ["embed_tokens", "lm_head"]},
 }
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+TABLES = {
+    "tokens": {"trainable_token_indices": [IDS[3], 300, IDS[0]]},
+    "the head's tokens": {"trainable_token_indices": {"lm_head": [7, 2]}},
+    "the same tokens": {"trainable_token_indices": {"embed_tokens": IDS[:2], "lm_head": IDS[:2]}},
+    "other tokens": {"trainable_token_indices": {"embed_tokens": IDS[:2], "lm_head": [7, 2]}},
+    "tied tokens": {"trainable_token_indices": IDS[:2], "ensure_weight_tying": True},
+    "saved embedding": {"modules_to_save": ["embed_tokens"]},
+    "tied embedding": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied head": {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+    "factors": {"target_modules": ["embed_tokens", "v_proj"]},
+    "tied factors": {"target_modules": ["embed_tokens", "v_proj"], "ensure_weight_tying": True},
+    "tied dora": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True},
+    "a parameter": {"target_modules": ["v_proj"], "target_parameters": ["embed_tokens.weight"]},
+}
+OTHERS = {
+    "all biases": {"bias": "all", "target_modules": ["q_proj"], "modules_to_save": ["k_proj"]},
+    "own biases": {"bias": "lora_only", "use_dora": True},
+    "some layers": {"target_modules": ["q_proj"], "layers_to_transform": [1], "layers_pattern": "layers"},
+    "exclusions": {"exclude_modules": ["o_proj"], "lora_dropout": 0.5},
+    "fan_in_fan_out": {"fan_in_fan_out": True},
+    "rows of a matrix": {"target_modules": ["v_proj"], "trainable_token_indices": {"q_proj": [5]}},
+    "velora": {"velora_config": {"num_groups": 4}},
+    "monteclora": {"monteclora_config": {"buffer_size": 2}},
+    **{f"start {start}": {"init_lora_weights": start} for start in lora_settings.PLAIN_STARTS},
+}
 
 
 def adapt(base, folder, vocabulary=None, **settings):
-    model = load_transformers(base)
+    model = base if isinstance(base, torch.nn.Module) else load_transformers(base)
     if vocabulary:
         model.resize_token_embeddings(vocabulary)
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings
@@ -49,9 +86,21 @@ def adapt(base, folder, vocabulary=None, **settings):
     return model
 
 
-def assert_agree(path, model, ids=IDS):
+def their_logits(model, ids=IDS):
+    for module in model.modules():  # a module to save has its own copy of the config
+        if type(module).__name__.endswith("Experts"):
+            module.config._experts_implementation = "eager"  # the default has no doubles
     with torch.no_grad():
-        assert_close(Model(path).logits(ids), model.double()(torch.tensor([ids])).logits[0])
+        return model.double()(torch.tensor([ids])).logits[0]
+
+
+def assert_agree(path, model, ids=IDS):
+    assert_close(Model(path).logits(ids), their_logits(model, ids))
+
+
+def assert_merges(adapter, model):
+    """Without the export, which the merge does not depend on."""
+    assert_close(eager_logits(adapter, [IDS]), their_logits(model))
 
 
 @pytest.mark.parametrize(
@@ -62,6 +111,111 @@ def test_each_kind_matches_peft(tmp_path, kind, tied):
     base = make_checkpoint(tmp_path / "base", "qwen2", tie_word_embeddings=tied)
     model = adapt(base, tmp_path / "adapter", **KINDS[kind])
     assert_agree(export(base, tmp_path / "out.onnx", "--adapter", tmp_path / "adapter"), model)
+
+
+@pytest.fixture(scope="module")
+def tied_base(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize(("tied", "vocabulary"), [(False, None), (True, None), (True, VOCAB_SIZE + 8)])
+def test_the_tables_match_peft(checkpoint_of, tied_base, tmp_path, kind, tied, vocabulary):
+    model = adapt(tied_base if tied else checkpoint_of("qwen3"), tmp_path, vocabulary, **copy.deepcopy(TABLES[kind]))
+    assert_merges(tmp_path, model)
+    if tied and TABLES[kind].get("ensure_weight_tying") and kind != "tied dora":
+        assert Checkpoint(str(tmp_path)).tied
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_the_other_settings_match_peft(checkpoint_of, tmp_path, kind):
+    assert_merges(tmp_path, adapt(checkpoint_of("qwen2"), tmp_path, **OTHERS[kind]))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe")),
+        ("qwen3_5_moe", {"target_parameters": STACKS, "use_rslora": True, "rank_pattern": {"experts.down_proj": 2}}),
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[:1]}),
+        ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[1:]}),
+        ("qwen3_moe", {"target_modules": ["gate"], "alpha_pattern": {"gate.weight": 3, "gate": 5}}),
+        ("qwen3_moe", {"target_modules": ["q_proj"], "modules_to_save": ["experts", "gate"]}),
+    ],
+)
+def test_experts_match_peft(checkpoint_of, tmp_path, family, settings):
+    assert_merges(tmp_path, adapt(checkpoint_of(family), tmp_path, **settings))
+
+
+def test_experts_are_exported(checkpoint_of, tmp_path):
+    model = adapt(checkpoint_of("qwen3_moe"), tmp_path / "adapter")
+    assert_agree(export(tmp_path / "adapter", tmp_path / "out.onnx"), model)
+
+
+def test_experts_as_peft_saved_them_before_0_19_1(checkpoint_of, tmp_path):
+    model = load_transformers(checkpoint_of("qwen3_moe"))
+    for layer in model.model.layers:  # peft still takes this path for a stack that says it is transposed
+        layer.mlp.experts.is_transposed = True
+    model = adapt(model, tmp_path, target_modules=[], target_parameters=STACKS).merge_and_unload()
+    for layer in model.model.layers:
+        layer.mlp.experts.is_transposed = False
+    edit_json(tmp_path / "adapter_config.json", peft_version="0.19.0")
+    assert_merges(tmp_path, model)
+
+
+def test_experts_as_unsloth_packs_them(checkpoint_of, tmp_path):
+    model = adapt(checkpoint_of("qwen3_moe"), tmp_path, target_modules=[], target_parameters=STACKS)
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "adapter_model.safetensors").items()}
+    regrouped = {key: each.unflatten(1, (4, -1)).mT.flatten(1) for key, each in tensors.items() if "lora_B" in key}
+    save_file(tensors | regrouped, tmp_path / "adapter_model.safetensors")
+    edit_json(tmp_path / "adapter_config.json", auto_mapping={"unsloth_fixed": True})
+    with pytest.raises(InputError, match="lora_B_layout is missing"):
+        Checkpoint(str(tmp_path))
+    edit_json(tmp_path / "adapter_config.json", lora_B_layout="grouped_by_expert")
+    assert_merges(tmp_path, model)
+    record = {"parameters": {name: {"lora_B_layout": "grouped_by_expert"} for name in ("gate_up_proj", "down_proj")}}
+    edit_json(tmp_path / "adapter_config.json", lora_B_layout="rank_major", unsloth_fused_expert_lora=record)
+    assert_merges(tmp_path, model)
+
+
+@pytest.mark.parametrize(("family", "more"), [("qwen3_5", {}), ("qwen3_5_moe", SHARED_EXPERT)])
+def test_vision_factors_are_skipped_with_the_tower(tmp_path, caplog, family, more):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model(family, text_config=SHAPE | HYBRID | more, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    model = adapt(model, tmp_path / "adapter", bias="all", trainable_token_indices=IDS[:2])
+    assert_merges(tmp_path / "adapter", model)
+    assert re.search(r"the adapter's \d+ vision tensors are skipped", caplog.text)
+
+
+def test_an_adapter_saved_as_a_pickle(tied_base, tmp_path):
+    model = adapt(tied_base, tmp_path / "unused", **TABLES["tied factors"])
+    model.save_pretrained(tmp_path / "adapter", safe_serialization=False)
+    assert_merges(tmp_path / "adapter", model)
+
+
+def test_every_field_of_pefts_config_is_placed(checkpoint_of, tmp_path, caplog):
+    adapt(checkpoint_of("qwen3"), tmp_path)
+    fields = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    edit_json(path := tmp_path / "adapter_config.json", **dict.fromkeys(fields - json.loads(path.read_text()).keys()))
+    unread = lora_settings.LoraSettings(tmp_path).saved.unread()
+    assert unread.keys() - lora_settings.NO_EFFECT == lora_settings.REFUSED.keys()
+    assert "not known" not in caplog.text
+
+
+def test_every_other_type_task_and_start_is_refused_by_name(tmp_path):
+    literal = typing.get_args(typing.get_type_hints(peft.LoraConfig)["init_lora_weights"])[-1]
+    starts = {*typing.get_args(literal), "lora_ga"} - set(lora_settings.PLAIN_STARTS)
+    assert "pissa" in starts
+    tasks = {task.value for task in peft.TaskType} - {"CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"}
+    types = {kind.value for kind in peft.PeftType} - {"LORA"}
+    for key, values in {"peft_type": types, "task_type": tasks, "init_lora_weights": starts}.items():
+        for value in values:
+            (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", key: value}))
+            with pytest.raises(InputError, match=re.escape(f"{key} is {value!r}")):
+                lora_settings.LoraSettings(tmp_path)
 
 
 def test_a_hybrid(checkpoint_of, tmp_path):
@@ -83,32 +237,6 @@ def test_a_grown_vocabulary_and_the_adapters_own_files(tmp_path, settings):
     assert_agree(path, model, ids)
     assert read_metadata(path).sampling["temperature"] == 0.3
     assert 5 in read_metadata(path).stop_ids
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"base_model_name_or_path": "/gone/base"}, "--adapter"),
-        ({"peft_type": "IA3"}, "peft_type"),
-        ({"bias": "all"}, "bias"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
-        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
-        ({"layer_replication": [[0, 2]]}, "layer_replication"),
-        ({"an_option_of_tomorrow": True}, "an_option_of_tomorrow"),
-        ({"r": 5}, "own base"),
-        ({}, "layers.7.mlp.up_proj.lora_A.weight fits no weight"),
-    ],
-)
-def test_refusals_name_the_cause(checkpoint_of, tmp_path, capsys, changes, words):
-    adapt(checkpoint_of("qwen3"), adapter := tmp_path / "adapter")
-    edit_json(adapter / "adapter_config.json", **changes)
-    if not changes:
-        stray = {"base_model.model.model.layers.7.mlp.up_proj.lora_A.weight": torch.ones(4, 64)}
-        tensors = {name: tensor.clone() for name, tensor in load_file(adapter / "adapter_model.safetensors").items()}
-        save_file(tensors | stray, adapter / "adapter_model.safetensors")
-    assert main([str(adapter), str(tmp_path / "out.onnx")]) == 1
-    assert words in capsys.readouterr().err
 
 
 def test_a_lora_trained_on_smollm2_keeps_what_it_learnt(tmp_path):

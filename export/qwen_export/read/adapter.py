@@ -1,122 +1,187 @@
-"""A PEFT LoRA adapter, merged into each weight as that is read."""
+"""A PEFT LoRA adapter: which weight of the base each of its tensors changes, and how."""
 
-import math
+import itertools
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from qwen_export.read.jsonfile import read_json
-from qwen_export.read.jsonobject import JsonObject
-from qwen_export.read.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from qwen_export.read.tensors import EMBEDDING, FLOAT_TYPES, HEAD, SCORE, Header, read_headers
+from qwen_export.read.lora_settings import ADAPTER_CONFIG, LoraSettings
+from qwen_export.read.merged import ALL, Factor, with_lengths, with_product, with_rows
+from qwen_export.read.tensors import (
+    EMBEDDING,
+    FLOAT_TYPES,
+    HEAD,
+    SCORE,
+    STACKS,
+    Header,
+    same_values,
+    text_model_only,
+    unstacked,
+)
+from qwen_export.read.weightfiles import read_headers
 from qwen_runtime.errors import InputError
 
-# These say how it was trained, or which modules have tensors, which the tensors say too.
-_HARMLESS = re.compile(
-    r"_.*|auto_mapping|base_model_name_or_path|revision|task_type|inference_mode|peft_version|lora_dropout|unsloth.*"
-    r"|(target|exclude)_modules|layers_(pattern|to_transform)|megatron_core|qalora_group_size|eva_config|runtime_config"
-)
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
-_LORA_KEY = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?")
+Entries = dict[str, Header]
 
-
-@dataclass(frozen=True)
-class _Merged(Header):
-    base: Header | None = None
-    factors: dict[str, Header] = field(default_factory=dict, compare=False)
-    scale: float = 1.0
-    transposed: bool = False  # an embedding's factors are those of its transpose
-
-    def load(self) -> Tensor:
-        assert self.base is not None
-        weight, factors = self.base.load().float(), {name: part.load().float() for name, part in self.factors.items()}
-        merged = torch.addmm(weight.T if self.transposed else weight, factors["B"], factors["A"], alpha=self.scale)
-        if (lengths := factors.get("magnitude_vector")) is not None:
-            merged *= lengths.unsqueeze(1) / merged.norm(dim=1, keepdim=True)
-        return merged.T.contiguous() if self.transposed else merged
+_FACTOR = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|magnitude_vector)(?:\.default)?(?:\.weight)?")
+_ROWS = re.compile(r"(.+)\.trainable_tokens_delta(?:\.default)?")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.|$)")
 
 
 class Adapter:
-    def __init__(self, folder: Path) -> None:
-        self._settings = settings = JsonObject(read_json(folder / ADAPTER_CONFIG), str(folder / ADAPTER_CONFIG))
-        if settings.get("peft_type") != "LORA":
-            settings.refuse("peft_type", "only LORA adapters are supported")
-        if settings.get("bias", "none") != "none":
-            settings.refuse("bias", "trained biases are not supported; merge the adapter with peft")
-        if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            settings.refuse("init_lora_weights", "this changed the base's weights; save it again as plain LoRA")
-        self._ranks, self._alphas = self._by_module("rank_pattern"), self._by_module("alpha_pattern")
-        self._rank, self._alpha = settings.count("r", 8), settings.positive("lora_alpha", 8)
-        self._stabilized, self._dora = settings.flag("use_rslora"), settings.flag("use_dora")
-        self._copied = [str(name).rpartition(".")[2] for name in settings.get("modules_to_save", [])]
-        for key, value in settings.unread().items():
-            if value and not _HARMLESS.fullmatch(key):
-                settings.refuse(key, "this option is not supported; merge the adapter with peft")
-        self._headers = read_headers([folder / ADAPTER_WEIGHTS])
-        if not self._headers:
-            raise InputError(f"{folder / ADAPTER_WEIGHTS}: has no tensors; save the adapter again")
+    def __init__(self, file: Path, text_only: bool) -> None:
+        """With `text_only`, the base may have a vision tower that is left out, and what was trained in it goes too."""
+        self.settings = LoraSettings(file.parent)
         self.vocab_size: int | None = None  # if it has tables of its own
+        headers = {key.removeprefix("base_model.model."): header for key, header in read_headers([file]).items()}
+        if not headers:
+            raise InputError(f"{file}: has no tensors; save the adapter again")
+        # Each by its module's path. That of factors keeps its wrappers, which tell two pairs on one module apart.
+        self._factors: dict[str, Entries] = defaultdict(dict)
+        self._rows: Entries = {}
+        self._whole: Entries = {}
+        for key, header in (text_model_only(headers, "adapter") if text_only else headers).items():
+            is_frozen_copy = ".original_module." in key and key.replace(".original_module.", ".") in headers
+            if not is_frozen_copy and not any(part in key for part in self.settings.training_aids):
+                self._sort(key, header)
 
-    def apply(self, base: dict[str, Header], tied: bool) -> dict[str, Header]:
-        entries, whole = dict(base), {}
-        factors: dict[str, dict[str, Header]] = defaultdict(dict)
-        for key, header in self._headers.items():
-            path = re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", key.removeprefix("base_model.model."))
-            if header.dtype not in FLOAT_TYPES:
-                raise InputError(f"{header.file}: {key} is {header.dtype}, and an adapter's tensors must be floats")
-            if ".original_module." in key and key.replace(".original_module.", ".") in self._headers:
-                continue  # the frozen copy of a module to save
-            if match := _LORA_KEY.fullmatch(path):
-                factors[match[1]][match[2]] = header
-            elif (name := _inside_model(path)) in base or name in (HEAD, SCORE):
-                whole[name] = header
+    def apply(self, base: Entries, tied: bool) -> Entries:
+        """`tied` is what the base's config says."""
+        entries = base | self._saved_whole(base, tied)
+        for path, factors in self._factors.items():
+            module = _WRAPPERS.sub("", path)
+            if module.endswith(".mlp.experts"):
+                entries |= self._merged_stack(entries, module, factors)
             else:
+                entries |= self._merged(entries, module, factors)
+        return entries | self._with_tokens(entries, tied)
+
+    def _sort(self, key: str, header: Header) -> None:
+        if header.dtype not in FLOAT_TYPES:
+            raise InputError(f"{header.file}: {header.key} is {header.dtype}, and an adapter's tensors must be floats")
+        path = _WRAPPERS.sub("", key)
+        if match := _FACTOR.fullmatch(key):
+            self._factors[match[1]][match[2]] = header
+        elif match := _ROWS.fullmatch(path):
+            self._rows[match[1]] = header
+        else:
+            self._whole[_inside_model(path)] = header
+
+    def _saved_whole(self, base: Entries, tied: bool) -> Entries:
+        whole = unstacked(self._whole)
+        for name, header in whole.items():
+            if name not in base and name not in (HEAD, SCORE):
                 raise _unused(header)
         for name, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
-            if name in whole:
+            if name in whole and whole[name].shape:
                 self.vocab_size = whole[name].shape[0]
                 # peft trains a copy of a module to save, and loads any other in place, where a tie still holds.
-                if tied and base.get(HEAD) == base.get(EMBEDDING) and name.partition(".")[0] not in self._copied:
-                    entries[other] = whole[name]
-        entries |= whole
-        for module, own in factors.items():
-            if (name := _inside_model(module) + ".weight") not in entries:
-                raise _unused(next(iter(own.values())))
-            entries[name] = self._merged(module, entries[name], own, transposed=name == EMBEDDING)
-        return entries
+                is_shared = self.settings.keeps_tie or name.partition(".")[0] not in self.settings.copied
+                if tied and is_shared and other in base and other not in whole and same_values(base[name], base[other]):
+                    whole[other] = whole[name]
+        return whole
 
-    def _merged(self, module: str, base: Header, factors: dict[str, Header], transposed: bool) -> Header:
-        rank, alpha = _lookup(self._ranks, module, self._rank), _lookup(self._alphas, module, self._alpha)
-        rows, columns = base.shape[::-1][:2] if transposed else (base.shape[0], base.shape[-1])
-        expected = {"A": (rank, columns), "B": (rows, rank)} | ({"magnitude_vector": (rows,)} if self._dora else {})
-        found, first = {name: part.shape for name, part in factors.items()}, next(iter(factors.values()))
-        if found != expected:
-            raise InputError(
-                f"{first.file}: {module} has the factors {found}, but {ADAPTER_CONFIG} and the base model call for "
-                f"{expected}; is this the adapter's own base?"
+    def _merged(self, entries: Entries, module: str, factors: Entries) -> Entries:
+        name, target = _matrix_name(entries, module, _first(factors)), self.settings.target(module)
+        (rows, columns), rank = entries[name].shape, self.settings.rank(target)
+        if is_lookup := "embedding_A" in factors:  # its factors are those of its transpose
+            expected: dict[str, tuple[int, ...]] = {"embedding_A": (rank, rows), "embedding_B": (columns, rank)}
+        else:
+            expected = {"A": (rank, columns), "B": (rows, rank)}
+        if self.settings.dora:
+            expected["magnitude_vector"] = (columns if is_lookup else rows,)
+        if _shapes(factors) != expected:
+            raise _misfit(module, factors, expected)
+        left, right = (
+            Factor(factors[part], transposed=is_lookup)
+            for part in (("embedding_A", "embedding_B") if is_lookup else ("B", "A"))
+        )
+        merged = with_product(entries[name], left, right, self.settings.scale(target))
+        if self.settings.dora:
+            merged = with_lengths(merged, factors["magnitude_vector"], axis=0 if is_lookup else 1)
+        return {name: merged}
+
+    def _merged_stack(self, entries: Entries, module: str, factors: Entries) -> Entries:
+        """One pair of factors holds those of every expert. Only their shapes say which stack they are for."""
+        stem = _inside_model(module)
+        count = next(number for number in itertools.count() if f"{stem}.{number}.down_proj.weight" not in entries)
+        if not count:
+            raise _unused(_first(factors))
+        expected = {}
+        for stack, kinds in STACKS.items():
+            height, columns = entries[_matrix_name(entries, f"{module}.0.{kinds[0]}", _first(factors))].shape
+            rows, width = height * len(kinds), self.settings.rank(f"{module}.{stack}") * count
+            expected[stack] = {"A": (width, columns), "B": (rows, width)}
+            fits, fits_transposed = (
+                _shapes(factors) == each for each in (expected[stack], {"A": (width, rows), "B": (columns, width)})
             )
-        scale = alpha / (math.sqrt(rank) if self._stabilized else rank)
-        return _Merged(first.file, module, base.shape, base.dtype, None, base, factors, scale, transposed)
+            if fits or fits_transposed:
+                transposed = self.settings.transposes_stacks if fits == fits_transposed else fits_transposed
+                return self._merged_experts(entries, module, stack, count, factors, transposed)
+        raise _misfit(module, factors, expected)
 
-    def _by_module(self, key: str) -> dict[re.Pattern[str], float]:
-        try:
-            return {
-                re.compile(rf"(.*\.)?({name})"): float(value) for name, value in self._settings.get(key, {}).items()
-            }
-        except (AttributeError, TypeError, ValueError, re.error):
-            self._settings.refuse(key, "must map patterns of module names to numbers")
+    def _merged_experts(
+        self, entries: Entries, module: str, stack: str, count: int, factors: Entries, transposed: bool
+    ) -> Entries:
+        rank, scale = self.settings.rank(f"{module}.{stack}"), self.settings.scale(f"{module}.{stack}")
+        is_grouped, merged = self.settings.groups_by_expert(stack), {}
+        for expert, (index, kind) in itertools.product(range(count), enumerate(STACKS[stack])):
+            name = _matrix_name(entries, f"{module}.{expert}.{kind}", factors["A"])
+            height = entries[name].shape[0]
+            rows, in_a = slice(index * height, (index + 1) * height), slice(expert * rank, (expert + 1) * rank)
+            in_b = in_a if is_grouped else slice(expert, None, count)
+            if transposed:
+                left, right = Factor(factors["A"], in_a, rows, True), Factor(factors["B"], ALL, in_b, True)
+            else:
+                left, right = Factor(factors["B"], rows, in_b), Factor(factors["A"], in_a)
+            merged[name] = with_product(entries[name], left, right, scale)
+        return merged
 
-
-def _lookup(patterns: dict[re.Pattern[str], float], module: str, default: float) -> float:
-    return next((value for pattern, value in patterns.items() if pattern.fullmatch(module)), default)
+    def _with_tokens(self, entries: Entries, tied: bool) -> Entries:
+        """Despite their name in the file, these rows take the place of the base's."""
+        trained = {
+            _matrix_name(entries, module, rows): (self.settings.tokens(module), rows)
+            for module, rows in self._rows.items()
+        }
+        # A tied head takes the embedding's rows, unless it was given others.
+        if tied and EMBEDDING in trained and HEAD in entries and not (HEAD in trained and trained[HEAD][0]):
+            trained[HEAD] = trained[EMBEDDING]
+        for name, (indices, rows) in trained.items():
+            height, columns = entries[name].shape
+            if rows.shape != (len(indices), columns) or max(indices, default=height) >= height:
+                self.settings.saved.refuse(
+                    "trainable_token_indices",
+                    f"that does not fit {rows.key}, of shape {list(rows.shape)}, and a table of {height} rows; "
+                    "if the vocabulary grew, save the adapter again with save_embedding_layers=True",
+                )
+        return {name: with_rows(entries[name], *trained[name]) for name in trained}
 
 
 def _inside_model(path: str) -> str:
     return re.sub(r"^(model\.|language_model\.)*", "", path)
+
+
+def _matrix_name(entries: Entries, module: str, cause: Header) -> str:
+    if (name := _inside_model(module) + ".weight") not in entries:
+        raise _unused(cause)
+    if len(entries[name].shape) != 2:
+        raise InputError(f"{cause.file}: {module} is not a matrix, and only those can be adapted; merge it with peft")
+    return name
+
+
+def _first(factors: Entries) -> Header:
+    return next(iter(factors.values()))
+
+
+def _shapes(factors: Entries) -> dict[str, tuple[int, ...]]:
+    return {name: header.shape for name, header in factors.items()}
+
+
+def _misfit(module: str, factors: Entries, expected: object) -> InputError:
+    return InputError(
+        f"{_first(factors).file}: {module} has the factors {_shapes(factors)}, but {ADAPTER_CONFIG} and the base "
+        f"model call for {expected}; is this the adapter's own base?"
+    )
 
 
 def _unused(header: Header) -> InputError:

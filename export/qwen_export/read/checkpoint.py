@@ -1,9 +1,9 @@
 """A checkpoint's tensors: all checked by name, shape and type up front, then read one at a time."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from qwen_export.model.table import Entry, Shape, gain, layer_table
@@ -20,12 +20,15 @@ from qwen_export.read.tensors import (
     HEAD,
     NORM,
     SCORE,
-    read_headers,
+    same_values,
     text_model_only,
     unstacked,
     without_prefix,
 )
+from qwen_export.read.weightfiles import read_headers
 from qwen_runtime.errors import InputError
+
+_log = logging.getLogger("qwen_export")
 
 
 class Checkpoint:
@@ -34,27 +37,32 @@ class Checkpoint:
     def __init__(
         self, source: str, revision: str | None = None, adapter: str | None = None, task: str | None = None
     ) -> None:
-        located, adapter_folder = locate(source, revision, adapter)
+        located, adapter_file = locate(source, revision, adapter)
+        adapter_folder = adapter_file.parent if adapter_file else None
         self.folder = located.folder
         self.adapter_folder, self.folders = adapter_folder, [*filter(None, [adapter_folder]), self.folder]
         config, self.scheme = read_config(self.folder / "config.json"), read_scheme(self.folder)
         headers = read_headers(located.files)
         if lora := next((entry for key, entry in headers.items() if ".lora_" in key), None):
             raise InputError(f"{lora.file}: {lora.key} belongs to a LoRA adapter; save that apart, and pass --adapter")
-        named = without_prefix(headers if config.family in ("llama", "qwen2", "qwen3") else text_model_only(headers))
+        has_other_parts = config.family not in ("llama", "qwen2", "qwen3")
+        named = without_prefix(text_model_only(headers) if has_other_parts else headers)
         self.entries = unstacked(gather_quantized(named, self.scheme) if self.scheme else named)
         if config.tied:  # either name may hold the one table
             for name, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
                 if other in self.entries:
                     self.entries.setdefault(name, self.entries[other])
-        if adapter_folder:
-            lora_adapter = Adapter(adapter_folder)
+        if lora_adapter := adapter_file and Adapter(adapter_file, text_only=has_other_parts):
             self.entries = lora_adapter.apply(self.entries, config.tied)
             config = replace(config, vocab_size=lora_adapter.vocab_size or config.vocab_size)
         self.config = replace(config, task=task or infer_task(self.folders, self.entries))
+        if lora_adapter and not task and (own := lora_adapter.settings.task) not in (None, self.config.task):
+            _log.warning(
+                "%s: its task_type says that it was trained to %s; if so, pass --task %s", adapter_folder, own, own
+            )
         self._check_against_config()
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
-        self.tied = self.config.task != "generate" or self._head_is_the_embedding()
+        self.tied = self.config.task != "generate" or same_values(self.entries[HEAD], self.entries[EMBEDDING])
 
     def stages(self) -> Iterator[Stage]:
         """The weights under the model's own names, in their stored type, with QKV and gate/up packed."""
@@ -85,12 +93,6 @@ class Checkpoint:
 
     def _join(self, entry: Entry, prefix: str = "") -> Tensor:
         return entry.join([self.read(prefix + part) for part in entry.parts])
-
-    def _head_is_the_embedding(self) -> bool:
-        if self.entries[HEAD] == self.entries[EMBEDDING]:
-            return True
-        pairs = zip(self.read(HEAD).split(1024), self.read(EMBEDDING).split(1024), strict=True)
-        return all(torch.equal(first.float(), second.float()) for first, second in pairs)
 
     def _expected_shapes(self) -> dict[str, Shape]:
         config = self.config

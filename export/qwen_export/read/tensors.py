@@ -1,4 +1,4 @@
-"""The tensors in safetensors files, under their names inside the model."""
+"""A checkpoint's tensors, under their names inside the model."""
 
 import itertools
 import logging
@@ -6,16 +6,16 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from qwen_export.read.jsonfile import refuse_lfs_pointer
 from qwen_runtime.errors import InputError
 
 EMBEDDING, HEAD, NORM, SCORE = "embed_tokens.weight", "lm_head.weight", "norm.weight", "score.weight"
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _SKIPPED = {"vision": re.compile(r"(model\.)*(language_model\.)?visual\."), "MTP": re.compile(r"(model\.)?mtp\.")}
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 _log = logging.getLogger("qwen_export")
 
@@ -39,22 +39,20 @@ class Header:
         return tensor
 
 
-def read_headers(files: list[Path]) -> dict[str, Header]:
-    entries: dict[str, Header] = {}
-    for path in files:
-        refuse_lfs_pointer(path)
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    if key in entries:
-                        raise InputError(
-                            f"{path}: {key} is also in {entries[key].file.name}; download the shards again"
-                        )
-                    header = file.get_slice(key)
-                    entries[key] = Header(path, key, tuple(header.get_shape()), header.get_dtype())
-        except SafetensorError as error:
-            raise InputError(f"{path}: cut short, or not a safetensors file ({error}); download it again") from error
-    return entries
+def safetensors_headers(path: Path) -> dict[str, Header]:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {key: Header(path, key, tuple(own.get_shape()), own.get_dtype()) for key, own in slices.items()}
+    except SafetensorError as error:
+        raise InputError(f"{path}: cut short, or not a safetensors file ({error}); download it again") from error
+
+
+def same_values(first: Header, second: Header) -> bool:
+    if first == second or first.shape != second.shape:
+        return first == second
+    pairs = zip(first.load().split(1024), second.load().split(1024), strict=True)
+    return all(torch.equal(one.float(), other.float()) for one, other in pairs)
 
 
 def without_prefix(entries: dict[str, Header]) -> dict[str, Header]:
@@ -70,11 +68,11 @@ def without_prefix(entries: dict[str, Header]) -> dict[str, Header]:
     return named
 
 
-def text_model_only(entries: dict[str, Header]) -> dict[str, Header]:
+def text_model_only(entries: dict[str, Header], owner: str = "checkpoint") -> dict[str, Header]:
     for kind, pattern in _SKIPPED.items():
         if skipped := {key for key in entries if pattern.match(key)}:
             _log.warning(
-                "the checkpoint's %d %s tensors are skipped; only the text model is exported", len(skipped), kind
+                "the %s's %d %s tensors are skipped; only the text model is exported", owner, len(skipped), kind
             )
             entries = {key: entry for key, entry in entries.items() if key not in skipped}
     return entries
@@ -85,7 +83,7 @@ def unstacked(entries: dict[str, Header]) -> dict[str, Header]:
     named = {}
     for name, entry in entries.items():
         stem, _, last = name.rpartition(".")
-        kinds = _STACKS.get(last) if stem.endswith(".mlp.experts") and len(entry.shape) == 3 else None
+        kinds = STACKS.get(last) if stem.endswith(".mlp.experts") and len(entry.shape) == 3 else None
         if kinds is None or entry.shape[1] % len(kinds) or f"{stem}.0.{kinds[0]}.weight" in entries:
             named[name] = entry
             continue

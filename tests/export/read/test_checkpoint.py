@@ -143,7 +143,7 @@ def test_half_a_download(checkpoint, refused, name, share):
 @pytest.mark.parametrize(
     ("name", "remedy"),
     [
-        ("pytorch_model.bin", "convert it"),
+        ("pytorch_model.bin", "not the zip file that torch.save writes"),
         ("model.gguf", "original safetensors"),
         ("adapter_model.safetensors", "adapter_config.json: missing"),
     ],
