@@ -5,6 +5,9 @@ const [folder, content, count] = process.argv.slice(2);
 env.allowRemoteModels = false;
 const tokenizer = await AutoTokenizer.from_pretrained(folder);
 const model = await AutoModelForCausalLM.from_pretrained(folder);
-const inputs = tokenizer.apply_chat_template([{ role: "user", content }], { add_generation_prompt: true, return_dict: true });
+const inputs = tokenizer.apply_chat_template([{ role: "user", content }], {
+  add_generation_prompt: true,
+  return_dict: true,
+});
 const output = await model.generate({ ...inputs, max_new_tokens: Number(count), do_sample: false });
 console.log(JSON.stringify(output.tolist()[0].slice(inputs.input_ids.dims[1]).map(Number)));
