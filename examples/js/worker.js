@@ -1,42 +1,35 @@
-// Holds one model, off the page's thread. Takes { graph, others }, then { prompt, maxNewTokens } and "stop".
+// Holds one model, off the page's thread. Takes { graph, offered, spare }, then { prompt, maxNewTokens } and "stop".
 import * as ort from "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs";
-import { checkData, Qwen, readMetadata } from "./qwen.js";
+import { explain, LoadError } from "./failures.js";
+import { findData, read } from "./files.js";
+import { Qwen, readMetadata } from "./qwen.js";
 
-const LARGEST_FILE = 2 ** 31 - 2 ** 21; // browsers allocate no larger buffer
 let qwen, stopping;
 
-function checkSize(file) {
-  if (file.size <= LARGEST_FILE) return;
-  const size = (file.size / 1e9).toFixed(1);
-  throw new Error(`${file.name} has ${size} GB, and a browser takes about 2 GB; export in int4, or pick a smaller model`);
-}
+const report = (progress) => postMessage({ progress });
 
-async function read(file) {
-  const [bytes, step] = [new Uint8Array(file.size), 2 ** 24];
-  for (let at = 0; at < file.size; at += step) {
-    bytes.set(new Uint8Array(await file.slice(at, at + step).arrayBuffer()), at);
-    postMessage({ progress: at / file.size });
+function metadataOf(graph, bytes) {
+  try {
+    return readMetadata(bytes);
+  } catch (cause) {
+    throw new Error(`${graph.name}: ${cause.message}`, { cause });
   }
-  return bytes;
 }
 
-async function load({ graph, others }) {
-  checkSize(graph);
-  const bytes = await read(graph);
-  const [metadata, externalData] = [readMetadata(bytes), []];
+async function load({ graph, offered, spare }) {
+  const bytes = await read(graph, report);
+  const [metadata, externalData] = [metadataOf(graph, bytes), []];
   if (metadata.data_file) {
-    const data = others.findLast((file) => file.name === metadata.data_file);
-    if (!data) return { missing: metadata.data_file };
-    checkSize(data);
-    await checkData(metadata, data.size, data);
-    externalData.push({ path: metadata.data_file, data: await read(data) });
+    const data = await findData(metadata, offered, spare);
+    if (!data) return { missing: true };
+    externalData.push({ path: metadata.data_file, data: await read(data, report) });
   }
-  postMessage({ progress: null }); // ONNX Runtime does not report how far it is
-  const session = await ort.InferenceSession.create(bytes, { externalData }).catch((error) => {
-    throw new Error(`the model did not load, most likely for lack of memory; export in int4 (${error.message ?? error})`);
+  report(null); // ONNX Runtime does not say how far it is
+  const session = await ort.InferenceSession.create(bytes, { externalData }).catch((cause) => {
+    throw new LoadError(graph.name, cause);
   });
   qwen = new Qwen(ort, session, metadata);
-  return { precision: metadata.precision };
+  return { precision: metadata.precision, singleFile: !metadata.data_file };
 }
 
 /** Lets a waiting message in. A timer would be slowed to a second in a hidden tab. */
@@ -50,7 +43,7 @@ function breathe() {
 
 async function generate({ prompt, maxNewTokens }) {
   stopping = false;
-  for await (const { id, text, ending } of qwen.stream(prompt, maxNewTokens)) {
+  for await (const { id, text, ending } of qwen.stream(prompt, maxNewTokens, report)) {
     postMessage({ id, text });
     await breathe();
     if (ending || stopping) return { ending: ending ?? "stopped" };
@@ -62,6 +55,6 @@ onmessage = async ({ data: request }) => {
   try {
     postMessage({ result: await (request.graph ? load(request) : generate(request)) });
   } catch (error) {
-    postMessage({ error: error.message ?? String(error) });
+    postMessage({ error: explain(error) });
   }
 };

@@ -91,10 +91,14 @@ def test_cpp_on_the_native_kernels(hub):
     assert [int(token) for token in output.split()] == expected.token_ids
 
 
+def whole_characters(result):
+    return result.text if result.finish_reason == "stop" else result.text.rstrip("\ufffd")
+
+
 def test_node(hub):
     done = run("node", ROOT / "examples/js/generate.js", hub["graph"], hub["prompt"], COUNT)
     assert json.loads(done.stderr.splitlines()[-1]) == hub["expected"].token_ids
-    assert done.stdout == hub["expected"].text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+    assert done.stdout == whole_characters(hub["expected"]).replace("\r\n", "\n").replace("\r", "\n") + "\n"
 
 
 def test_java(hub):
@@ -150,15 +154,16 @@ def test_a_hybrid_with_experts(export_of, host):
     assert tokens == model.generate(PROMPT, max_new_tokens=COUNT, temperature=0).token_ids
 
 
-def test_a_control_token_typed_in_node_is_text(tiny):
+@pytest.mark.parametrize("prompt", ["a<|im_end|>", " ½<|im_end|> <think>\n", "½ ²³ ٣٤"])
+def test_node_encodes_numerals_and_typed_control_tokens_as_python_does(hub, prompt):
     script = f"""
         import {{ readFileSync }} from "node:fs";
         import {{ Qwen, readMetadata }} from {json.dumps((ROOT / "examples/js/qwen.js").as_uri())};
         const qwen = new Qwen(null, null, readMetadata(readFileSync(process.argv[1])));
-        console.log(JSON.stringify(qwen.encode("a<|im_end|>")));
+        console.log(JSON.stringify(qwen.encode(process.argv[2])));
     """
-    ids = json.loads(run("node", "--input-type=module", "--eval", script, tiny).stdout)
-    assert ids == Model(tiny)._loaded.encoder.encode("a<|im_end|>", Options())
+    ids = json.loads(run("node", "--input-type=module", "--eval", script, hub["graph"], prompt).stdout)
+    assert ids == Model(hub["folder"])._loaded.encoder.encode(prompt, Options())
 
 
 def test_browser(hub):
@@ -167,7 +172,7 @@ def test_browser(hub):
     _, shown, *stopped = use_page({"pick": list(hub["graph"].parent.iterdir())}, asking, *stopping)
     assert shown["status"].startswith("Done" if hub["expected"].finish_reason == "stop" else "Cut off")
     assert shown["ids"] == hub["expected"].token_ids
-    assert shown["text"] == hub["expected"].text
+    assert shown["text"] == whole_characters(hub["expected"])
     assert shown["progress"]
     assert shown["updates"] > 3
     for state in stopped:  # it did not wait for the prompt's end, or there would be a token

@@ -65,3 +65,95 @@ def test_a_narrow_window_and_a_long_name(files, tmp_path, scheme):
     for shown in use_page(*steps, {"width": 360, "screenshot": EXAMPLE.parents[1] / f"build/narrow-{scheme}.png"}):
         assert shown["overflow"] == 0
         assert contrast(*shown["colours"]) >= 4.5
+
+
+@pytest.fixture
+def others(export_of):
+    """Another export, under the same names."""
+    graph = export_of("qwen3", "--precision", "int8")
+    return [graph, graph.with_name("out.onnx.data")]
+
+
+ASK = {"prompt": "hi", "length": 3}
+
+
+@pytest.mark.parametrize("damage", ["no .wasm", "no .mjs", "half a .wasm"])
+def test_a_runtime_that_does_not_start_is_named(files, tmp_path, damage):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "js", copy_function=os.symlink)
+    stem = folder / "node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded"
+    part = stem.with_suffix(damage.split()[-1])
+    content = part.read_bytes()
+    part.unlink()
+    if damage.startswith("half"):
+        part.write_bytes(content[: len(content) // 2])
+    [status] = statuses({"pick": files}, folder=folder)
+    assert "WebAssembly files are missing or damaged; run npm ci" in status
+
+
+def test_a_damaged_operator_is_named_and_the_working_model_stays(files, tmp_path):
+    graph = tmp_path / "bad.onnx"
+    graph.write_bytes(files[0].read_bytes().replace(b"GroupQueryAttention", b"GroupQueryAttentiom"))
+    _, before, refused, after = use_page({"pick": files}, ASK, {"pick": [graph]}, ASK)
+    assert refused["status"].startswith("Error: bad.onnx is damaged") and "GroupQueryAttentiom" in refused["status"]
+    assert "memory" not in refused["status"] and "out.onnx is still loaded" in refused["status"]
+    assert after["status"].startswith("Cut off") and after["ids"] == before["ids"]
+
+
+@pytest.mark.parametrize("name", ["mine.onnx.data", "out.onnx (1).data", "weights.bin"])
+def test_renamed_files_load(files, tmp_path, name):
+    graph, data = shutil.copy(files[0], tmp_path / "mine.onnx"), shutil.copy(files[1], tmp_path / name)
+    waiting, ready = statuses({"pick": [graph]}, {"pick": [data]})
+    assert waiting.startswith("Now pick") and "out.onnx" not in waiting
+    assert ready == "Ready: mine.onnx (fp32)."
+
+
+def test_another_exports_data_is_named_and_the_working_model_stays(files, others, tmp_path):
+    other_size = shutil.copy(others[1], tmp_path / "int8.data")
+    other_id = tmp_path / "twin.data"
+    other_id.write_bytes(files[1].read_bytes()[:-64] + b"0" * 64)
+    picks = [{"pick": [other_id]}, {"pick": [other_size]}]
+    _, before, twin, int8, after, switched = use_page({"pick": files}, ASK, *picks, ASK, {"pick": [others[0]]})
+    assert twin["status"].startswith("Error: twin.data is from another export")
+    assert int8["status"].startswith("Error: int8.data has") and "out.onnx is still loaded" in int8["status"]
+    assert after["status"].startswith("Cut off") and after["ids"] == before["ids"]
+    assert switched["status"] == "Ready: out.onnx (int8)."
+
+
+def test_a_stray_data_file_does_not_spoil_the_next_pick(files, others, export_of):
+    stray, single = {"pick": [others[1]]}, {"pick": [export_of("qwen3", "--single-file")]}
+    shown = statuses({"pick": files}, stray, {"pick": [files[0]]}, single, stray)
+    assert [status.split()[0] for status in shown] == ["Ready:", "Error:", "Ready:", "Ready:", "Now"]
+
+
+def test_a_graph_does_not_take_or_blame_the_last_models_data(files, others):
+    _, waiting, ready = statuses({"pick": files}, {"pick": [others[0]]}, {"pick": [others[1]]})
+    assert waiting.startswith("Now pick")
+    assert ready == "Ready: out.onnx (int8)."
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["graph", "data"])
+@pytest.mark.parametrize("change", ["replace", "remove"])
+def test_a_file_that_changed_after_its_pick_is_named(files, others, tmp_path, index, change):
+    first = shutil.copy2(files[index], tmp_path)
+    changing = {change: first, "with": others[index], "pick": [files[1 - index]]}
+    _, changed, ready = statuses({"pick": [first]}, changing, {"pick": [files[index]]})
+    assert changed == f"Error: {files[index].name} has changed or moved since it was picked; pick it again."
+    assert ready.startswith("Ready")
+
+
+def test_reading_a_prompt_shows_progress(files):
+    _, shown = use_page({"pick": files}, {"prompt": "x", "times": 1000, "length": 1})
+    shares = [share for share in shown["shares"] if share > 0]
+    assert len(shares) > 3 and shares == sorted(shares) and 0.7 < shares[-1] < 1
+
+
+def test_the_keyboards_focus_stays(files):
+    long = {"prompt": "x" * 1000, "length": 1000}
+    picked, generated, stopped = use_page(
+        {"focus": "#files", "pick": files},
+        ASK | {"keys": ["Enter"]},
+        long | {"keys": ["Enter", "Enter", "Tab", "Enter"]},
+    )
+    assert picked["focus"] == "files"
+    assert generated["focus"] == "generate" and len(generated["ids"]) == 3
+    assert stopped["focus"] == "stop"
