@@ -8,7 +8,7 @@ option(QWEN_SANITIZE "Build with ASan and UBSan" OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD 17)  # with designated initializers, which GCC and Clang take there too
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -47,8 +47,9 @@ add_instruction_set(avx2 kAvx2 __AVX2__ -mavx2 -mfma -mf16c)
 add_instruction_set(neon_dot kNeonDot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
 
 add_library(qwen_kernels MODULE
-  core/attention.cpp core/cache.cpp core/delta_net.cpp core/experts.cpp core/head.cpp core/memory.cpp
-  core/packed_matrix.cpp core/segment.cpp ort/library.cpp ort/mixers.cpp ort/node.cpp ort/operators.cpp)
+  core/attention.cpp core/cache.cpp core/common.cpp core/delta_net.cpp core/experts.cpp core/head.cpp core/memory.cpp
+  core/packed_matrix.cpp core/page_sharing.cpp core/segment.cpp
+  ort/library.cpp ort/mixers.cpp ort/node.cpp ort/operators.cpp)
 target_link_libraries(qwen_kernels PRIVATE kernels)
 set_target_properties(qwen_kernels PROPERTIES SUFFIX .so)
 

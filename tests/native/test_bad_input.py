@@ -22,8 +22,8 @@ def spans(*row):
         ({"rows": 0}, "out of range"),
         ({"rows": 2**62}, "out of range"),
         ({"columns": 64}, "outside the data file"),
-        ({"columns": 16}, "wrong shape"),
-        ({"bits": 3}, "bits must be"),
+        ({"columns": 16}, "input 1 has the wrong shape: 2 x 32, not 2 x 16"),
+        ({"bits": 3}, "bits must be 4 or 8, not 3"),
         ({"used_bits": 5}, "5 or 6 of 8"),
         ({"order": 0}, "input that is not there"),
         ({"order": 790}, "outside the data file"),
@@ -46,7 +46,7 @@ def test_a_matrix(change, words):
 @pytest.mark.parametrize("token", [-1, 9, 2**40])
 def test_a_token(token):
     file = WeightFile()
-    with pytest.raises(Exception, match="outside the vocabulary"):
+    with pytest.raises(Exception, match=f"token id {token} is outside the vocabulary of 9"):
         run("Embed", file, [torch.tensor([0] * 40 + [token])], file.add_matrix(random_matrix(9, 1, 16, 8)))
 
 
@@ -68,7 +68,7 @@ def test_a_token(token):
         (SPANS, spans(0, 40, 0, -1), "past the page table"),
         (SPANS, spans(0, 40, 0, HUGE), "past the page table"),
         (TABLE, lambda table: table + 1, "outside the cache"),
-        (TABLE, lambda table: table - 1, "outside the cache"),
+        (TABLE, lambda table: table - 1, "page -1 is outside the cache, which has 2"),
         (POOL, lambda pool: pool[:1], "outside the cache"),
         (POOL, lambda pool: pool.reshape(4, -1), "wrong size"),
     ],

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/page_sharing.h"
 #include "core/segment.h"
 
 namespace qwen {
@@ -13,6 +14,7 @@ namespace {
 constexpr Index kMostHeads = 1024, kMostLayers = 1024;
 constexpr Index kQueriesPerChunk = 64;  // they take turns over a segment while it is in the second cache
 constexpr Index kEnoughTasks = 64;      // with fewer chunks, each is divided by segment too
+constexpr Index kWaveBytes = 8 << 20;   // of the segments' results that wait to be merged
 
 // Neighbouring tokens of one span, with the query heads that share one KV head.
 struct Chunk {
@@ -21,10 +23,9 @@ struct Chunk {
   Range positions;
   Index first_token;  // in the step
   Range segments{};
-  Index first_partial = 0;  // in queries, if it is divided
+  bool writes = false;  // its own tokens, as it goes
 
   [[nodiscard]] Index tokens() const { return positions.end - positions.begin; }
-  [[nodiscard]] bool is_whole_span() const { return tokens() == span->count; }
 };
 
 class PartialSpace {
@@ -48,33 +49,45 @@ class Attention::Pass {
         kernels_(machine.kernels),
         in_(inputs),
         out_(out),
-        size_(spec_.head_dim()) {}
+        size_(spec_.head_dim) {}
 
   void Run() {
     const Index chunk_tokens = std::max<Index>(kQueriesPerChunk / spec_.group(), 1);
-    std::vector<Chunk> chunks, writes;
+    const bool shared = WritesSharedPage(in_.spans, in_.page_table);
+    std::vector<Chunk> chunks, page_starts, page_rests;
     Index token = 0;
     for (const Span& span : in_.spans) {
+      // Tokens that any other chunk reads must be in the cache before the first chunk starts.
+      const bool write_first = shared || span.count > chunk_tokens;
       for (Index head = 0; head < spec_.kv_heads; ++head) {
+        const auto part = [&](Index begin, Index end) {
+          return Chunk{.span = &span,
+                       .kv_head = head,
+                       .positions = {begin, std::min(end, span.end())},
+                       .first_token = token + begin - span.start};
+        };
         for (Index at = span.start; at < span.end(); at += chunk_tokens) {
-          Chunk chunk{&span, head, {at, std::min(at + chunk_tokens, span.end())}, token + at - span.start};
+          Chunk& chunk = chunks.emplace_back(part(at, at + chunk_tokens));
           chunk.segments = {Visible(at).begin / kSegmentTokens, DivideUp(chunk.positions.end, kSegmentTokens)};
-          chunks.push_back(chunk);
+          chunk.writes = !write_first;
         }
-        // A chunk that is a whole span writes its own tokens as it goes. The others' must be there before any starts.
-        for (Index at = span.start; span.count > chunk_tokens && at < span.end(); at = RoundUp(at + 1, kPageTokens)) {
-          writes.push_back(
-              {&span, head, {at, std::min(RoundUp(at + 1, kPageTokens), span.end())}, token + at - span.start});
+        for (Index at = span.start; write_first && at < span.end(); at = RoundUp(at + 1, kPageTokens)) {
+          (at % kPageTokens == 0 ? page_starts : page_rests).push_back(part(at, RoundUp(at + 1, kPageTokens)));
         }
       }
       token += span.count;
     }
-    machine_.run(static_cast<Index>(writes.size()), [&](Index task) { Write(writes[task], writes[task].positions); });
+    WriteAll(page_starts);  // first, since a page's first key sets the int8 grid of the others
+    WriteAll(page_rests);
     if (chunks.size() < kEnoughTasks) return RunDivided(chunks);
     machine_.run(static_cast<Index>(chunks.size()), [&](Index task) { RunWhole(chunks[task]); });
   }
 
  private:
+  void WriteAll(const std::vector<Chunk>& parts) const {
+    machine_.run(static_cast<Index>(parts.size()), [&](Index task) { Write(parts[task], parts[task].positions); });
+  }
+
   void RunWhole(const Chunk& chunk) const {
     thread_local PartialSpace total_space, next_space;
     const Queries queries = Prepare(chunk);
@@ -87,36 +100,45 @@ class Attention::Pass {
     Finish(chunk, total);
   }
 
-  // A task for each segment. Whichever ends a chunk's last merges them all.
-  void RunDivided(std::vector<Chunk>& chunks) const {
-    thread_local PartialSpace space;
-    std::vector<std::pair<size_t, Index>> tasks;
-    std::vector<std::atomic<Index>> done(chunks.size());
-    Index partial_count = 0;
-    for (size_t number = 0; number < chunks.size(); ++number) {
-      chunks[number].first_partial = partial_count;
-      for (Index segment = chunks[number].segments.begin; segment < chunks[number].segments.end; ++segment) {
-        tasks.emplace_back(number, segment);
-        partial_count += chunks[number].tokens() * spec_.group();
-      }
+  // A task for each segment, in waves, so that the space does not grow with the context. A chunk's first segment
+  // starts its total. Whichever task ends the chunk's part of a wave merges that part into the total, in order.
+  void RunDivided(const std::vector<Chunk>& chunks) const {
+    std::vector<Index> first_tasks{0};  // of each chunk, and past the last
+    Index most_queries = 1;
+    for (const Chunk& chunk : chunks) {
+      first_tasks.push_back(first_tasks.back() + chunk.segments.end - chunk.segments.begin);
+      most_queries = std::max(most_queries, chunk.tokens() * spec_.group());
     }
-    const Partials all = space.Take(partial_count, size_);
-    machine_.run(static_cast<Index>(tasks.size()), [&](Index task) {
-      const auto [number, segment] = tasks[task];
-      const Chunk& chunk = chunks[number];
-      const Queries queries = Prepare(chunk);
-      const auto partials = [&](Index index) { return all.From(chunk.first_partial + index * queries.count, size_); };
-      const Index segments = chunk.segments.end - chunk.segments.begin;
-      Attend(chunk, queries, segment, partials(segment - chunk.segments.begin));
-      if (++done[number] < segments) return;
-      for (Index index = 1; index < segments; ++index)
-        Merge(kernels_, partials(index), queries.count, size_, partials(0));
-      Finish(chunk, partials(0));
-    });
+    const Index tasks = first_tasks.back(), task_bytes = most_queries * size_ * static_cast<Index>(sizeof(float));
+    const Index wave_tasks = std::min(tasks, std::max<Index>(kWaveBytes / task_bytes, 1));
+    PartialSpace total_space, wave_space;
+    const Partials totals = total_space.Take(static_cast<Index>(chunks.size()) * most_queries, size_);
+    const Partials results = wave_space.Take(wave_tasks * most_queries, size_);
+
+    for (Index first = 0; first < tasks; first += wave_tasks) {
+      const Range wave{first, std::min(first + wave_tasks, tasks)};
+      const auto result_of = [&](Index task) { return results.From((task - wave.begin) * most_queries, size_); };
+      std::vector<std::atomic<Index>> done(chunks.size());
+      machine_.run(wave.end - wave.begin, [&](Index in_wave) {
+        const Index task = wave.begin + in_wave;
+        const Index number = std::upper_bound(first_tasks.begin(), first_tasks.end(), task) - first_tasks.begin() - 1;
+        const Chunk& chunk = chunks[number];
+        const Range own{first_tasks[number], first_tasks[number + 1]};
+        const Queries queries = Prepare(chunk);
+        const Partials total = totals.From(number * most_queries, size_);
+        Attend(chunk, queries, chunk.segments.begin + task - own.begin, task == own.begin ? total : result_of(task));
+
+        const Range part{std::max(own.begin, wave.begin), std::min(own.end, wave.end)};
+        if (++done[number] < part.end - part.begin) return;
+        for (Index next = std::max(part.begin, own.begin + 1); next < part.end; ++next)
+          Merge(kernels_, result_of(next), queries.count, size_, total);
+        if (part.end == own.end) Finish(chunk, total);
+      });
+    }
   }
 
   void Attend(const Chunk& chunk, const Queries& queries, Index segment, const Partials& out) const {
-    if (chunk.is_whole_span()) {
+    if (chunk.writes) {
       Write(chunk, {std::max(chunk.positions.begin, segment * kSegmentTokens),
                     std::min(chunk.positions.end, (segment + 1) * kSegmentTokens)});
     }
@@ -185,8 +207,12 @@ class Attention::Pass {
 
   [[nodiscard]] HeadCache CacheOf(const Chunk& chunk) const {
     const Index offset = (spec_.layer * spec_.kv_heads + chunk.kv_head) * Tile::Bytes(size_, spec_.element);
-    return {in_.pool + offset, in_.page_bytes, in_.page_table + chunk.span->first_page,
-            chunk.span->end(), size_,          spec_.element};
+    return {.first_tile = in_.pool + offset,
+            .page_bytes = in_.page_bytes,
+            .pages = in_.page_table + chunk.span->first_page,
+            .length = chunk.span->end(),
+            .head_dim = size_,
+            .element = spec_.element};
   }
 
   const Attention& layer_;
@@ -200,18 +226,21 @@ class Attention::Pass {
 
 Attention::Attention(AttentionSpec spec) : spec_(std::move(spec)) {
   Require(spec_.kv_heads >= 1 && spec_.heads >= 1 && spec_.heads <= kMostHeads && spec_.heads % spec_.kv_heads == 0,
-          "the KV heads must divide the heads, of which there may be 1024");
-  Require(spec_.head_dim() > 0 && spec_.head_dim() <= kLargestHead && spec_.head_dim() % kWidestLanes == 0,
-          "a head's size must be a multiple of 16, up to 512");
-  Require(spec_.layer >= 0 && spec_.layer < spec_.layers && spec_.layers <= kMostLayers, "the layer is out of range");
-  Require(2 * spec_.pairs() <= spec_.head_dim(), "RoPE turns more channels than a head has");
-  Require(spec_.window >= 0, "the window is negative");
+          "the {} KV heads must divide the {} heads, of which there may be {}", spec_.kv_heads, spec_.heads,
+          kMostHeads);
+  Require(spec_.head_dim > 0 && spec_.head_dim <= kLargestHead && spec_.head_dim % kWidestLanes == 0,
+          "a head's size must be a multiple of 16, up to {}, not {}", kLargestHead, spec_.head_dim);
+  Require(spec_.layer >= 0 && spec_.layer < spec_.layers && spec_.layers <= kMostLayers,
+          "layer {} of {} is out of range", spec_.layer, spec_.layers);
+  Require(2 * spec_.pairs() <= spec_.head_dim, "RoPE turns {} channels, and a head has {}", 2 * spec_.pairs(),
+          spec_.head_dim);
+  Require(spec_.window >= 0, "the window is negative: {}", spec_.window);
 }
 
 void Attention::Load(const WeightFile& file) {
-  q_norm_ = {file.Floats(spec_.q_norm, spec_.head_dim()), spec_.epsilon};
-  k_norm_ = {file.Floats(spec_.k_norm, spec_.head_dim()), spec_.epsilon};
-  writer_ = TileWriter(spec_.element, spec_.head_dim(), spec_.frequencies, k_norm_.gains);
+  q_norm_ = {file.Floats(spec_.q_norm, spec_.head_dim), spec_.epsilon};
+  k_norm_ = {file.Floats(spec_.k_norm, spec_.head_dim), spec_.epsilon};
+  writer_ = TileWriter(spec_.element, spec_.head_dim, spec_.frequencies, k_norm_.gains);
 }
 
 void Attention::Run(const Machine& machine, const AttentionInputs& inputs, float* out) const {
@@ -220,16 +249,22 @@ void Attention::Run(const Machine& machine, const AttentionInputs& inputs, float
 }
 
 void Attention::Check(const AttentionInputs& inputs) const {
-  Require(inputs.page_bytes == spec_.layers * spec_.kv_heads * Tile::Bytes(spec_.head_dim(), spec_.element),
-          "the cache's pages have the wrong size for this model and cache type");
-  Require(reinterpret_cast<uintptr_t>(inputs.pool) % alignof(float) == 0, "the cache is not aligned");
+  const Index page_bytes = spec_.layers * spec_.kv_heads * Tile::Bytes(spec_.head_dim, spec_.element);
+  Require(inputs.page_bytes == page_bytes,
+          "the cache's pages have the wrong size for this model and cache type: {} bytes, not {}", inputs.page_bytes,
+          page_bytes);
+  const auto excess = reinterpret_cast<uintptr_t>(inputs.pool) % alignof(float);
+  Require(excess == 0, "the cache is not aligned: its address is {} past a multiple of {}", excess, alignof(float));
   for (const Span& span : inputs.spans) {
-    Require(span.first_page >= 0 && span.first_page + DivideUp(span.end(), kPageTokens) <= inputs.page_table_size,
-            "a span runs past the page table");
+    const Index pages = DivideUp(span.end(), kPageTokens);
+    Require(span.first_page >= 0 && span.first_page + pages <= inputs.page_table_size,
+            "a span's {} pages from entry {} run past the page table, which has {}", pages, span.first_page,
+            inputs.page_table_size);
   }
-  const auto in_pool = [&](int32_t page) { return page >= 0 && page < inputs.pages; };
-  Require(std::all_of(inputs.page_table, inputs.page_table + inputs.page_table_size, in_pool),
-          "a page is outside the cache");
+  for (Index entry = 0; entry < inputs.page_table_size; ++entry) {
+    const int32_t page = inputs.page_table[entry];
+    Require(page >= 0 && page < inputs.pages, "page {} is outside the cache, which has {}", page, inputs.pages);
+  }
 }
 
 }  // namespace qwen

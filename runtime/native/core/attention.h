@@ -11,7 +11,7 @@
 namespace qwen {
 
 struct AttentionSpec {
-  Index heads, kv_heads, head_size, layer, layers;
+  Index heads, kv_heads, head_dim, layer, layers;
   bool gated;            // each row of Q, K and V goes on with a gate for each output
   Index window;          // 0 for none
   Index q_norm, k_norm;  // offsets, or kAbsent
@@ -19,11 +19,10 @@ struct AttentionSpec {
   std::vector<float> frequencies;  // one for each pair of the channels that RoPE turns, which are a head's first
   Element element;
 
-  [[nodiscard]] Index head_dim() const { return head_size; }
   [[nodiscard]] Index pairs() const { return static_cast<Index>(frequencies.size()); }
   [[nodiscard]] Index group() const { return heads / kv_heads; }
-  [[nodiscard]] Index input_width() const { return ((gated ? 2 : 1) * heads + 2 * kv_heads) * head_dim(); }
-  [[nodiscard]] Index output_width() const { return heads * head_dim(); }
+  [[nodiscard]] Index input_width() const { return ((gated ? 2 : 1) * heads + 2 * kv_heads) * head_dim; }
+  [[nodiscard]] Index output_width() const { return heads * head_dim; }
 };
 
 struct AttentionInputs {

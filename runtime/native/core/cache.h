@@ -56,7 +56,7 @@ class Tile {
   Element element_;
 };
 
-// Writes one layer's keys and values. A tile's positions must be written in order.
+// Writes one layer's keys and values. A tile's first position must be written before its others.
 class TileWriter {
  public:
   TileWriter() = default;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <initializer_list>
 #include <stdexcept>
 
 #include "kernels/kernels.h"
@@ -11,8 +12,12 @@ namespace qwen {
 // No dimension is larger, so a product of two and a few small factors cannot overflow.
 constexpr Index kLargestDimension = Index{1} << 24;
 
-inline void Require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+[[noreturn]] void Refuse(const char* message, std::initializer_list<Index> values);
+
+// Each {} in the message takes the next value.
+template <typename... Values>
+void Require(bool condition, const char* message, Values... values) {
+  if (!condition) Refuse(message, {static_cast<Index>(values)...});
 }
 
 inline bool IsDimension(Index size) { return size > 0 && size <= kLargestDimension; }

@@ -29,13 +29,19 @@ struct DeltaNet::Piece {
 
 DeltaNet::DeltaNet(const DeltaNetSpec& spec) : spec_(spec) {
   Require(IsCount(spec.key_heads) && IsCount(spec.value_heads) && spec.value_heads % spec.key_heads == 0,
-          "the key heads must divide the value heads, of which there may be 1024");
-  Require(IsCount(spec.key_dim) && IsCount(spec.value_dim) && spec.key_dim % kWidestLanes == 0 &&
-              spec.value_dim % kWidestLanes == 0,
-          "a head's size must be a multiple of 16, up to 1024");
-  Require(spec.kernel >= 2 && spec.kernel <= kLongestKernel, "the convolution takes 2 to 16 tokens");
-  Require(IsCount(spec.layers) && spec.layer >= 0 && spec.layer < spec.layers, "the layer is out of range");
-  Require(std::min({spec.conv, spec.decay_rate, spec.step_bias, spec.gain}) >= 0, "a weight is missing");
+          "the {} key heads must divide the {} value heads, of which there may be {}", spec.key_heads, spec.value_heads,
+          kLargestCount);
+  for (const Index size : {spec.key_dim, spec.value_dim}) {
+    Require(IsCount(size) && size % kWidestLanes == 0, "a head's size must be a multiple of 16, up to {}, not {}",
+            kLargestCount, size);
+  }
+  Require(spec.kernel >= 2 && spec.kernel <= kLongestKernel, "the convolution takes 2 to {} tokens, not {}",
+          kLongestKernel, spec.kernel);
+  Require(IsCount(spec.layers) && spec.layer >= 0 && spec.layer < spec.layers, "layer {} of {} is out of range",
+          spec.layer, spec.layers);
+  Require(std::min({spec.conv, spec.decay_rate, spec.step_bias, spec.gain}) >= 0,
+          "a weight is missing: the offsets are conv {}, decay_rate {}, step_bias {} and gain {}", spec.conv,
+          spec.decay_rate, spec.step_bias, spec.gain);
 }
 
 void DeltaNet::Load(const WeightFile& file) {
@@ -54,8 +60,11 @@ void DeltaNet::Run(const Machine& machine, const DeltaNetInputs& inputs, float* 
   const int32_t* numbers = inputs.state_table;
   Index token = 0;
   for (const Span& span : inputs.spans) {
-    pieces.push_back({inputs.mixed + token * spec_.input_width(), span.count, state(numbers[0]), state(numbers[1]),
-                      out + token * spec_.values()});
+    pieces.push_back({.mixed = inputs.mixed + token * spec_.input_width(),
+                      .tokens = span.count,
+                      .from = state(numbers[0]),
+                      .to = state(numbers[1]),
+                      .out = out + token * spec_.values()});
     token += span.count;
     numbers += 2;
   }
@@ -64,12 +73,16 @@ void DeltaNet::Run(const Machine& machine, const DeltaNetInputs& inputs, float* 
 }
 
 void DeltaNet::Check(const DeltaNetInputs& inputs) const {
-  Require(inputs.state_floats == spec_.layers * spec_.layer_floats(), "the states have the wrong size for this model");
-  const int32_t *begin = inputs.state_table, *end = begin + 2 * (inputs.spans.end() - inputs.spans.begin());
-  Require(std::all_of(begin, end, [&](int32_t number) { return number >= 0 && number < inputs.states; }),
-          "a state is outside the pool");
+  const Index floats = spec_.layers * spec_.layer_floats();
+  Require(inputs.state_floats == floats, "the states have the wrong size for this model: {} floats, not {}",
+          inputs.state_floats, floats);
+  const int32_t *begin = inputs.state_table, *end = begin + 2 * inputs.spans.size();
+  for (const int32_t* number = begin; number < end; ++number) {
+    Require(*number >= 0 && *number < inputs.states, "state {} is outside the pool, which has {}", *number,
+            inputs.states);
+  }
   for (const int32_t* pair = begin; pair < end; pair += 2) {
-    Require(std::count(begin, end, pair[1]) == 1, "a state that is written is also used elsewhere in the step");
+    Require(std::count(begin, end, pair[1]) == 1, "state {} is written, and also used elsewhere in the step", pair[1]);
   }
 }
 
@@ -127,8 +140,16 @@ void DeltaNet::RunValueHead(const Kernels& kernels, const Piece& piece, Index he
     const Index at = spec_.history_floats() + (head * size + column) * depth;
     for (Index token = 0; token < piece.tokens; ++token) {
       float* values = v + token * size + column;  // each is replaced by what is read
-      kernels.delta_step({token == 0 ? piece.from + at : piece.to + at, piece.to + at, q + token * depth,
-                          k + token * depth, values, values, depth, strip, kept[token], strengths[token]});
+      kernels.delta_step({.from = token == 0 ? piece.from + at : piece.to + at,
+                          .to = piece.to + at,
+                          .query = q + token * depth,
+                          .key = k + token * depth,
+                          .value = values,
+                          .out = values,
+                          .depth = depth,
+                          .width = strip,
+                          .kept = kept[token],
+                          .strength = strengths[token]});
     }
   }
   for (Index token = 0; token < piece.tokens; ++token, v += size) {

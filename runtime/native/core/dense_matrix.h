@@ -28,8 +28,17 @@ class DenseMatrix {
 
   void Multiply(const Machine& machine, const float* x, Index rows, float* out) const {
     machine.run(outputs_ / kStrip, [&](Index strip) {
-      machine.kernels.multiply_tile({x, Strip(strip), out + strip * kStrip, inputs_, outputs_, rows, inputs_, kStrip,
-                                     Element::kFloat, false, Strip(strip) + std::min(kAhead, inputs_) * kStrip});
+      machine.kernels.multiply_tile({.a = x,
+                                     .b = Strip(strip),
+                                     .c = out + strip * kStrip,
+                                     .a_stride = inputs_,
+                                     .c_stride = outputs_,
+                                     .rows = rows,
+                                     .depth = inputs_,
+                                     .width = kStrip,
+                                     .element = Element::kFloat,
+                                     .add = false,
+                                     .next_b = Strip(strip) + std::min(kAhead, inputs_) * kStrip});
     });
   }
 
@@ -41,7 +50,7 @@ class DenseMatrix {
 
   static Index CheckedBytes(Index inputs, Index outputs) {
     Require(IsDimension(inputs) && IsDimension(outputs) && outputs % kStrip == 0,
-            "a float matrix's shape is out of range");
+            "a float matrix of {} x {} is out of range", inputs, outputs);
     return inputs * outputs * static_cast<Index>(sizeof(float));
   }
   [[nodiscard]] float* Strip(Index strip) const {

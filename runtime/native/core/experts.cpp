@@ -8,11 +8,13 @@ namespace qwen {
 
 Experts::Experts(const ExpertsSpec& spec)
     : spec_(spec), gate_up_(spec.gate_up, Gating::kPairs), down_(spec.down, Gating::kNone) {
-  Require(IsDimension(spec.count) && spec.active >= 1 && spec.active <= spec.count && spec.router >= 0,
-          "a mixture needs a router, and no more active experts than it has");
-  Require(gate_up_.outputs() == spec.count * down_.inputs() && down_.outputs() == spec.count * width() &&
-              width() % kPanelRows == 0,
-          "the experts' matrices do not fit each other, or their width is no multiple of 32");
+  Require(spec.router >= 0, "a mixture needs a router, not the offset {}", spec.router);
+  Require(IsDimension(spec.count) && spec.active >= 1 && spec.active <= spec.count,
+          "a mixture has no more active experts than its {}, and at least 1, not {}", spec.count, spec.active);
+  Require(gate_up_.outputs() == spec.count * down_.inputs() && down_.outputs() == spec.count * width(),
+          "matrices of {} x {} and {} x {} do not fit {} experts", spec.gate_up.rows, spec.gate_up.columns,
+          spec.down.rows, spec.down.columns, spec.count);
+  Require(width() % kPanelRows == 0, "the experts' width must be a multiple of 32, not {}", width());
 }
 
 void Experts::Load(const Machine& machine, const WeightFile& file) {
@@ -49,7 +51,7 @@ void Experts::Run(const Machine& machine, const float* x, const float* shared, I
                   float* out) const {
   if (tokens == 0) return;
   Require((shared == nullptr) == shared_gate_.empty(), "a shared expert and its gate go together");
-  Require(tokens * spec_.active <= kLargestDimension, "a step has too many tokens");
+  Require(tokens * spec_.active <= kLargestDimension, "a step has too many tokens: {}", tokens);
   const std::vector<Choice> choices = Choose(machine, x, tokens);
   const auto rows = static_cast<Index>(choices.size());
   // Each choice becomes a row, in the order of the experts.

@@ -71,7 +71,8 @@ bool Rescore(const Kernels& kernels, const Rescoring& rescoring, Index row, std:
 
 void Shortlist(const Machine& machine, float* logits, Index rows, Index vocabulary, const Rescoring& rescoring,
                const Shortlists& out) {
-  Require(out.count >= 1 && out.count <= vocabulary, "the shortlist must be no longer than the vocabulary");
+  Require(out.count >= 1 && out.count <= vocabulary, "a shortlist of {} must be no longer than the vocabulary of {}",
+          out.count, vocabulary);
   machine.run(rows, [&](Index row) {
     float* own = logits + row * vocabulary;
     std::vector<Entry> entries = Best(machine.kernels, own, vocabulary, out.count);

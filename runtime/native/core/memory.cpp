@@ -9,7 +9,8 @@
 namespace qwen {
 
 const uint8_t* WeightFile::Bytes(Index offset, Index length) const {
-  Require(offset >= 0 && offset <= size_ && length <= size_ - offset, "a weight lies outside the data file");
+  Require(offset >= 0 && offset <= size_ && length <= size_ - offset,
+          "a weight of {} bytes at offset {} lies outside the data file, which has {}", length, offset, size_);
   return data_ + offset;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "core/common.h"
@@ -43,21 +44,25 @@ class Buffer {
   Index size_;
 };
 
-// Space that only grows, aligned to a cache line. Declare it thread_local.
+// Space that only grows, aligned to a cache line and not cleared. A thread_local one outlives the session.
 template <typename Value>
 class Scratch {
  public:
   Value* Take(Index count) {
     const auto lines = static_cast<size_t>(DivideUp(count * static_cast<Index>(sizeof(Value)), kCacheLine));
-    if (lines_.size() < lines) lines_ = std::vector<Line>(lines);
-    return reinterpret_cast<Value*>(lines_.data());
+    if (size_ < lines) {
+      lines_.reset(new Line[lines]);  // NOLINT(modernize-make-unique): that would clear it
+      size_ = lines;
+    }
+    return reinterpret_cast<Value*>(lines_.get());
   }
 
  private:
   struct alignas(kCacheLine) Line {
     uint8_t bytes[kCacheLine];
   };
-  std::vector<Line> lines_;
+  std::unique_ptr<Line[]> lines_;
+  size_t size_ = 0;
 };
 
 }  // namespace qwen

@@ -45,7 +45,8 @@ void PackGroups(const uint8_t* codes, Index block, Index bits, uint32_t* words) 
       words[(1 + part / 2) * kPanelRows] |= (four & kLowNibbles) << (part % 2 * 4);
     }
   }
-  Require((all & ~(high_mask << 4 | kLowNibbles)) == 0, "a code has more bits than its matrix is said to use");
+  Require((all & ~(high_mask << 4 | kLowNibbles)) == 0, "a code has more bits than the {} that its matrix is held in",
+          bits);
 }
 
 void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,
@@ -73,7 +74,8 @@ PackedMatrix::PackedMatrix(const MatrixSpec& spec, Gating gating)
       code_bytes_(kPanelRows * spec.block * bits_ / 8),
       panel_bytes_(kRowScaleBytes + zero_bytes_ + spec.blocks() * (code_bytes_ + kPanelScaleBytes)),
       buffer_(panels_ * panel_bytes_) {
-  Require(gating == Gating::kNone || spec.rows % kPanelRows == 0, "a gated matrix needs a multiple of 32 rows");
+  Require(gating == Gating::kNone || spec.rows % kPanelRows == 0, "a gated matrix needs a multiple of 32 rows, not {}",
+          spec.rows);
 }
 
 Index PackedMatrix::SourceRow(Index panel, Index lane) const {
@@ -84,13 +86,13 @@ Index PackedMatrix::SourceRow(Index panel, Index lane) const {
 
 Panel PackedMatrix::PanelAt(Index number) const {
   const uint8_t* start = buffer_.data() + number * panel_bytes_;
-  return {reinterpret_cast<const float*>(start),
-          zero_bytes_ > 0 ? start + kRowScaleBytes : nullptr,
-          start + kRowScaleBytes + zero_bytes_,
-          bias_.empty() ? nullptr : &bias_[number * kPanelRows],
-          spec_.columns,
-          spec_.block,
-          bits_};
+  return {.row_scales = reinterpret_cast<const float*>(start),
+          .zeros = zero_bytes_ > 0 ? start + kRowScaleBytes : nullptr,
+          .blocks = start + kRowScaleBytes + zero_bytes_,
+          .bias = bias_.empty() ? nullptr : &bias_[number * kPanelRows],
+          .columns = spec_.columns,
+          .block = spec_.block,
+          .bits = bits_};
 }
 
 void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bias_offset) {
@@ -101,8 +103,9 @@ void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bi
     const uint8_t* source = file.Bytes(spec_.order, length);
     order_.resize(spec_.columns);
     std::memcpy(order_.data(), source, length);
-    Require(std::all_of(order_.begin(), order_.end(), [&](int32_t at) { return at >= 0 && at < spec_.columns; }),
-            "a column takes an input that is not there");
+    for (const int32_t at : order_) {
+      Require(at >= 0 && at < spec_.columns, "a column takes an input that is not there: {} of {}", at, spec_.columns);
+    }
   }
   bias_.assign(bias.empty() ? 0 : panels_ * kPanelRows, 0);
   for (Index first = 0; first < panels_; first += kPanelsPerRelease) {

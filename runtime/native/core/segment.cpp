@@ -10,8 +10,17 @@ namespace {
 void ScoreTile(const Kernels& kernels, const HeadCache& cache, const Queries& queries, const Tile& tile,
                const void* next, float* scores) {
   const Index size = cache.head_dim;
-  TileProduct product{queries.vectors, tile.keys(),   scores, size, kSegmentTokens, queries.count, size,
-                      kPageTokens,     cache.element, false,  next};
+  TileProduct product{.a = queries.vectors,
+                      .b = tile.keys(),
+                      .c = scores,
+                      .a_stride = size,
+                      .c_stride = kSegmentTokens,
+                      .rows = queries.count,
+                      .depth = size,
+                      .width = kPageTokens,
+                      .element = cache.element,
+                      .add = false,
+                      .next_b = next};
   if (cache.element != Element::kInt8) return kernels.multiply_tile(product);
 
   alignas(kCacheLine) float rescaled[kSegmentQueries * kLargestHead];
@@ -75,8 +84,17 @@ void AttendSegment(const Kernels& kernels, const HeadCache& cache, const Queries
     // What lies past the last token is never read: it may be anything, NaN too.
     const Index depth = std::min(kPageTokens, seen.end - at);
     const void* next = at + kPageTokens < covered.end ? following.values() : following.keys();
-    kernels.multiply_tile({scores + at, tile.values(), out.sums, kSegmentTokens, cache.head_dim, queries.count, depth,
-                           cache.head_dim, cache.element, at > covered.begin, next});
+    kernels.multiply_tile({.a = scores + at,
+                           .b = tile.values(),
+                           .c = out.sums,
+                           .a_stride = kSegmentTokens,
+                           .c_stride = cache.head_dim,
+                           .rows = queries.count,
+                           .depth = depth,
+                           .width = cache.head_dim,
+                           .element = cache.element,
+                           .add = at > covered.begin,
+                           .next_b = next});
   }
 }
 

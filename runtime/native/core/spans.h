@@ -22,16 +22,18 @@ class Spans {
   Spans(const Span* spans, Index size) : begin_(spans), end_(spans + size) {
     for (const Span& span : *this) {
       Require(span.start >= 0 && span.count >= 1 && span.end() <= kLargestDimension,
-              "a span's positions are out of range");
-      Require(span.rows >= 0 && span.rows <= span.count, "a span wants more rows than it has tokens");
+              "a span of {} tokens from position {} is out of range", span.count, span.start);
+      Require(span.rows >= 0 && span.rows <= span.count, "a span wants no more rows than its {} tokens, not {}",
+              span.count, span.rows);
       tokens_ += span.count;
       rows_ += span.rows;
     }
-    Require(tokens_ <= kLargestDimension, "a step has too many tokens");
+    Require(tokens_ <= kLargestDimension, "a step has too many tokens: {}", tokens_);
   }
 
   [[nodiscard]] const Span* begin() const { return begin_; }
   [[nodiscard]] const Span* end() const { return end_; }
+  [[nodiscard]] Index size() const { return end_ - begin_; }
   [[nodiscard]] Index tokens() const { return tokens_; }
   [[nodiscard]] Index rows() const { return rows_; }
 

@@ -23,12 +23,12 @@ struct MatrixSpec {
 
   [[nodiscard]] const MatrixSpec& Checked() const {
     constexpr Index kLargestBlock = 256;
-    Require(IsDimension(rows) && IsDimension(columns), "a matrix's shape is out of range");
-    Require(bits == 4 || bits == 8, "bits must be 4 or 8");
+    Require(IsDimension(rows) && IsDimension(columns), "a matrix of {} x {} is out of range", rows, columns);
+    Require(bits == 4 || bits == 8, "bits must be 4 or 8, not {}", bits);
     Require(used_bits == bits || (bits == 8 && (used_bits == 5 || used_bits == 6) && zeros == kAbsent),
-            "fewer bits than are stored must be 5 or 6 of 8, with no zero points");
+            "fewer bits than are stored must be 5 or 6 of 8, with no zero points, not {} of {}", used_bits, bits);
     Require(block >= kWidestLanes && block <= kLargestBlock && (block & (block - 1)) == 0 && columns % block == 0,
-            "a block must be a power of two from 16 to 256 that divides a row");
+            "a block must be a power of two from 16 to 256 that divides a row of {}, not {}", columns, block);
     return *this;
   }
   [[nodiscard]] Index blocks() const { return columns / block; }
@@ -62,8 +62,8 @@ class StoredMatrix {
 
   // Of a table, whose codes are 8 bits.
   void ReadRow(Index row, float* out) const {
-    Require(spec_.bits == 8, "a table must have 8 bits");
-    Require(row >= 0 && row < spec_.rows, "a token id is outside the vocabulary");
+    Require(spec_.bits == 8, "a table must have 8 bits, not {}", spec_.bits);
+    Require(row >= 0 && row < spec_.rows, "token id {} is outside the vocabulary of {}", row, spec_.rows);
     const uint8_t* codes = Codes(row);
     for (Index block = 0; block < spec_.blocks(); ++block, codes += spec_.block, out += spec_.block) {
       const float scale = Scale(row, block);

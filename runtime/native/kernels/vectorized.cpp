@@ -116,7 +116,20 @@ void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
 
 }  // namespace
 
-const Kernels QWEN_TABLE = {QWEN_NAME, Quantize,     Multiply,  MultiplyTile, Dot,   Max,   Exponentiate, Gate,
-                            ToHalves,  RescaleQuery, StepDelta, SigmoidGate,  Blend, Scale, Rotate};
+const Kernels QWEN_TABLE = {.name = QWEN_NAME,
+                            .quantize = Quantize,
+                            .multiply = Multiply,
+                            .multiply_tile = MultiplyTile,
+                            .dot = Dot,
+                            .max = Max,
+                            .exponentiate = Exponentiate,
+                            .gate = Gate,
+                            .to_halves = ToHalves,
+                            .rescale_query = RescaleQuery,
+                            .delta_step = StepDelta,
+                            .sigmoid_gate = SigmoidGate,
+                            .blend = Blend,
+                            .scale = Scale,
+                            .rotate = Rotate};
 
 }  // namespace qwen

@@ -21,8 +21,8 @@ const Kernels* KernelsNamed(const std::string& name) {
 Element ElementNamed(const std::string& name) {
   if (name == "fp32") return Element::kFloat;
   if (name == "fp16") return Element::kHalf;
-  Require(name == "int8", "the cache type must be fp32, fp16 or int8");
-  return Element::kInt8;
+  if (name == "int8") return Element::kInt8;
+  throw std::invalid_argument("the cache type must be fp32, fp16 or int8, not " + name);
 }
 
 // An exception must not pass through ONNX Runtime's threads.
@@ -71,9 +71,11 @@ std::vector<float> Node::Reals(const char* name) const {
 }
 
 SessionSettings Node::Settings() const {
-  return {KernelsNamed(Entry("instruction_set", "best")), ElementNamed(Entry("cache_type", "fp16")),
-          Entry("exact", "0") == "1" ? kExactTerms : 1, Entry("weights_are_mapped", "0") == "1",
-          Entry("streamed", "0") == "1"};
+  return {.kernels = KernelsNamed(Entry("instruction_set", "best")),
+          .cache_type = ElementNamed(Entry("cache_type", "fp16")),
+          .terms = Entry("exact", "0") == "1" ? kExactTerms : 1,
+          .weights_are_mapped = Entry("weights_are_mapped", "0") == "1",
+          .streamed = Entry("streamed", "0") == "1"};
 }
 
 std::string Node::Entry(const std::string& key, const char* fallback) const {
@@ -99,13 +101,13 @@ const ort::Value* Call::Find(size_t input) const {
 
 Tensor<void> Call::UntypedInput(size_t index) const {
   const ort::Value* value = Find(index);
-  Require(value != nullptr, "an input is missing");
+  Require(value != nullptr, "input {} is missing", index);
   ort::TensorInfo* info = nullptr;
   Check(api_, api_.GetTensorTypeAndShape(value, &info));
   const std::unique_ptr<ort::TensorInfo, void (*)(ort::TensorInfo*)> owner(info, api_.ReleaseTensorTypeAndShapeInfo);
   size_t rank = 0;
   Check(api_, api_.GetDimensionsCount(info, &rank));
-  Require(rank == 1 || rank == 2, "an input must have one or two dimensions");
+  Require(rank == 1 || rank == 2, "input {} must have one or two dimensions, not {}", index, rank);
   int64_t shape[] = {1, 1};
   Check(api_, api_.GetDimensions(info, shape, rank));
   void* data = nullptr;
@@ -117,7 +119,7 @@ void* Call::UntypedOutput(size_t index, Index rows, Index columns) const {
   const int64_t shape[] = {rows, columns};
   ort::Value* value = nullptr;
   Check(api_, api_.KernelContext_GetOutput(context_, index, shape, 2, &value));
-  Require(value != nullptr, "an output is missing");
+  Require(value != nullptr, "output {} is missing", index);
   void* data = nullptr;
   Check(api_, api_.GetTensorMutableData(value, &data));
   return data;

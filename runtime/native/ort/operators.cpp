@@ -33,7 +33,8 @@ class Embed : public Operator {
   void Compute(const Call& call) const override {
     const StoredMatrix table(spec_, Weights(call));
     const auto ids = call.Input<const int64_t>(1);
-    Require(ids.columns == 1 && ids.rows <= kLargestDimension, "the ids must be a vector");
+    Require(ids.columns == 1 && ids.rows <= kLargestDimension, "the ids must be a vector, not {} x {}", ids.rows,
+            ids.columns);
     float* out = call.Output(0, ids.rows, spec_.columns);
     call.machine().ForEachRow(ids.rows, [&](Index row) { table.ReadRow(ids.data[row], out + row * spec_.columns); });
   }
@@ -74,7 +75,7 @@ class KeepLast : public Operator {
   void Compute(const Call& call) const override {
     const auto x = call.Input<const float>(1);
     const Spans spans = SpansOf(call, 2);
-    Require(x.rows == spans.tokens(), "the spans do not add up to the tokens");
+    Require(x.rows == spans.tokens(), "the spans' {} tokens do not add up to the {} given", spans.tokens(), x.rows);
     float* out = call.Output(0, spans.rows(), x.columns);
     const float* end = x.data;
     for (const Span& span : spans) {
@@ -89,7 +90,7 @@ class AddNorm : public Operator {
   explicit AddNorm(const Node& node)
       : Operator(node), width_(node.Integer("columns")), gain_(node.Integer("gain")), norm_{{}, node.Real("epsilon")} {
     Require(IsDimension(width_) && width_ % kWidestLanes == 0 && gain_ >= 0,
-            "a norm needs a gain and a multiple of 16 columns");
+            "a norm needs a gain and a multiple of 16 columns, not the offset {} and {}", gain_, width_);
   }
 
  private:
@@ -132,7 +133,7 @@ class NormedProduct : public Operator {
         bias_(node.Integer("bias")),
         gain_(node.Integer("gain")),
         norm_{{}, node.Real("epsilon")} {
-    Require(gain_ >= 0, "a norm needs a gain");
+    Require(gain_ >= 0, "a norm needs a gain, not the offset {}", gain_);
   }
 
  private:
@@ -179,7 +180,7 @@ class Score : public Operator {
  public:
   explicit Score(const Node& node) : Operator(node), width_(node.Integer("columns")), offset_(node.Integer("vector")) {
     Require(IsDimension(width_) && width_ % kWidestLanes == 0 && offset_ >= 0,
-            "a score needs a vector and a multiple of 16 columns");
+            "a score needs a vector and a multiple of 16 columns, not the offset {} and {}", offset_, width_);
   }
 
  private:
@@ -196,12 +197,19 @@ class Score : public Operator {
   std::vector<float> vector_;
 };
 
+ExpertsSpec ExpertsOf(const Node& node) {
+  return {.count = node.Integer("experts"),
+          .active = node.Integer("active"),
+          .normalized = node.Integer("normalized") != 0,
+          .router = node.Integer("router"),
+          .shared_gate = node.Integer("shared_gate"),
+          .gate_up = MatrixOf(node, "gate_up_"),
+          .down = MatrixOf(node, "down_")};
+}
+
 class Mixture : public Operator {
  public:
-  explicit Mixture(const Node& node)
-      : Operator(node), spec_{node.Integer("experts"), node.Integer("active"),      node.Integer("normalized") != 0,
-                              node.Integer("router"),  node.Integer("shared_gate"), MatrixOf(node, "gate_up_"),
-                              MatrixOf(node, "down_")} {
+  explicit Mixture(const Node& node) : Operator(node), spec_(ExpertsOf(node)) {
     if (!settings().streamed) kept_.emplace(spec_);
   }
 
@@ -227,10 +235,13 @@ class Head : public Operator {
  public:
   explicit Head(const Node& node)
       : Operator(node), matrix_(MatrixOf(node), Gating::kNone), count_(node.Integer("shortlist")) {
-    Require(count_ >= 1 && count_ <= matrix_.outputs(), "the shortlist must be no longer than the vocabulary");
+    Require(count_ >= 1 && count_ <= matrix_.outputs(), "a shortlist of {} must be no longer than the vocabulary of {}",
+            count_, matrix_.outputs());
     if (node.Integer("rescored") == 0) return;
     fine_ = MatrixOf(node, "fine_");
-    Require(fine_->rows == matrix_.outputs() && fine_->columns == matrix_.inputs(), "the two tables differ in shape");
+    Require(fine_->rows == matrix_.outputs() && fine_->columns == matrix_.inputs(),
+            "the two tables differ in shape: {} x {} and {} x {}", matrix_.outputs(), matrix_.inputs(), fine_->rows,
+            fine_->columns);
   }
 
  private:
@@ -242,8 +253,10 @@ class Head : public Operator {
     matrix_.Multiply(call.machine(), PlainRows(x), x.rows, settings().terms, logits);
     std::optional<StoredMatrix> fine;
     if (fine_) fine.emplace(*fine_, Weights(call));
-    const Shortlists out{count_, call.Output<int32_t>(1, x.rows, count_), call.Output(2, x.rows, count_),
-                         call.Output(3, x.rows, 1)};
+    const Shortlists out{.count = count_,
+                         .ids = call.Output<int32_t>(1, x.rows, count_),
+                         .logits = call.Output(2, x.rows, count_),
+                         .bounds = call.Output(3, x.rows, 1)};
     Shortlist(call.machine(), logits, x.rows, matrix_.outputs(), {fine ? &*fine : nullptr, x.data, x.columns}, out);
   }
 
@@ -271,6 +284,7 @@ WeightFile Operator::Weights(const Call& call) const {
 std::vector<Signature> Signatures() {
   using ort::kFloat, ort::kInt32, ort::kInt64, ort::kUint8;
   return {
+      // The name, the inputs, the outputs, how many of the inputs are required, and the class.
       {"Embed", {kUint8, kInt64}, {kFloat}, 2, Make<Embed>},
       {"Rope", {kUint8, kInt32}, {kFloat, kFloat}, 2, Make<Rope>},
       {"KeepLast", {kUint8, kFloat, kInt32}, {kFloat}, 3, Make<KeepLast>},

@@ -1,6 +1,7 @@
 // Attributes and tensors that several operators take.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -12,21 +13,30 @@ namespace qwen {
 
 inline MatrixSpec MatrixOf(const Node& node, const std::string& prefix = "") {
   const auto get = [&](const char* name) { return node.Integer(prefix + name); };
-  return MatrixSpec{get("rows"),   get("columns"), get("bits"),  get("block"),     get("codes"),
-                    get("scales"), get("zeros"),   get("order"), get("used_bits"), get("turned") != 0}
-      .Checked();
+  const MatrixSpec spec{.rows = get("rows"),
+                        .columns = get("columns"),
+                        .bits = get("bits"),
+                        .block = get("block"),
+                        .codes = get("codes"),
+                        .scales = get("scales"),
+                        .zeros = get("zeros"),
+                        .order = get("order"),
+                        .used_bits = get("used_bits"),
+                        .turned = get("turned") != 0};
+  return spec.Checked();
 }
 
 inline Tensor<const float> RowsOf(const Call& call, size_t input, Index width, std::optional<Index> rows = {}) {
   const auto tensor = call.Input<const float>(input);
-  Require(tensor.columns == width && tensor.rows <= kLargestDimension && tensor.rows == rows.value_or(tensor.rows),
-          "an input has the wrong shape");
+  const Index wanted = rows.value_or(std::min(tensor.rows, kLargestDimension));
+  Require(tensor.rows == wanted && tensor.columns == width, "input {} has the wrong shape: {} x {}, not {} x {}", input,
+          tensor.rows, tensor.columns, wanted, width);
   return tensor;
 }
 
 inline Spans SpansOf(const Call& call, size_t input) {
   const auto tensor = call.Input<const int32_t>(input);
-  Require(tensor.columns * sizeof(int32_t) == sizeof(Span), "spans must have four columns");
+  Require(tensor.columns * sizeof(int32_t) == sizeof(Span), "spans must have four columns, not {}", tensor.columns);
   return {reinterpret_cast<const Span*>(tensor.data), tensor.rows};
 }
 

@@ -47,13 +47,13 @@ class Cases {
     if (extreme) std::fill(data.begin(), data.end(), Below(2) == 0 ? 0xFF : 0x00);
     const std::vector<uint8_t> zeros = Bytes(blocks * kPanelRows, Index{1} << bits);
     const Floats row_scales = Normal(kPanelRows), bias = Normal(kPanelRows);
-    const Panel panel{row_scales.data(),
-                      Below(2) == 0 ? zeros.data() : nullptr,
-                      data.data(),
-                      Below(2) == 0 ? bias.data() : nullptr,
-                      columns,
-                      block,
-                      bits};
+    const Panel panel{.row_scales = row_scales.data(),
+                      .zeros = Below(2) == 0 ? zeros.data() : nullptr,
+                      .blocks = data.data(),
+                      .bias = Below(2) == 0 ? bias.data() : nullptr,
+                      .columns = columns,
+                      .block = block,
+                      .bits = bits};
     Floats x = Normal(rows * terms * columns), out(rows * stride);
     if (extreme) std::fill(x.begin(), x.end(), x[0]);
     std::vector<int8_t> codes(x.size());
@@ -73,8 +73,17 @@ class Cases {
     const void* sources[] = {floats.data(), halves.data(), bytes.data()};
     const Index element = Below(3);
     Floats c = Normal(rows * c_stride);
-    kernels_.multiply_tile({a.data(), sources[element], c.data(), a_stride, c_stride, rows, depth, width,
-                            static_cast<Element>(element), Below(2) == 0, sources[element]});
+    kernels_.multiply_tile({.a = a.data(),
+                            .b = sources[element],
+                            .c = c.data(),
+                            .a_stride = a_stride,
+                            .c_stride = c_stride,
+                            .rows = rows,
+                            .depth = depth,
+                            .width = width,
+                            .element = static_cast<Element>(element),
+                            .add = Below(2) == 0,
+                            .next_b = sources[element]});
     return c;
   }
 
@@ -125,8 +134,16 @@ class Cases {
     const Index depth = 1 + Below(40), width = kWidestLanes * (1 + Below(2));
     const Floats from = Normal(depth * width), x = Normal(2 * depth + width);
     Floats out((depth + 1) * width);
-    kernels_.delta_step(
-        {from.data(), out.data(), x.data(), &x[depth], &x[2 * depth], &out[depth * width], depth, width, x[0], x[1]});
+    kernels_.delta_step({.from = from.data(),
+                         .to = out.data(),
+                         .query = x.data(),
+                         .key = &x[depth],
+                         .value = &x[2 * depth],
+                         .out = &out[depth * width],
+                         .depth = depth,
+                         .width = width,
+                         .kept = x[0],
+                         .strength = x[1]});
     return out;
   }
 
