@@ -16,6 +16,6 @@ def eager_logits(source, chunks):
         total += len(chunk)
         mask, keep = torch.ones(1, total, dtype=torch.int64), torch.tensor(len(chunk))
         ids, ops = torch.tensor([chunk]), Ops(config)
-        logits, past = Qwen(config, ops).forward(weights, ids, ops.place(ids, mask), keep, past)
+        logits, past = Qwen(config, ops).forward(weights, ids, ops.place(ids, mask, keep), past)
         rows.append(logits[0])
     return torch.cat(rows).numpy()

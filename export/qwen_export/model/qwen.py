@@ -1,6 +1,7 @@
 """The Qwen definition. A layer is a mixer, attention or DeltaNet, and a feed-forward, dense or of experts.
 
-Weights are arguments, so that the same code runs a stage at a time, calibrates, and is exported.
+Weights are arguments, so that the same code runs a stage at a time, calibrates, and is exported. The mixers'
+arithmetic is in attention.py and delta_rule.py.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Cache, Ops, Past, Place, State, Stream, Weights
+from qwen_export.model.ops.base import Ops, Past, Place, Stream, Weights
 
 
 class Qwen:
@@ -16,21 +17,13 @@ class Qwen:
         self.config, self.ops = config, ops
 
     def forward(
-        self,
-        weights: Mapping[str, Weights],
-        input_ids: Tensor,
-        place: Place,
-        keep: Tensor | None,
-        past: Sequence[Past],
+        self, weights: Mapping[str, Weights], input_ids: Tensor, place: Place, past: Sequence[Past]
     ) -> tuple[Tensor, list[Past]]:
-        """`keep` says how many of the last positions get logits."""
         stream = self.embed(weights["embedding"], input_ids)
         present = []
         for index, cache in enumerate(past):
-            is_last = index == self.config.layers - 1
-            stream, cache = self.layer(
-                weights[f"layers.{index}"], index, stream, place, cache, keep if is_last else None
-            )
+            trim = index == self.config.layers - 1
+            stream, cache = self.layer(weights[f"layers.{index}"], index, stream, place, cache, trim)
             present.append(cache)
         return self.head(weights["head"], stream), present
 
@@ -38,12 +31,13 @@ class Qwen:
         return Stream(self.ops.label(self.ops.embedding(w["table"], input_ids), "embedding"))
 
     def layer(
-        self, w: Weights, index: int, stream: Stream, place: Place, past: Past, keep: Tensor | None = None
+        self, w: Weights, index: int, stream: Stream, place: Place, past: Past, trim: bool = False
     ) -> tuple[Stream, Past]:
+        """With `trim`, only the positions that get logits come out."""
         ops, mixer = self.ops, self.delta_net if self.config.delta_net_at(index) else self.attention
         mixed, residual, present = mixer(w, index, stream, place, past)
-        if keep is not None:  # from here on, no position depends on another
-            mixed, residual = ops.keep_last(mixed, keep), ops.keep_last(residual, keep)
+        if trim:  # from here on, no position depends on another
+            mixed, residual = ops.keep_last(mixed, place), ops.keep_last(residual, place)
         stream = Stream(residual, ops.linear(mixed, w["out"], w.get("out_bias")))
         experts = self.config.experts_at(index)
         update, residual = ops.mixture(experts, stream, w) if experts else self.feed_forward(w, stream)
@@ -52,7 +46,6 @@ class Qwen:
     def attention(
         self, w: Weights, index: int, stream: Stream, place: Place, past: Past
     ) -> tuple[Tensor, Tensor, Past]:
-        assert isinstance(past, Cache)
         qkv, residual = self.ops.normed_linear(stream, w["attention_norm"], w["qkv"], w.get("qkv_bias"))
         gains = (w["q_norm"], w["k_norm"]) if self.config.qk_norm else None
         attended, cache = self.ops.normed_attention(qkv, gains, past, place, index)
@@ -61,7 +54,7 @@ class Qwen:
     def delta_net(
         self, w: Weights, index: int, stream: Stream, place: Place, past: Past
     ) -> tuple[Tensor, Tensor, Past]:
-        assert isinstance(past, State) and self.config.delta_net
+        assert self.config.delta_net
         mixed, residual = self.ops.normed_linear(stream, w["attention_norm"], w["mixed"], None)
         recalled, state = self.ops.delta_net(self.config.delta_net, mixed, w, past, place, index)
         return recalled, residual, state

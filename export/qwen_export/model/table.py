@@ -69,7 +69,7 @@ def _matrix(
 
 def _attention(config: Config) -> Table:
     hidden, (q, k, v) = config.hidden_size, config.qkv_sizes
-    rows = {"self_attn.q_proj": q * (1 + config.gated_attention), "self_attn.k_proj": k, "self_attn.v_proj": v}
+    rows = {"self_attn.q_proj": 2 * q if config.gated_attention else q, "self_attn.k_proj": k, "self_attn.v_proj": v}
     join: Join = partial(_gates_last, config.head_dim) if config.gated_attention else torch.cat
     table = _matrix("qkv", rows, hidden, MIXER_NORM, config.qkv_bias, join)
     return table | _matrix("out", {"self_attn.o_proj": hidden}, q, None, config.out_bias)

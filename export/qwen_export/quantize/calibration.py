@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwen_export.model.attention import Cache, unseen
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import Cache, MaskedPlace, Ops, Place, Stream, Weights, dense
+from qwen_export.model.ops.base import MaskedPlace, Ops, Place, Stream, Weights, dense
 from qwen_export.model.qwen import Qwen
+from qwen_export.model.rope import rotate
 from qwen_export.model.staged import StagedRun
 from qwen_export.model.table import FLOAT_MATRICES, expert_prefix
 from qwen_export.model.weights import Quantized, Stage, Weight, block_size, hadamard
@@ -88,11 +90,12 @@ class _QuantizingOps(Ops):
     def attention(self, qkv: Sequence[Tensor], past: Cache, place: Place, window: int | None) -> tuple[Tensor, Cache]:
         """A sequence at a time, so that its heads stay in the processor's cache."""
         assert isinstance(place, MaskedPlace)
-        first = MaskedPlace(place.cos[:1], place.sin[:1], place.positions[:1], place.columns)
-        mask = None if window is None else ~first.unseen(window)
+        cos, sin = place.cos[:1], place.sin[:1]
+        mask = None if window is None else ~unseen(place.positions[:1], place.columns, window)
         attended = torch.empty(*qkv[0].shape[:2], self.config.heads, self.config.head_dim)
         for row in range(len(attended)):
-            q, k, v = self.turned_heads([part[row : row + 1] for part in qkv], first)
+            q, k, v = self.heads([part[row : row + 1] for part in qkv])
+            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
             heads = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
             attended[row] = heads[0].transpose(0, 1)
         return self.merge_last(attended), past

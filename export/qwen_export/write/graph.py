@@ -12,8 +12,9 @@ from onnx_ir.passes import common
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from qwen_export.model.attention import Cache
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Cache, State, blank_past
+from qwen_export.model.ops.base import State, blank_past
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.model.ops.portable import SCAN_BODY, PortableOps
 from qwen_export.model.qwen import Qwen
@@ -73,8 +74,8 @@ class _Exportable(torch.nn.Module):
         }
         config = self._qwen.config
         caches = [(State if config.delta_net_at(n) else Cache)(*past[2 * n : 2 * n + 2]) for n in range(config.layers)]
-        place = self._qwen.ops.place(input_ids, attention_mask, weights.get("rope"))
-        logits, present = self._qwen.forward(weights, input_ids, place, keep, caches)
+        place = self._qwen.ops.place(input_ids, attention_mask, keep, weights.get("rope"))
+        logits, present = self._qwen.forward(weights, input_ids, place, caches)
         return [logits, *(part for cache in present for part in cache)]
 
     def _stand_in(self, extent: Extent) -> Tensor:

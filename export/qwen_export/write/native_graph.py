@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Cache, Past, State
-from qwen_export.model.ops.native import NativeOps
+from qwen_export.model.ops.base import Past
+from qwen_export.model.ops.native import NativeOps, PagePool, StatePool
 from qwen_export.model.qwen import Qwen
 from qwen_export.recipe import Recipe
 from qwen_export.write.datafile import Extent, Stored, as_weight
@@ -39,15 +39,19 @@ def build_native_graph(
         for name, stage in stored.items()
     }
     ids = ops.input(contract.INPUT_IDS, types.INT64, ["tokens"])
-    spans = ops.input(contract.SPANS, types.INT32, ["spans", 4])
-    place = ops.paged_place(spans, ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]))
-    pool = ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"])
-    past: list[Past] = [Cache(pool, pool)] * config.layers
+    place = ops.paged_place(ops.input(contract.SPANS, types.INT32, ["spans", 4]))
+    pages = PagePool(
+        ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]),
+        ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"]),
+    )
+    past: list[Past] = [pages] * config.layers
     if config.delta_net:
-        table = ops.input(contract.STATE_TABLE, types.INT32, ["spans", 2])
-        states = State(table, ops.input(contract.STATES, types.FLOAT, ["states", "state_floats"]))
-        past = [states if config.delta_net_at(layer) else cache for layer, cache in enumerate(past)]
-    Qwen(config, ops).forward(weights, ids, place, spans, past)
+        states = StatePool(
+            ops.input(contract.STATE_TABLE, types.INT32, ["spans", 2]),
+            ops.input(contract.STATES, types.FLOAT, ["states", "state_floats"]),
+        )
+        past = [states if config.delta_net_at(layer) else pages for layer in range(config.layers)]
+    Qwen(config, ops).forward(weights, ids, place, past)
 
     outputs = ops.nodes[-1].outputs[: None if config.task == "generate" else 1]
     for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=False):

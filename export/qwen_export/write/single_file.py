@@ -43,7 +43,10 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
     layers = sum(size_of(name, entry.shape) for table in entries for name, entry in table)
     tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
     coarse_bits = recipe.head_bits if config.task == "generate" else None
-    tables += matrix(config.vocab_size, hidden, 4 if coarse_bits == 4 else 8) if coarse_bits else 0
-    tables += recipe.rotated * hidden * hidden * width
-    tables += (recipe.activations != "fp32") * config.max_positions * config.head_dim * width
+    if coarse_bits:
+        tables += matrix(config.vocab_size, hidden, 4 if coarse_bits == 4 else 8)
+    if recipe.rotated:  # the final gain becomes a matrix
+        tables += hidden * hidden * width
+    if recipe.activations != "fp32":  # RoPE's tables are stored
+        tables += config.max_positions * config.head_dim * width
     return int(layers + config.layers * _GRAPH_BYTES_PER_LAYER + tables + len(metadata.tokenizer.encode()))

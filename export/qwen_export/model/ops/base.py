@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model import rope
+from qwen_export.model.attention import Cache, attend
 from qwen_export.model.config import Config, DeltaNet, Experts
 from qwen_export.model.delta_rule import delta_rule
 from qwen_export.model.table import expert_prefix
@@ -27,17 +28,12 @@ class Stream(NamedTuple):
     update: Tensor | None = None
 
 
-class Cache(NamedTuple):
-    key: Tensor  # [batch, kv_heads, length, head_dim]
-    value: Tensor
-
-
 class State(NamedTuple):
     conv: Tensor  # [batch, channels, kernel - 1]: the convolution's latest inputs
     recurrent: Tensor  # [batch, value heads, key size, value size]
 
 
-Past = Cache | State
+Past = tuple[Tensor, ...]  # what a layer keeps between steps: a Cache or a State, or for the native operators a pool
 
 
 def blank_past(config: Config, layer: int, batch: int, length: int = 0, dtype: torch.dtype = torch.float32) -> Past:
@@ -55,14 +51,14 @@ class Place:
 
 
 @dataclass(frozen=True)
-class MaskedPlace(Place):
+class BatchPlace(Place):
+    keep: Tensor | None  # how many of each row's last positions get logits; None for all
+
+
+@dataclass(frozen=True)
+class MaskedPlace(BatchPlace):
     positions: Tensor  # [batch, new]
     columns: Tensor  # the attention mask's column numbers
-
-    def unseen(self, window: int | None) -> Tensor:
-        """[batch, 1, new, columns]: what each new token may not attend to."""
-        distance = self.positions[:, None, :, None] - self.columns
-        return distance < 0 if window is None else (distance < 0) | (distance >= window)
 
 
 class Ops:
@@ -89,19 +85,22 @@ class Ops:
         return self.gate_halves(both), residual
 
     def normed_attention(
-        self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Cache, place: Place, layer: int
-    ) -> tuple[Tensor, Cache]:
+        self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Past, place: Place, layer: int
+    ) -> tuple[Tensor, Past]:
         """`gains` are those of the norms on each query head and key head, if the model has them."""
+        assert isinstance(past, Cache)
         config, parts, gates = self.config, [qkv], []
         if gains is not None:
-            q, k, v, *gates = self.split(qkv, config.qkv_sizes + config.qkv_sizes[:1] * config.gated_attention)
+            gate_sizes = config.qkv_sizes[:1] if config.gated_attention else []
+            q, k, v, *gates = self.split(qkv, config.qkv_sizes + gate_sizes)
             parts = [self._norm_heads(q, gains[0]), self._norm_heads(k, gains[1]), v]
         attended, present = self.attention(parts, past, place, config.windows[layer])
         return attended * gates[0].sigmoid() if gates else attended, present
 
     def delta_net(
-        self, net: DeltaNet, mixed: Tensor, w: Weights, past: State, place: Place, layer: int
-    ) -> tuple[Tensor, State]:
+        self, net: DeltaNet, mixed: Tensor, w: Weights, past: Past, place: Place, layer: int
+    ) -> tuple[Tensor, Past]:
+        assert isinstance(past, State)
         qkv, gate, strength, step = self.split(mixed, net.mixed_sizes)
         qkv, conv = self.convolve(qkv, dense(w["conv"]).float(), past.conv)
         q, k, v = self.split(qkv, net.qkv_sizes)
@@ -171,12 +170,12 @@ class Ops:
         return total
 
     def place(
-        self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None
+        self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor | None = None, stored_rope: Weights | None = None
     ) -> Place:
         positions = self.positions(input_ids, attention_mask)
         cos, sin = rope.tables(positions.unsqueeze(1), self.frequencies, self.config.rope.amplitude)
         columns = torch.arange(attention_mask.shape[1])
-        return MaskedPlace(cos.to(self.rope_type), sin.to(self.rope_type), positions, columns)
+        return MaskedPlace(cos.to(self.rope_type), sin.to(self.rope_type), keep, positions, columns)
 
     def positions(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[batch, new]. The mask counts past and new tokens; a first prompt may be padded on the right."""
@@ -205,20 +204,16 @@ class Ops:
     def attention(self, qkv: Sequence[Tensor], past: Cache, place: Place, window: int | None) -> tuple[Tensor, Cache]:
         """RoPE, the cache write and causal grouped-query attention. Q, K and V come packed or apart."""
         assert isinstance(place, MaskedPlace)
-        config = self.config
-        q, k, v = self.turned_heads(qkv, place)
-        present = Cache(_write(past.key, k, place), _write(past.value, v, place))
+        q, k, v = self.heads(qkv)
+        attended, present = attend(
+            q, k, v, past, positions=place.positions, columns=place.columns, cos=place.cos, sin=place.sin, window=window
+        )
+        return self.merge_last(attended.transpose(1, 2)), present
 
-        keys, values = (part.index_select(2, place.columns).unsqueeze(2) for part in present)
-        scores = (q * config.head_dim**-0.5).unflatten(1, (config.kv_heads, -1)) @ keys.transpose(-1, -2)
-        attended = scores.masked_fill(place.unseen(window).unsqueeze(1), -torch.inf).softmax(-1) @ values
-        return self.merge_last(attended.flatten(1, 2).transpose(1, 2)), present
-
-    def turned_heads(self, qkv: Sequence[Tensor], place: Place) -> tuple[Tensor, Tensor, Tensor]:
-        """Q and K after RoPE, and V, each [batch, heads, new, head_dim]."""
+    def heads(self, qkv: Sequence[Tensor]) -> list[Tensor]:
+        """Q, K and V, each [batch, heads, new, head_dim]."""
         parts = self.split(qkv[0], self.config.qkv_sizes) if len(qkv) == 1 else qkv
-        q, k, v = (self.divide_last(part, self.config.head_dim).transpose(1, 2) for part in parts)
-        return rope.rotate(q, place.cos, place.sin), rope.rotate(k, place.cos, place.sin), v
+        return [self.divide_last(part, self.config.head_dim).transpose(1, 2) for part in parts]
 
     def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
         return x.split_with_sizes(sizes, dim=-1)
@@ -242,8 +237,10 @@ class Ops:
     def replace_at(self, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         return x.scatter(-1, indices, values)
 
-    def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
-        return x[:, -int(count) :]
+    def keep_last(self, x: Tensor, place: Place) -> Tensor:
+        """The positions that get logits."""
+        assert isinstance(place, BatchPlace)
+        return x if place.keep is None else x[:, -int(place.keep) :]
 
     def label(self, x: Tensor, name: str) -> Tensor:
         """Name a value, so that the parity gate can find it in the graph."""
@@ -253,9 +250,3 @@ class Ops:
 def dense(weight: Weight | None) -> Tensor:
     assert isinstance(weight, Tensor)
     return weight
-
-
-def _write(past: Tensor, new: Tensor, place: MaskedPlace) -> Tensor:
-    """Write by position, growing the cache only if it is too short: one rule serves both cache modes."""
-    shortfall = torch.sym_max(place.columns.shape[0] - past.shape[2], 0)
-    return F.pad(past, (0, 0, 0, shortfall)).scatter(2, place.positions[:, None, :, None].expand_as(new), new)

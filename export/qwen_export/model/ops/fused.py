@@ -1,6 +1,6 @@
 """ONNX Runtime's fused operators, emitted directly."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qwen_export.model import rope
+from qwen_export.model.attention import Cache
 from qwen_export.model.config import DeltaNet, Experts
-from qwen_export.model.ops.base import Cache, Place, Weights, dense
+from qwen_export.model.ops.base import BatchPlace, Place, Weights, dense
 from qwen_export.model.ops.portable import PortableOps, node, nodes
 from qwen_export.model.weights import Packed, Weight
 
@@ -17,21 +18,23 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; x86 is fast at no other
 
 
 @dataclass(frozen=True)
-class _KernelPlace(Place):
+class _KernelPlace(BatchPlace):
     last_positions: Tensor  # [batch]
     total_length: Tensor  # the attention mask's width
 
 
 class FusedOps(PortableOps):
     def place(
-        self, input_ids: Tensor, attention_mask: Tensor, stored_rope: Mapping[str, Weight] | None = None
+        self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor | None = None, stored_rope: Weights | None = None
     ) -> Place:
         last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
         shape = node("Shape", [attention_mask], (2,), torch.int64)
         width = shape[1].to(torch.int32)
-        if stored_rope is not None:
-            return _KernelPlace(dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"]), last_positions, width)
-        return _KernelPlace(*self._rope_for_step(input_ids, attention_mask), last_positions, width)
+        if stored_rope is None:
+            cos, sin = self._rope_for_step(input_ids, attention_mask)
+        else:
+            cos, sin = dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"])
+        return _KernelPlace(cos, sin, keep, last_positions, width)
 
     def _rope_for_step(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""

@@ -5,14 +5,14 @@ the graph. docs/kernels.md lists the operators.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import RESCORED_TOKENS, Cache, Ops, Place, State, Stream, Weights, dense
+from qwen_export.model.ops.base import RESCORED_TOKENS, Ops, Past, Place, Stream, Weights, dense
 from qwen_export.model.ops.portable import LABEL_PREFIX
 from qwen_export.model.weights import Packed, Transposed, Weight
 from qwen_runtime.format import contract
@@ -23,7 +23,20 @@ _ABSENT = -1  # as an offset
 @dataclass(frozen=True)
 class PagedPlace(Place):
     spans: Tensor
-    page_table: Tensor
+
+
+class PagePool(NamedTuple):
+    """All attention layers' keys and values, written in place."""
+
+    table: Tensor  # each sequence's pages
+    pages: Tensor
+
+
+class StatePool(NamedTuple):
+    """All DeltaNet layers' states, written in place."""
+
+    table: Tensor  # for each span, the state to read and the one to write
+    states: Tensor
 
 
 class NativeOps(Ops):
@@ -44,10 +57,10 @@ class NativeOps(Ops):
         self._offsets[handle] = offset
         return handle
 
-    def paged_place(self, spans: Tensor, page_table: Tensor) -> Place:
+    def paged_place(self, spans: Tensor) -> Place:
         amplitude = float(self.config.rope.amplitude)
         cos, sin = self._emit("Rope", [spans], 2, frequencies=self.frequencies.tolist(), amplitude=amplitude)
-        return PagedPlace(cos, sin, spans, page_table)
+        return PagedPlace(cos, sin, spans)
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
         return self._emit("Embed", [ids], **self._matrix(table))[0]
@@ -69,14 +82,13 @@ class NativeOps(Ops):
         return self._normed_product(stream, gain, weight, bias, gated=True)
 
     def normed_attention(
-        self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Cache, place: Place, layer: int
-    ) -> tuple[Tensor, Cache]:
-        """One pool of pages holds all keys and values, and is written in place."""
-        assert isinstance(place, PagedPlace)
+        self, qkv: Tensor, gains: tuple[Weight, Weight] | None, past: Past, place: Place, layer: int
+    ) -> tuple[Tensor, Past]:
+        assert isinstance(past, PagePool) and isinstance(place, PagedPlace)
         config, (q_gain, k_gain) = self.config, gains or (None, None)
         [attended] = self._emit(
             "PagedAttention",
-            [qkv, place.cos, place.sin, place.spans, place.page_table, past.key],
+            [qkv, place.cos, place.sin, place.spans, past.table, past.pages],
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
@@ -92,15 +104,14 @@ class NativeOps(Ops):
         return attended, past
 
     def delta_net(
-        self, net: DeltaNet, mixed: Tensor, w: Weights, past: State, place: Place, layer: int
-    ) -> tuple[Tensor, State]:
-        """`past` is the table of each span's two states, and the pool that they are in."""
-        assert isinstance(place, PagedPlace)
+        self, net: DeltaNet, mixed: Tensor, w: Weights, past: Past, place: Place, layer: int
+    ) -> tuple[Tensor, Past]:
+        assert isinstance(past, StatePool) and isinstance(place, PagedPlace)
         sizes = {name: getattr(net, name) for name in ("key_heads", "value_heads", "key_dim", "value_dim", "kernel")}
         offsets = {name: self._offset(w[name]) for name in ("conv", "decay_rate", "step_bias")}
         place_in_pool = {"layer": net.layers.index(layer), "layers": len(net.layers)}
         attributes = sizes | offsets | place_in_pool | self._norm(w["delta_norm"])
-        return self._emit("DeltaNet", [mixed, place.spans, *past], **attributes)[0], past
+        return self._emit("DeltaNet", [mixed, place.spans, past.table, past.states], **attributes)[0], past
 
     def mixture(self, experts: Experts, stream: Stream, w: Weights) -> tuple[Tensor, Tensor]:
         hidden, residual = self.norm(stream, w["mlp_norm"])
@@ -115,9 +126,9 @@ class NativeOps(Ops):
             attributes |= {f"{name}_{key}": value for key, value in self._matrix(w[f"experts.{name}"]).items()}
         return self._emit("Experts", [hidden, shared], **attributes)[0], residual
 
-    def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
-        """`count` is the spans, each of which has its own."""
-        return self._emit("KeepLast", [x, count])[0]
+    def keep_last(self, x: Tensor, place: Place) -> Tensor:
+        assert isinstance(place, PagedPlace)
+        return self._emit("KeepLast", [x, place.spans])[0]
 
     def logits(self, hidden: Tensor, table: Weight, coarse_table: Weight | None) -> Tensor:
         attributes = self._matrix(table if coarse_table is None else coarse_table)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import Ops, Weights, dense
+from qwen_export.model.ops.base import BatchPlace, Ops, Place, Weights, dense
 from qwen_export.model.weights import Packed, Transposed, Weight
 
 LABEL_PREFIX = "hidden."
@@ -137,10 +137,11 @@ class PortableOps(Ops):
     def replace_at(self, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         return node("ScatterElements", [x, indices, values], x.shape, x.dtype, axis=-1)
 
-    def keep_last(self, x: Tensor, count: Tensor) -> Tensor:
-        # -count, by way of the length: ONNX Runtime keeps arithmetic on shapes on the host, where Slice reads it.
+    def keep_last(self, x: Tensor, place: Place) -> Tensor:
+        assert isinstance(place, BatchPlace) and place.keep is not None
+        # -keep, by way of the length: ONNX Runtime keeps arithmetic on shapes on the host, where Slice reads it.
         length = node("Shape", [x], (1,), torch.int64, start=1, end=2)
-        start = (length - count) - length
+        start = (length - place.keep) - length
         # torch is told that the length is unchanged, so what follows must not read it from a shape.
         return node("Slice", [x, start, self.integers(_END), self.integers(1)], x.shape, x.dtype)
 
