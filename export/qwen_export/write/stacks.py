@@ -6,6 +6,8 @@ from torch import Tensor
 from qwen_export.model.table import expert_prefix
 from qwen_export.model.weights import Quantized, Stage
 
+_SMALLEST_BLOCK = 16
+
 
 def stack_experts(stage: Stage) -> dict[str, Tensor | Quantized]:
     """The stage's weights, with experts.gate_up and experts.down, each [experts, rows, ...], for its experts."""
@@ -18,8 +20,9 @@ def stack_experts(stage: Stage) -> dict[str, Tensor | Quantized]:
     }
     # The kernels want each gate's row beside its up row, and one size of block and of code for both stacks.
     paired = torch.arange(matrices["gate_up"][0].shape[0]).reshape(2, -1).T.flatten()
-    block = min((own[0].codes.shape[-1] for own in matrices.values() if isinstance(own[0], Quantized)), default=0)
-    bits = max((each.bits for own in matrices.values() for each in own if isinstance(each, Quantized)), default=0)
+    quantized = [each for own in matrices.values() for each in own if isinstance(each, Quantized)]
+    block = min(map(_largest_safe_block, quantized), default=0)
+    bits = max((each.bits for each in quantized), default=0)
     for kind, own in matrices.items():
         rows = paired if kind == "gate_up" else slice(None)
         parts = [_parts(matrix, block) for matrix in own]
@@ -28,6 +31,12 @@ def stack_experts(stage: Stage) -> dict[str, Tensor | Quantized]:
             Quantized(stacks[0], stacks[1], stacks[2], bits) if isinstance(own[0], Quantized) else stacks[0]
         )
     return weights
+
+
+def _largest_safe_block(matrix: Quantized) -> int:
+    """ONNX Runtime before 1.31 misreads experts whose rows are one block, so such a block is halved if it can be."""
+    _, blocks, block = matrix.codes.shape
+    return block if blocks > 1 else max(block // 2, _SMALLEST_BLOCK)
 
 
 def _parts(matrix: Tensor | Quantized, block: int) -> list[Tensor]:

@@ -11,6 +11,7 @@ from qwen_runtime.backend.native import NativeBackend
 from qwen_runtime.backend.native_session import NativeSession, page_bytes, pages_for
 from qwen_runtime.backend.session import Session
 from qwen_runtime.backend.stock import STOCK_CACHE_TYPES, StockBackend
+from qwen_runtime.backend.versions import check_onnxruntime
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import CACHE_TYPES, PAGE_TOKENS, Metadata
 from qwen_runtime.format.modelfile import graph_extent, map_file
@@ -69,6 +70,7 @@ def open_backend(path: Path, metadata: Metadata, asked: Loading) -> tuple[Backen
         raise InputError(
             f"on stock kernels this file's cache is {own}; {asked.cache_type} needs the native ones, but {reason}"
         )
+    check_onnxruntime(path, metadata)
     if asked.kernels == "auto" and _is_quantized_for_cpu(metadata) and not metadata.stock_only:
         _log.warning("running on stock kernels, and not the faster native ones: %s", reason)
     state_count, cache_bytes = _divide_budget(metadata, asked)
