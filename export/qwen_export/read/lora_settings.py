@@ -23,6 +23,7 @@ NO_EFFECT = {
     "fan_in_fan_out",  # peft turns it off for every kind of layer that these models have
 }
 _MERGE_IT = "this is not supported; merge the adapter with peft"
+_UNKNOWN = "this key is not known; remove it if it is only a note, or else merge the adapter with peft"
 REFUSED = {
     "alora_invocation_tokens": "such an adapter acts on part of a text only, so it cannot be merged",
     "arrow_config": "such an adapter chooses among others for each token, so it cannot be merged",
@@ -110,7 +111,7 @@ class LoraSettings:
             if key in NO_EFFECT:
                 continue
             if value is not False and value not in (None, "", [], {}):
-                self.saved.refuse(key, REFUSED.get(key, "this key is not known; merge the adapter with peft"))
+                self.saved.refuse(key, REFUSED.get(key, _UNKNOWN))
             if key not in REFUSED:
                 _log.warning("%s: the key %s is not known; it is not set, so it is left out", self.saved.origin, key)
 
