@@ -36,6 +36,8 @@ def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlie
 
     done, failures = len(earlier.ids), earlier.failures
     total = done + sum(1 for _ in lines()) if path.is_file() else None  # a pipe can be read only once
+    if total == 0:
+        print(f"ort-generate: {path} has no requests", file=sys.stderr)
     feed = FileFeed(lines()) if path.is_file() else PipeFeed(lines(), model.engine.scheduler.max_slots)
     interval = 0.1 if sys.stderr.isatty() else 10
     for record in tqdm(_in_order(model, feed, options), initial=done, total=total, unit="line", mininterval=interval):

@@ -82,6 +82,8 @@ def _parse(number: int, text: str) -> Line:
         return Line(number, {}, "not valid JSON in UTF-8; save the file as UTF-8")
     except (ValueError, RecursionError) as error:
         return Line(number, {}, f"not valid JSON in UTF-8: {error}; each line must hold one whole request")
+    if isinstance(value, list) and any(isinstance(item, dict) and "role" not in item for item in value):
+        return Line(number, {}, "a JSON array of requests; put each on a line of its own, as jq -c '.[]' does")
     return Line(number, value if isinstance(value, dict) else {"prompt": value})
 
 

@@ -61,6 +61,18 @@ def test_bad_utf_16_fails_its_own_line(run, tiny):
     assert ["error" in record for record in records] == [False, True, False, True]
 
 
+def test_an_array_of_requests_is_named_and_one_of_messages_is_a_chat(run, tiny):
+    _, (array, chat) = run(tiny, [[{"prompt": "a"}], [{"role": "user", "content": "a"}]], "--max-new-tokens", "1")
+    assert "a line of its own" in array["error"]
+    assert len(chat["token_ids"]) == 1
+
+
+def test_an_empty_file_draws_a_notice(tiny, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text("\n")
+    assert main([str(tiny), "--batch", str(tmp_path / "in.jsonl")]) == 0
+    assert "has no requests" in capsys.readouterr().err
+
+
 def test_a_pipe_that_stays_open_gets_each_result_when_it_is_due(commands, tiny):
     command = [commands / "ort-generate", tiny, "--batch", "/dev/stdin", "--max-new-tokens", "2"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
