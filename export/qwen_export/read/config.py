@@ -1,7 +1,6 @@
 """config.json to a frozen Config. Whatever would change the arithmetic and is not understood is refused."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +8,10 @@ from qwen_export.model.config import Config
 from qwen_export.read.families import FAMILIES, read_delta_net, read_experts
 from qwen_export.read.jsonfile import read_json
 from qwen_export.read.jsonobject import JsonObject
+from qwen_export.read.leftovers import check_leftovers
 from qwen_export.read.rope import read_rope
 
 _log = logging.getLogger("qwen_export")
-
-# Training, bookkeeping and generation settings. The tensors' headers, not a dtype key, give the type.
-_HARMLESS = re.compile(
-    r"_.*|.*_version|.*_token_id|.*dropout.*|.*_pdrop|(torch_)?dtype|initializer_range|use_cache|pretraining_tp"
-    r"|is_llama_config|transformers\.js_config|unsloth.*|return_dict.*|id2label|label2id|attn_implementation"
-    r"|output_(attentions|hidden_states|router_logits|scores|past)"
-    r"|max_window_layers|sliding_window|use_sliding_window|do_sample|temperature|top_[kp]|repetition_penalty"
-    r"|router_aux_loss_coef|mtp_.*|mamba_ssm_dtype|vision_config|language_model_only|num_labels|problem_type"
-    r"|(quantization|compression)_config"
-)
-_ARITHMETIC = re.compile(
-    r"rope|rotary|alibi|attention|attn|window|expert|moe|router|softcap|logit|multiplier|scal(e|ar|ing)|norm|bias"
-    r"|clip|_act|activation|residual|layer|head|quant|compress|mamba|ssm|mup|causal|bidirectional|auto_map"
-)
-_NEUTRAL_AT_ONE = re.compile(r"multiplier|scale|factor")
 
 
 def read_config(path: Path) -> Config:
@@ -45,7 +30,8 @@ def read_config(path: Path) -> Config:
     layers = entries.count("num_hidden_layers")
     if layers > 1024:
         entries.refuse("num_hidden_layers", "the limit is 1024")
-    if name != family and entries.flag("use_sliding_window"):
+    positions = _plain_positions(entries, max(positions, rope.extended_positions))
+    if name != family and _window(entries):
         entries.refuse("use_sliding_window", f"sliding windows are not supported for {name}")
     experts = read_experts(entries, name, layers) if kind.sparse else None
     all_sparse = experts is not None and len(experts.layers) == layers
@@ -58,8 +44,8 @@ def read_config(path: Path) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=(None,) * layers if kind.hybrid else _windows(entries, family, layers),
-        max_positions=max(positions, rope.extended_positions),
+        windows=(None,) * layers if kind.hybrid else _windows(entries, family, layers, positions),
+        max_positions=positions,
         norm_epsilon=entries.positive("rms_norm_eps", 1e-6),
         rope=rope,
         qkv_bias=entries.flag("qkv_bias", True) if name == "qwen2_moe" else family == "qwen2" or attention_bias,
@@ -73,7 +59,7 @@ def read_config(path: Path) -> Config:
         delta_net=read_delta_net(entries, layers) if kind.hybrid else None,
         experts=experts,
     )
-    _check_the_rest(entries)
+    check_leftovers(entries, config)
     return config
 
 
@@ -100,16 +86,18 @@ def _family(entries: JsonObject) -> str:
     return family
 
 
-def _windows(entries: JsonObject, family: str, layers: int) -> tuple[int | None, ...]:
+def _window(entries: JsonObject) -> int | None:
+    """An absent size means 4096, and a null one means no window."""
+    is_null = "sliding_window" in entries and entries.get("sliding_window") is None
+    return entries.count("sliding_window", 4096) if entries.flag("use_sliding_window") and not is_null else None
+
+
+def _windows(entries: JsonObject, family: str, layers: int, positions: int) -> tuple[int | None, ...]:
     window = None
-    if family == "llama":
-        if entries.get("sliding_window") is not None and entries.get("use_sliding_window") is not False:
-            entries.refuse("sliding_window", "llama models have no sliding window")
-    # An absent size means 4096, and a null one means no window.
-    elif entries.flag("use_sliding_window") and (
-        "sliding_window" not in entries or entries.get("sliding_window") is not None
-    ):
-        window = entries.count("sliding_window", 4096)
+    if family != "llama":
+        window = _window(entries)
+    elif entries.get("use_sliding_window") is not False and entries.count("sliding_window", positions) < positions:
+        entries.refuse("sliding_window", "llama models have no sliding window")
     kinds = entries.get("layer_types")
     if kinds is None:
         first = entries.count("max_window_layers", 28, least=0) if window else layers
@@ -124,17 +112,17 @@ def _windows(entries: JsonObject, family: str, layers: int) -> tuple[int | None,
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _check_the_rest(entries: JsonObject) -> None:
-    for key, value in entries.unread().items():
-        if _HARMLESS.fullmatch(key):
-            continue
-        if key in ("is_causal", "causal"):
-            neutral = value is True
-        elif _NEUTRAL_AT_ONE.search(key) and not isinstance(value, bool):
-            neutral = value in (None, 1)
-        else:
-            neutral = not value
-        if not neutral and _ARITHMETIC.search(key):
-            entries.refuse(key, "this may change the model's arithmetic and is not supported; remove it if it does not")
-        if not neutral:
-            _log.warning("%s: %s is ignored, as transformers ignores it", entries.origin, key)
+def _plain_positions(entries: JsonObject, positions: int) -> int:
+    """Dual chunk attention is plain attention within its first chunk, so the context ends there."""
+    key = "dual_chunk_attention_config"
+    if not (saved := entries.get(key)):
+        return positions
+    if not isinstance(saved, dict):
+        entries.refuse(key, "must be an object")
+    chunks = JsonObject(saved, f"{entries.origin}: {key}")
+    local = chunks.count("local_size", least=0)
+    first = chunks.count("chunk_size", least=local + 2) - local
+    plain = min(first, chunks.count("original_max_position_embeddings", first, least=2))
+    if plain < positions:
+        _log.warning("%s: %s is not applied, so the context ends at %d, where it begins", entries.origin, key, plain)
+    return min(plain, positions)

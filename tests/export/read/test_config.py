@@ -103,6 +103,10 @@ def test_settings_reach_the_graph(tmp_path, family, settings, graph):
         ({"residual_multiplier": 0.2}, "residual_multiplier"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"layer_norm_eps": 0.5}, "layer_norm_eps"),
+        ({"hidden_activation": "gelu"}, "hidden_activation"),
+        ({"scale_attn_weights": False}, "scale_attn_weights"),
+        ({"model_type": "llama", "architectures": None, "sliding_window": 64}, "sliding_window"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"hidden_size": None}, "hidden_size"),
@@ -122,6 +126,34 @@ def test_a_key_that_cannot_matter_draws_only_a_notice(checkpoint, caplog):
     edit_json(checkpoint / "config.json", trained_by="us", unsloth_version="1", logit_scale=1.0, num_experts=0)
     assert read_config(checkpoint / "config.json") == clean
     assert [record.args[1] for record in caplog.records] == ["trained_by"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_moe", {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}),  # Qwen3-Coder
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": None, "router_z_loss_coef": 0.001}),
+        ("qwen3", {"qk_layernorm": True, "norm_topk_prob": True, "decoder_sparse_step": 1, "num_experts_per_tok": 8}),
+        ("qwen2", {"qkv_bias": True, "use_flash_attn": True, "layer_norm_eps": 1e-6, "norm_type": "RMSNorm"}),
+        ("llama", {"sliding_window": 2048, "n_layers": 2, "hidden_activation": "silu"}),
+    ],
+)
+def test_keys_that_change_nothing_pass_in_silence(tmp_path, caplog, family, changes):
+    folder = changed(tmp_path, family, drop=(), **changes)
+    assert_close(eager_logits(folder, [IDS]), transformers_logits(folder, IDS))
+    assert not [record for record in caplog.records if record.name == "qwen_export"]
+
+
+def test_a_key_that_the_tensors_overrule_draws_a_notice(checkpoint, caplog):
+    edit_json(checkpoint / "config.json", use_qk_norm=False, mlp_bias=True)
+    assert_close(eager_logits(checkpoint, [IDS]), transformers_logits(checkpoint, IDS))
+    assert {record.args[1] for record in caplog.records} == {"use_qk_norm", "mlp_bias"}
+
+
+def test_the_context_ends_where_dual_chunk_attention_begins(checkpoint, caplog):
+    edit_json(checkpoint / "config.json", dual_chunk_attention_config={"chunk_size": 512, "local_size": 32})
+    assert read_config(checkpoint / "config.json").max_positions == 480
+    assert "the context ends at 480" in caplog.text
 
 
 def test_a_nan_is_refused_as_a_bad_number(checkpoint):
