@@ -16,6 +16,9 @@ from qwen_export.recipe import Recipe
 from qwen_export.staging import write_sampler, write_staged
 from qwen_export.verify.gate import Gate
 from qwen_export.verify.limits import DEFAULT_MAX_KL
+from qwen_export.verify.original import run_original
+from qwen_export.verify.prediction import check_prediction
+from qwen_export.verify.probe import probe_ids
 from qwen_export.verify.report import summary
 from qwen_export.write import bundle, hub_layout
 from qwen_export.write.single_file import check_fits
@@ -39,6 +42,7 @@ class Job:
     verify: bool = True
     verbose: bool = False
     max_kl: float = DEFAULT_MAX_KL
+    check_prediction: bool = True
 
 
 def export(job: Job, recipe: Recipe) -> None:
@@ -73,16 +77,21 @@ def _stage(
 ) -> tuple[ir.Model, Metadata]:
     searching = recipe.precision == "auto"
     ids = samples.from_file(recipe.calibration_text, assets) if recipe.calibration_text else None
+    # First, so that a misread source is refused before minutes of calibration.
+    original = run_original(checkpoint, probe_ids(assets)) if job.verify else None
+    predicted = check_prediction(checkpoint, assets, original) if original and job.check_prediction else None
 
     def write(recipe: Recipe, folder: Path) -> tuple[ir.Model, Metadata]:
         # The search has a better measure of the loss than the gate's short passage.
         limit = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
-        gate = Gate(checkpoint, recipe, assets, limit) if job.verify else None
+        gate = Gate(checkpoint, recipe, assets, limit, original) if original else None
         model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gate)
         if gate is not None:
             say("verifying")
             metadata = gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)
             say(summary(metadata.verification))
+        if predicted is not None:
+            metadata = replace(metadata, verification=metadata.verification | {"tokens_predicted": round(predicted, 2)})
         if searching:  # which runs it with the cache type that the gate chose
             bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)
         return model, metadata

@@ -26,11 +26,14 @@ def _command(
 ) -> None:
     """Score an export on the second half of each of a text's first windows."""
     # Imported late, so that --help does not wait for torch.
+    import torch
+
     from qwen_export.verify.quality import cut_windows, original_logits, score
 
     if windows < 1 or window_size < 4:
         raise InputError("--windows must be 1 or more, and --window-size 4 or more")
     loaded, metadata = Model(model, **loading), read_metadata(find_graph(model))
+    torch.set_num_threads(loaded.info.threads)  # for the reference
     if metadata.task != "generate":
         raise InputError(f"{model}: is made to {metadata.task}, and ort-eval scores models that generate; see ort-info")
     ids = tokenize_file(text, metadata)

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from qwen_export.verify.limits import DEFAULT_MAX_KL
-from qwen_runtime.backend.machine import usable_cores
+from qwen_runtime.backend.machine import usable_cores, using_cores
 from qwen_runtime.cli.common import PATH, Command, refuse_together, topic
 
 _source = topic("Source")
@@ -21,7 +21,7 @@ _gate = topic("Verification")
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("out", type=PATH, metavar="OUT.onnx")
 @_source("--revision", metavar="R", help="a branch, tag or commit of a hub id")
-@_source("--adapter", metavar="SOURCE", help="a PEFT LoRA adapter to merge in")
+@_source("--adapter", "adapters", multiple=True, metavar="SOURCE", help="one PEFT LoRA adapter to merge in")
 @_source("--task", type=click.Choice(["generate", "embed", "rerank"]), help="default: what the checkpoint says")
 @_source("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the checkpoint's")
 @_numbers(
@@ -48,12 +48,14 @@ _gate = topic("Verification")
 )
 @_gate("--max-kl", type=float, metavar="X", help=f"refuse a KL from the original above X; default: {DEFAULT_MAX_KL:g}")
 @_gate("--no-verify", is_flag=True, help="skip the comparison with the checkpoint")
+@_gate("--no-prediction-check", is_flag=True, help="accept a trained model that cannot predict English")
 @_gate("-v", "--verbose", is_flag=True, help="print the error layer by layer")
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="default: OMP_NUM_THREADS, or all cores")
 def _command(
     source: str,
     out: Path,
     revision: str | None,
-    adapter: str | None,
+    adapters: tuple[str, ...],
     task: str | None,
     chat_template: Path | None,
     precision: str | None,
@@ -66,7 +68,9 @@ def _command(
     layout: str,
     max_kl: float | None,
     no_verify: bool,
+    no_prediction_check: bool,
     verbose: bool,
+    threads: int | None,
 ) -> None:
     """Export a Qwen or Llama checkpoint to a verified ONNX file.
 
@@ -74,6 +78,8 @@ def _command(
     """
     refuse_together({"--calibration": calibration, "--no-calibration": no_calibration or None})
     refuse_together({"--max-kl": max_kl, "--no-verify": no_verify or None})
+    if len(set(adapters)) > 1:
+        raise click.UsageError("--adapter takes one adapter; combine several first, with peft's add_weighted_adapter")
     if max_kl is not None and not max_kl > 0:
         raise click.UsageError(f"--max-kl must be above 0, not {max_kl:g}")
     if precision == "auto" and max_kl is None:
@@ -85,19 +91,21 @@ def _command(
     from qwen_export.export import Job, export
     from qwen_export.recipe import Recipe
 
-    torch.set_num_threads(usable_cores())
+    threads = threads or _default_threads()
+    torch.set_num_threads(threads)
     device_type = "bf16" if device == "cuda" else "fp32"
     job = Job(
         source,
         out,
         revision=revision,
-        adapter=adapter,
+        adapter=adapters[0] if adapters else None,
         task=task,
         chat_template=chat_template,
         precision_is_default=precision is None,
         verify=not no_verify,
         verbose=verbose,
         max_kl=max_kl or DEFAULT_MAX_KL,
+        check_prediction=not no_prediction_check,
     )
     precision = precision or device_type
     recipe = Recipe(
@@ -112,13 +120,19 @@ def _command(
     )
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left
     try:
-        export(job, recipe)
+        with using_cores(threads):
+            export(job, recipe)
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):  # how torch reports it
             raise MemoryError from error
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _default_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # the rest is for nested regions
+    return min(int(asked), usable_cores()) if asked.isdecimal() and int(asked) else usable_cores()
 
 
 main = _command.run

@@ -25,7 +25,7 @@ from qwen_export.verify.errors import (
 )
 from qwen_export.verify.loss import distance, loss_figures
 from qwen_export.verify.native import trace_native
-from qwen_export.verify.original import run_original
+from qwen_export.verify.original import Original, run_original
 from qwen_export.verify.probe import probe_ids, run_probe
 from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
@@ -46,11 +46,16 @@ Figures = dict[str, Any]
 class Gate:
     """Follows the stream of weights with torch, then holds the finished file to what it saw."""
 
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata, max_kl: float) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        metadata: Metadata,
+        max_kl: float,
+        original: Original | None = None,
+    ) -> None:
         self._recipe, self._max_kl = recipe, max_kl
-        self._ids = probe_ids(metadata)
-        self._original, self._original_logits = run_original(checkpoint, self._ids)
-        check_finite(self._original_logits.numpy())
+        self._ids, self._original, self._original_logits = original or run_original(checkpoint, probe_ids(metadata))
         config, ids = checkpoint.config, torch.tensor([self._ids])
         self._exact, float_ops = recipe.precision == "fp32", TieNotingOps(config)
         self._ops = float_ops if self._exact else TieNotingOps(config, recipe.dtype)

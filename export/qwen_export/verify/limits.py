@@ -10,6 +10,11 @@ WORST_MIXTURE_TOLERANCE = 0.9  # where that rounding can also make a router choo
 NEAREST_STEPS = 0.6
 CALIBRATED_STEPS = 2.0  # calibration moves weights on purpose, to make up for earlier errors
 
+# The share of the passage's tokens that are among a model's first guesses.
+LEAST_PREDICTED = 0.3
+USUAL_PREDICTED = 0.5  # below this, a warning
+TRAINED_PAIRS = 0.5  # the share of related words that a trained table pairs up; by chance it is 1 in 32
+
 DEFAULT_MAX_KL = 1.0  # nats
 LEAST_COSINE = 0.8  # between an embedder's outputs and the original's
 HALF_CACHE_KL = 0.01  # if a 16-bit cache costs more, the file's default cache is fp32

@@ -4,6 +4,8 @@ It shares only the config and RoPE's frequencies with the definition, so a fault
 definition itself cannot be in both.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,12 +13,18 @@ from torch import Tensor
 from qwen_export.model.config import DeltaNet, Experts
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.task import answer_ids
+from qwen_runtime.backend.base import check_finite
 
 _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
 
 
-def run_original(checkpoint: Checkpoint, ids: list[int]) -> tuple[dict[str, Tensor], Tensor]:
-    """The embedding and each layer's last addition to the residual stream, [positions, hidden], and the logits."""
+class Original(NamedTuple):
+    ids: list[int]
+    outputs: dict[str, Tensor]  # the embedding and each layer's last addition to the stream, [positions, hidden]
+    logits: Tensor
+
+
+def run_original(checkpoint: Checkpoint, ids: list[int]) -> Original:
     x = checkpoint.read("embed_tokens.weight")[ids].float()
     outputs, config = {"embedding": x}, checkpoint.config
     for index in range(config.layers):
@@ -28,9 +36,15 @@ def run_original(checkpoint: Checkpoint, ids: list[int]) -> tuple[dict[str, Tens
             _experts(layer, normed, experts) if experts else _mlp(layer, normed, "mlp")
         )
         x = x + update
-    x = _Module(checkpoint, "").norm(x, "norm")
+    logits = _head(checkpoint, _Module(checkpoint, "").norm(x, "norm"))
+    check_finite(logits.numpy())
+    return Original(ids, outputs, logits)
+
+
+def _head(checkpoint: Checkpoint, x: Tensor) -> Tensor:
+    config = checkpoint.config
     if config.task == "embed":
-        return outputs, x
+        return x
     if config.task == "rerank":
         is_classifier = "score.weight" in checkpoint.entries
         rows = (
@@ -39,10 +53,8 @@ def run_original(checkpoint: Checkpoint, ids: list[int]) -> tuple[dict[str, Tens
             else checkpoint.read("lm_head.weight")[answer_ids(checkpoint.folders)]
         )
         logits = F.linear(x, rows.float())
-        return outputs, logits if len(rows) == 1 else logits.diff()
-    return outputs, torch.cat(
-        [F.linear(x, rows.float()) for rows in checkpoint.read("lm_head.weight").split(_HEAD_ROWS)], 1
-    )
+        return logits if len(rows) == 1 else logits.diff()
+    return torch.cat([F.linear(x, rows.float()) for rows in checkpoint.read("lm_head.weight").split(_HEAD_ROWS)], 1)
 
 
 class _Module:

@@ -3,16 +3,30 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
 
 _CGROUP_ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CHOSEN_CORES = ContextVar("chosen_cores", default=0)
+
+
+@contextmanager
+def using_cores(count: int) -> Iterator[None]:
+    """Within this, every session that is not told its threads takes this many."""
+    token = _CHOSEN_CORES.set(count)
+    try:
+        yield
+    finally:
+        _CHOSEN_CORES.reset(token)
 
 
 def usable_cores() -> int:
     """The least of physical cores, affinity and CPU quota. ONNX Runtime's own default ignores the quota."""
+    if chosen := _CHOSEN_CORES.get():
+        return chosen
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
