@@ -39,7 +39,7 @@ def check_not_shifted(codes: Tensor, zeros: Tensor, groups: Tensor, method: str,
     means = torch.zeros_like(zeros).index_add_(1, groups, codes) / groups.bincount(minlength=zeros.shape[1])
     shifts = means - zeros
     # Codes that were drawn at random, and not rounded from weights, do not follow their zero points.
-    if shifts.var() < 0.8 * zeros.var() and abs(shift := float(shifts.mean())) > 0.7:
+    if shifts.var(correction=0) < 0.8 * zeros.var(correction=0) and abs(shift := float(shifts.mean())) > 0.7:
         other = {("gptq", -1): "gptq_v2", ("gptq_v2", 1): "gptq"}.get((method, round(shift)))
         remedy = f"set checkpoint_format to {other} in its quantization_config" if other else "use the bf16 checkpoint"
         raise InputError(
