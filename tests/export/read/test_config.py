@@ -106,7 +106,7 @@ def test_settings_reach_the_graph(tmp_path, family, settings, graph):
         ({"layer_norm_eps": 0.5}, "layer_norm_eps"),
         ({"hidden_activation": "gelu"}, "hidden_activation"),
         ({"scale_attn_weights": False}, "scale_attn_weights"),
-        ({"model_type": "llama", "architectures": None, "sliding_window": 64}, "sliding_window"),
+        ({"model_type": "llama", "architectures": None, "sliding_window": 64, "use_sliding_window": None}, "no slid"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"hidden_size": None}, "hidden_size"),
