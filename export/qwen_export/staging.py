@@ -18,6 +18,7 @@ from qwen_export.write.datafile import DataWriter
 from qwen_export.write.graph import build_graph
 from qwen_export.write.native_graph import build_native_graph, why_stock_only
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.integrity import single_file_id
 from qwen_runtime.format.modelfile import graph_extent, initializer_offsets, map_file
 
 
@@ -71,12 +72,14 @@ def write_staged(
     else:
         metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest)
     path = folder / bundle.STAGED_GRAPH
-    if not metadata.stock_only and recipe.single_file:
+    if recipe.single_file:
         bundle.save_graph(model, metadata, path)  # the metadata follows the graph, so the weights will stay put
         with map_file(path) as buffer:
             offsets, (_, end) = initializer_offsets(buffer), graph_extent(buffer)
-        native = build_native_graph(config, writer.stored, lambda extent: offsets[extent.name])
-        metadata = replace(metadata, native_graph=native, graph_end=end)
+        metadata = replace(metadata, graph_end=end, data_id=single_file_id(path))
+        if not metadata.stock_only:
+            native = build_native_graph(config, writer.stored, lambda extent: offsets[extent.name])
+            metadata = replace(metadata, native_graph=native)
     elif not metadata.stock_only:
         native = build_native_graph(config, writer.stored, lambda extent: extent.offset)
         metadata = replace(metadata, native_graph=native)

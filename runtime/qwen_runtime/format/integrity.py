@@ -2,6 +2,7 @@
 
 A data file is the tensors, a mark, the SHA-256 of samples of the tensors, and the SHA-256 of all that, both in hex.
 An older one has only the last hash, which there is of the tensors without the padding between them.
+A single file's data_id is the SHA-256 of its graph, weights and all, and then that of samples of it.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.format.modelfile import external_extents, map_file
+from qwen_runtime.format.modelfile import external_extents, graph_extent, map_file
 
 ALIGNMENT = 4096  # of each tensor in a data file
 _MARK = b"qwen_onnx.samples="
@@ -30,6 +31,12 @@ def samples_record(descriptor: int, end: int) -> bytes:
     return _MARK + _hash(descriptor, _samples(0, end)).encode()
 
 
+def single_file_id(path: Path) -> str:
+    with map_file(path) as buffer, path.open("rb") as file:
+        graph = graph_extent(buffer)
+        return _hash(file.fileno(), [graph]) + _hash(file.fileno(), _samples(*graph))
+
+
 class StoredWeights:
     """Holds their file open, so that it is checked even after its name has gone to another."""
 
@@ -42,6 +49,8 @@ class StoredWeights:
         self._samples_hash, self._sampled = "", (0, 0)
         if metadata.data_file:
             self._find_in_data_file(graph, metadata.data_bytes - _HASH_BYTES)
+        elif metadata.data_id:
+            self._find_in_single_file(metadata)
 
     @property
     def has_hash(self) -> bool:
@@ -64,7 +73,7 @@ class StoredWeights:
     def verify(self) -> None:
         if not self.has_hash:
             raise InputError(
-                f"{self.path}: cannot be verified: it stores no hash that fits it, being a single file, "
+                f"{self.path}: cannot be verified: it stores no hash that fits it, being an older single file, "
                 "rewritten by another tool, or damaged at its end; export it again"
             )
         if not self.match_hash():
@@ -83,6 +92,13 @@ class StoredWeights:
         padded_ends = [0, *(end + -end % ALIGNMENT for _, end in tensors[:-1])]
         if [start for start, _ in tensors] == padded_ends and tensors[-1][1] == hash_start:
             self._whole = tensors
+
+    def _find_in_single_file(self, metadata: Metadata) -> None:
+        with map_file(self.path) as buffer:
+            graph = graph_extent(buffer)
+        if graph[1] == metadata.graph_end:  # or another tool has rewritten it
+            self._whole, self._sampled = [graph], graph
+            self._whole_hash, self._samples_hash = metadata.data_id[:_HASH_BYTES], metadata.data_id[_HASH_BYTES:]
 
     def _damaged(self) -> InputError:
         return InputError(f"{self.path}: damaged: the weights do not match their stored hash; copy or export it again")

@@ -77,6 +77,21 @@ def test_a_load_refuses_damaged_weights(graph, monkeypatch, kernels, quick_bytes
         Model(graph, kernels=kernels)
 
 
+def test_a_single_file_is_checked_too(export_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(integrity, "_QUICK_BYTES", 0)
+    path = Path(shutil.copy(export_of("qwen3", "--precision", "int8", "--single-file"), tmp_path))
+    model = Model(path)
+    before = model.logits([1])
+    path.touch()
+    assert (model.logits([1]) == before).all()
+    assert info([str(path), "--verify"]) == 0
+    data, table = path.read_bytes(), max((tensor.raw_data for tensor in onnx.load(path).graph.initializer), key=len)
+    path.write_bytes(data.replace(table, bytes(4096) + table[4096:]))
+    assert info([str(path), "--verify"]) == 1
+    with pytest.raises(InputError, match="damaged"):
+        Model(path)
+
+
 def test_samples_find_a_thousandth_of_a_large_file_wherever_it_lies(tmp_path):
     size = 2**26
     with (tmp_path / "data").open("w+b", buffering=0) as file:
