@@ -13,7 +13,7 @@ from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.textfile import read_text
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
-from qwen_runtime.text import chat
+from qwen_runtime.text import chat, input_template
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
 from qwen_runtime.text.sandbox import compile_template
 from qwen_runtime.text.style import Style
@@ -48,6 +48,10 @@ def around_a_question(metadata: Metadata) -> list[str]:
         if len(parts := text.split(_PLACEHOLDER)) == 2:
             return parts
     return []
+
+
+def render_input(metadata: Metadata, prompt: str, contents: Mapping[str, str]) -> str:
+    return input_template.render_input(metadata, prompt, contents)
 
 
 def turn_end_ids(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:

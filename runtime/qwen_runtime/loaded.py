@@ -170,7 +170,7 @@ class LoadedModel:
         """`truncate` may be a number of tokens."""
         self.check_task("embed")
         width = self.metadata.hidden_size
-        dimensions = width if dimensions is None else dimensions
+        dimensions = self.metadata.embedding_size if dimensions is None else dimensions
         if isinstance(dimensions, bool) or not isinstance(dimensions, Integral) or not 1 <= dimensions <= width:
             raise InputError(f"dimensions must be from 1 to this model's {width}, not {dimensions!r}")
         encoded = self._retrieval(self.context, truncate).texts(texts, instruction, prompt_name)
@@ -180,7 +180,8 @@ class LoadedModel:
         self, query: str, documents: Any, instruction: str | None = None, truncate: bool | int = False
     ) -> list[Relevance]:
         self.check_task("rerank")
-        return [Relevance(ids) for ids in self._retrieval(self.context, truncate).pairs(query, documents, instruction)]
+        encoded = self._retrieval(self.context, truncate).pairs(query, documents, instruction)
+        return [Relevance(ids, self.metadata.activation) for ids in encoded]
 
     def run(self, works: Sequence[Work]) -> None:
         """To their end. Leaving early, by any route, cancels them."""

@@ -131,12 +131,12 @@ class Model:
         embeddings = self._loaded.embeddings(texts, instruction, dimensions, prompt_name, truncate)
         self._loaded.run(embeddings)
         vectors = np.array([embedding.vector for embedding in embeddings], np.float32)
-        return vectors.reshape(-1, dimensions or self.info.hidden_size)
+        return vectors.reshape(-1, dimensions or self._loaded.metadata.embedding_size)
 
     def rerank(
         self, query: str, documents: Iterable[str], instruction: str | None = None, *, truncate: bool = False
     ) -> list[float]:
-        """A score from 0 to 1 for each document, in the order given."""
+        """A score for each document, in the order given: from 0 to 1, unless the model was saved to give logits."""
         relevances = self._loaded.relevances(query, documents, instruction, truncate)
         self._loaded.run(relevances)
         return [relevance.score for relevance in relevances]

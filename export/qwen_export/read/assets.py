@@ -36,10 +36,15 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def read_assets(folder: Path, config: Config, adapter: Path | None = None, template: Path | None = None) -> Metadata:
     """An adapter's files win over the base's, and a template that is given wins over both."""
     folders = [adapter, folder] if adapter else [folder]
-    return with_task(_read_for_text(folders, config, template), folders, config.task)
+    metadata, tokenizer = _read_for_text(folders, config, template)
+    metadata = with_task(metadata, folders, config.task, tokenizer, template_is_given=template is not None)
+    if tokenizer is None:
+        return metadata
+    tokenizer.post_processor = None
+    return replace(metadata, tokenizer=tokenizer.to_str())
 
 
-def _read_for_text(folders: list[Path], config: Config, template: Path | None) -> Metadata:
+def _read_for_text(folders: list[Path], config: Config, template: Path | None) -> tuple[Metadata, Tokenizer | None]:
     generation_file = first_present(folders, "generation_config.json")
     model, generation, tokenizer_config = (
         _object_in(path)
@@ -68,7 +73,13 @@ def _read_for_text(folders: list[Path], config: Config, template: Path | None) -
         metadata = replace(metadata, recurrent_layers=list(net.layers), conv_shape=conv, recurrent_shape=recurrent)
     tokenizer = _tokenizer(first_present(folders, "tokenizer.json").parent, tokenizer_config)
     if tokenizer is None:
-        return metadata
+        return metadata, None
+    side = tokenizer_config.get("truncation_side", (tokenizer.truncation or {}).get("direction", "right"))
+    # Training leaves these behind, and each would alter prompts in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, BPE):
+        tokenizer.model.dropout = None
     stop_ids = set(metadata.stop_ids)
     if eos := special_tokens.get("eos_token"):
         if (eos_id := tokenizer.token_to_id(eos)) is None:
@@ -83,21 +94,21 @@ def _read_for_text(folders: list[Path], config: Config, template: Path | None) -
             "the tokenizer ends every text with %s, as for training or embedding; prompts will not get it",
             probe.tokens[-1],
         )
-    tokenizer.post_processor = None
     size = max(tokenizer.get_vocab().values()) + 1
     if size > config.vocab_size:
         _log.warning(
             "the tokenizer has %d ids and the model %d; a prompt with the rest is refused", size, config.vocab_size
         )
-    return replace(
+    metadata = replace(
         metadata,
-        tokenizer=tokenizer.to_str(),
         sampled_ids=min(size, config.vocab_size),
         stop_ids=sorted(stop_ids),
         turn_end_ids=turn_end_ids(metadata, tokenizer),
         bos_ids=bos_ids,
         end_ids=end_ids,
+        truncation_side=side,
     )
+    return metadata, tokenizer
 
 
 def _object_in(path: Path) -> JsonObject:
@@ -117,11 +128,6 @@ def _tokenizer(folder: Path, entries: JsonObject) -> Tokenizer | None:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path}: not a tokenizer ({error}); download it again") from error
-    # Training leaves these behind, and each would alter prompts in silence.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    if isinstance(tokenizer.model, BPE):
-        tokenizer.model.dropout = None
     _add_listed_tokens(tokenizer, entries)
     return tokenizer
 

@@ -79,9 +79,10 @@ class Embedding(Reading):
 
 
 class Relevance(Reading):
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], activation: str = "sigmoid") -> None:
         super().__init__(tokens, len(tokens) - 1)
-        self.score = math.nan
+        self.score, self._activation = math.nan, activation
 
     def _read(self, row: Floats) -> None:
-        self.score = math.exp(-np.logaddexp(0, -float(row[0])))  # a sigmoid that cannot overflow
+        logit = float(row[0])
+        self.score = logit if self._activation == "none" else math.exp(-np.logaddexp(0, -logit))  # cannot overflow

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_origin
 
-FORMAT_VERSION = 2  # for recurrent state, and for tasks other than generating. Other files are still of format 1.
+FORMAT_VERSION = 3  # the highest. Each file takes the lowest that it can: see Metadata.format_version.
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
 HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
@@ -55,6 +55,13 @@ class Metadata:
     prompts: dict[str, str] = field(default_factory=dict)  # an embedder's by name, or the parts of a reranker's
     default_prompt: str = ""  # a name
     end_ids: list[int] = field(default_factory=list)  # these follow a text that is embedded
+    dimensions: int = 0  # of an embedding, unless the caller says; 0 is all
+    activation: str = "sigmoid"  # of a reranker's logit; or none
+    truncation_side: str = "right"  # or left
+    input_format: str = ""  # flat or structured, of the messages for input_template; or pair, with no template
+    input_template: str = ""  # a chat template for what is embedded or ranked
+    input_variables: dict[str, Any] = field(default_factory=dict)  # the template's, beside the messages
+    separator_ids: list[int] = field(default_factory=list)  # between the two texts of a pair
     origin: dict[str, Any] = field(default_factory=dict)  # how the file was made
     test_vectors: list[dict[str, Any]] = field(default_factory=list)
     recurrent_layers: list[int] = field(default_factory=list)  # these keep a state, and no keys or values
@@ -86,12 +93,19 @@ class Metadata:
     @property
     def format_version(self) -> int:
         """The lowest whose readers would not misread the file."""
+        if self.dimensions or self.input_format or self.activation != "sigmoid" or self.truncation_side != "right":
+            return 3
         return 2 if self.recurrent_layers or self.task != "generate" else 1
 
     @property
     def output_size(self) -> int:
         """The width of the logits, which for an embedder are its last hidden state."""
         return {"embed": self.hidden_size, "rerank": 1}.get(self.task, self.vocab_size)
+
+    @property
+    def embedding_size(self) -> int:
+        """Unless the caller asks for another."""
+        return self.dimensions or self.hidden_size
 
     @property
     def attention_layers(self) -> list[int]:
