@@ -14,9 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lint-cpp test-kernels test-install test-interop test-hosts test-cuda
 
+# pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: $(READY)
