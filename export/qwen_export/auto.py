@@ -1,4 +1,4 @@
-"""--precision auto: the narrowest weights that keep within a loss."""
+"""--precision auto: export what the search asks for, score it, and keep what it chooses."""
 
 import shutil
 from collections import Counter
@@ -12,66 +12,63 @@ from torch import Tensor
 
 from qwen_export.progress import say
 from qwen_export.quantize import samples
-from qwen_export.quantize.harm import WIDTHS, measure_harms
+from qwen_export.quantize.choice import choose, widths_of
+from qwen_export.quantize.harm import WIDTHS, Harms, measure_harms
 from qwen_export.read.checkpoint import Checkpoint
-from qwen_export.recipe import Recipe
+from qwen_export.recipe import HEAD, Recipe
 from qwen_export.verify.quality import reference_logits, score
 from qwen_export.write import bundle
-from qwen_runtime import Model, QwenOnnxError
+from qwen_runtime import Model
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.modelfile import read_metadata
 
-_ATTEMPTS = 3  # and one more at 8 bits throughout, if none was within the budget
-_AIM, _CLOSE_ENOUGH = 0.9, 0.75  # shares of the budget
 _HARM_SEQUENCES = 16
 
 Write = Callable[[Recipe, Path], tuple[ir.Model, Metadata]]
 
 
-class _Attempt(NamedTuple):
+class _Staged(NamedTuple):
+    recipe: Recipe
     model: ir.Model
     metadata: Metadata
     folder: Path
-    mean_bits: float
 
 
 def search(
     checkpoint: Checkpoint, recipe: Recipe, budget: float, ids: Tensor, sampler: Path, folder: Path, write: Write
 ) -> tuple[ir.Model, Metadata]:
-    """Leaves the chosen export in the folder. Each attempt is scored on fresh text, and corrects the next one's aim."""
+    """Leaves the chosen export in the folder. All are scored on one text, which none was calibrated on."""
     harms = measure_harms(checkpoint, ids[:: max(1, len(ids) // _HARM_SEQUENCES)])
-    best: _Attempt | None = None
-    allowed, least_loss, tried = _AIM * budget, float("inf"), []
-    for number in range(1, _ATTEMPTS + 2):
-        widths = harms.widths_within(allowed if number <= _ATTEMPTS else 0)
-        mean_bits, own = harms.mean_bits(widths), folder / f"attempt{number}"
-        if widths in tried or (best and mean_bits >= best.mean_bits):
-            break
-        tried.append(widths)
-        own.mkdir()
-        model, metadata = write(replace(recipe, widths=widths), own)
-        text = samples.from_model(sampler, metadata, seed=number)
+    if recipe.head_bits is None:  # this kind of graph has no coarse table to spend bits on
+        harms = Harms(harms.at_four_bits | {HEAD: 0.0}, harms.weights_read)
+    text = samples.from_model(sampler, read_metadata(sampler), seed=1)
+    within: list[_Staged] = []
+
+    def measure(candidate: Recipe) -> float:
+        (own := folder / f"attempt{len(within)}").mkdir()
+        model, metadata = write(candidate, own)
         figures = score(Model(own / bundle.STAGED_GRAPH).logits, text, reference_logits(checkpoint, text))
-        loss, least_loss = figures["kl"], min(least_loss, figures["kl"])
-        say(f"{_in_words(widths)}, {mean_bits:.2f} on average: KL {loss:.3g} on {figures['tokens']} fresh tokens")
+        widths, loss, tokens = widths_of(candidate, harms), figures["kl"], figures["tokens"]
+        mean_bits = harms.mean_bits(widths)
+        say(f"{_in_words(candidate)}, {mean_bits:.2f} bits on average: KL {loss:.3g} on {tokens} fresh tokens")
         if loss <= budget:
             found = {"widths": widths, "mean_bits": round(mean_bits, 2), "max_kl": budget}
-            found |= {"held_out_kl": float(f"{loss:.3g}"), "held_out_tokens": figures["tokens"]}
-            best = _Attempt(model, replace(metadata, origin=metadata.origin | found), own, mean_bits)
-            if loss >= _CLOSE_ENOUGH * budget:
-                break
-        aim = _AIM if best else _AIM ** (2 * number)  # lower after each miss, since the last resort is slow
-        allowed = harms.total(widths) * aim * budget / max(loss, 1e-9)
-    if best is None:
-        raise QwenOnnxError(
-            f"no widths keep the KL within {budget:g}: the best was {least_loss:.3g}; "
-            "raise --max-kl, or use --precision fp32. Nothing was written"
-        )
+            found |= {"held_out_kl": float(f"{loss:.3g}"), "held_out_tokens": tokens}
+            origin = metadata.origin | found | ({} if candidate.calibrate else {"rounding": "to nearest"})
+            within.append(_Staged(candidate, model, replace(metadata, precision=recipe.precision, origin=origin), own))
+        else:
+            shutil.rmtree(own)
+        return loss
+
+    best = choose(recipe, harms, budget, measure)
+    staged = next(staged for staged in within if staged.recipe == best.recipe)
     for name in (bundle.STAGED_GRAPH, bundle.STAGED_DATA):
-        shutil.move(best.folder / name, folder / name)
-    say(f"chose {best.mean_bits:.2f} bits on average, for a KL of {best.metadata.origin['held_out_kl']}")
-    return best.model, best.metadata
+        shutil.move(staged.folder / name, folder / name)
+    say(f"chose {_in_words(best.recipe)}, {best.mean_bits:.2f} bits on average, for a KL of {best.loss:.3g}")
+    return staged.model, staged.metadata
 
 
-def _in_words(widths: dict[str, int]) -> str:
-    counts = Counter(widths.values())
-    return "matrices: " + ", ".join(f"{counts[bits]} of {bits} bits" for bits in WIDTHS if counts[bits])
+def _in_words(recipe: Recipe) -> str:
+    if not (counts := Counter(recipe.widths.values())):
+        return f"plain {recipe.precision}"
+    return "a mix (" + ", ".join(f"{counts[bits]} matrices of {bits} bits" for bits in WIDTHS if counts[bits]) + ")"

@@ -41,15 +41,24 @@ class Harms:
         return sum(self.weights_read[key] * bits for key, bits in widths.items()) / sum(self.weights_read.values())
 
     def widths_within(self, budget: float) -> dict[str, int]:
-        """Widen whatever removes the most harm for each byte, until the sum is within the budget."""
+        """Widen whatever removes the most harm for each byte, until the sum is within the budget.
+
+        The last step may be a large one, such as the head's, so earlier ones that it made needless are taken back.
+        """
         widths = dict.fromkeys(self.at_four_bits, WIDTHS[0])
         total, offers = self.total(widths), sorted(self._offer(key, WIDTHS[0]) for key in widths)
+        steps: list[tuple[str, int, int]] = []
         while total > budget and offers:
             _, key, bits = heapq.heappop(offers)
             total -= self._at(key, widths[key]) - self._at(key, bits)
+            steps.append((key, widths[key], bits))
             widths[key] = bits
             if bits < WIDTHS[-1]:
                 heapq.heappush(offers, self._offer(key, bits))
+        for key, narrower, bits in reversed(steps):
+            added = self._at(key, narrower) - self._at(key, bits)
+            if widths[key] == bits and total + added <= budget:
+                widths[key], total = narrower, total + added
         return widths
 
     def _at(self, key: str, bits: int) -> float:

@@ -22,7 +22,8 @@ class Converter:
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, calibration_ids: Tensor | None = None) -> None:
         self._checkpoint, self._config, self._recipe = checkpoint, checkpoint.config, recipe
-        self._calibrator = None if calibration_ids is None else Calibrator(self._config, calibration_ids, recipe)
+        ids = calibration_ids if recipe.calibrate else None
+        self._calibrator = None if ids is None else Calibrator(self._config, ids, recipe)
 
     def transform(self, stage: Stage) -> Stage:
         """The changes that keep the logits. The gate holds them to that."""

@@ -1,6 +1,7 @@
 """5 and 6 bits, and --precision auto."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from checkpoints import export, growing_cache_logits, some_ids, transformers_logits
 from qwen_export.cli import main
 from qwen_export.quantize import samples
+from qwen_export.quantize.choice import Trial
 from qwen_export.quantize.harm import Harms
 from qwen_runtime import Model
 from qwen_runtime.cli.info import main as info
@@ -71,3 +73,17 @@ def test_bits_go_where_they_remove_the_most_harm_for_each_byte():
     harms = Harms({"small": 1.0, "large": 1.0, "harmless": 0.001}, {"small": 1, "large": 10, "harmless": 1})
     assert harms.widths_within(1.1) == {"small": 6, "large": 4, "harmless": 4}
     assert set(harms.widths_within(0).values()) == {8}
+
+
+def test_a_plain_precision_that_auto_chooses_has_that_precisions_weights(
+    checkpoint_of, export_of, tmp_path, monkeypatch
+):
+    def take_int8(auto, harms, budget, measure):
+        recipe = replace(auto, precision="int8", calibrate=False)
+        return Trial(recipe, {}, 8, measure(recipe))
+
+    monkeypatch.setattr("qwen_export.auto.choose", take_int8)
+    auto = read_metadata(export(checkpoint_of("qwen3"), tmp_path / "a.onnx", "--precision", "auto", "--max-kl", 0.1))
+    plain = read_metadata(export_of("qwen3", "--precision", "int8"))
+    assert (auto.data_id, auto.origin["rounding"]) == (plain.data_id, plain.origin["rounding"])
+    assert (auto.precision, auto.origin["mean_bits"]) == ("auto", 8)
