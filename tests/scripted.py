@@ -56,6 +56,7 @@ def script(model, parts):
         return logits
 
     engine.backend.forward = lambda spans: [logits_for(span) for span in spans]
+    engine.backend.shortlist = lambda sequence, row: None
 
 
 def draft_from(request, answer, length, wrong_every):

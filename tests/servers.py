@@ -19,7 +19,7 @@ from qwen_runtime.server.settings import Settings
 from scripted import script
 
 KEY = "sesame"
-# The real command, with each step slowed so that a test can act while a request is running.
+# The real command, with each step of the stock kernels slowed so that a test can act while a request is running.
 SLOWED = """
 import sys, time
 from qwen_runtime.cli.serve import main

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from qwen_runtime.backend.base import Floats
 from qwen_runtime.engine import trial
-from qwen_runtime.engine.grammar import callable_functions, reply_grammar
+from qwen_runtime.engine.grammar import reply_grammar
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.options import Options
@@ -22,8 +22,10 @@ from qwen_runtime.text.style import Style
 _REMEMBERED_GRAMMARS = 16
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that no text can match
 _TOO_COMPLEX = "it is too complex to enforce; use fewer or smaller counted repeats, lengths and alternatives"
+_STALLED = "its check did not finish; try again, and if this recurs it is too complex to enforce"
 # llguidance's words, and ours.
 _CAUSES = {
+    _STALLED: _STALLED,
     r"Unimplemented keys: \[(.*)\]": r"\1 cannot be enforced; remove it from the schema",
     "Unknown format: (.*)": r"the format \1 cannot be enforced; give a pattern instead",
     "Resource '(?:json-schema:///)?(.*?)'|Pointer '(.*?)'": r"the $ref to \1\2 names nothing in this schema",
@@ -44,6 +46,7 @@ class Constraint:
         return Constraint(self._matcher.deep_copy())
 
     def mask(self, logits: Floats) -> None:
+        """llguidance.numpy has the same, but it is ten times slower on a vocabulary of Qwen's size."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         if self._matcher.is_error() or not allowed.any():
@@ -64,7 +67,7 @@ class Grammars:
         self._metadata, self._encoder = metadata, encoder
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._faults = functools.lru_cache(_REMEMBERED_GRAMMARS)(lambda *grammars: trial.faults_of([*grammars]))
+        self._tried = functools.lru_cache(_REMEMBERED_GRAMMARS)(lambda *grammars: trial.faults_of([*grammars]))
         self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
 
     @property
@@ -90,6 +93,12 @@ class Grammars:
                 raise
         return self._try(self._write(options, thinking, loose))
 
+    def _faults(self, *grammars: str) -> list[str]:
+        try:
+            return self._tried(*grammars)
+        except TimeoutError:  # which is not remembered
+            return [_STALLED] * len(grammars)
+
     def _try(self, grammar: str) -> Constraint:
         if fault := self._faults(grammar)[0]:
             raise _refusal(fault)
@@ -105,7 +114,7 @@ class Grammars:
 
     def _unenforceable(self, options: Options) -> set[str]:
         """Of the tools that are not strict, those that fail alone, or else all."""
-        functions = {item["name"]: item for item in callable_functions(options) if not item.get("strict")}
+        functions = {item["name"]: item for item in options.callable_functions if not item.get("strict")}
         alone = {}
         for name, function in functions.items():
             with suppress(InputError):
@@ -126,7 +135,8 @@ class Grammars:
         ends = [token for token in {*metadata.stop_ids, *style.turn_end_ids} if token < read.vocab_size]
         tokens = [read.decode_bytes([token]) for token in range(read.vocab_size)]
         for number, token in style.added.items():
-            tokens[number] = _SPECIAL * (number in style.hidden or number in ends) + token.content.encode()
+            prefix = _SPECIAL if number in style.hidden or number in ends else b""
+            tokens[number] = prefix + token.content.encode()
         source = _Vocabulary(tokens, read, style)
         return LLTokenizer(TokenizerWrapper(source), eos_token=ends or None)
 

@@ -1,15 +1,15 @@
 """The grammar of a constrained reply, in llguidance's Lark. Markers are plain text in it, as they are to the parser."""
 
 import json
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from llguidance import LLMatcher
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.options import Options
 from qwen_runtime.text import schema as schemas
-from qwen_runtime.text.calls import CALL_END, CALL_START, CallStyle, functions_of, quoted
+from qwen_runtime.text.call_grammar import quoted
+from qwen_runtime.text.calls import CALL_END, CALL_START, CallStyle, functions_of
 from qwen_runtime.text.parser import THINK_END, THINK_START
 
 MAX_REGEX_CHARACTERS = 2**18
@@ -19,7 +19,7 @@ MAX_GRAMMAR_CHARACTERS = 2**21
 def reply_grammar(options: Options, style: CallStyle, thinking: bool, loose: Collection[str] = ()) -> str:
     """`thinking` is whether the prompt has opened a think block. The `loose` tools keep only their types."""
     rules, answers = ["TEXT: /(?s:.)*/"], []
-    if options.tool_choice in (None, "auto", "none"):
+    if not options.must_call:
         answers.append("answer")
         if options.json_schema is not None:
             rules.append(f"answer: {schemas.json_rule(options.json_schema)}")
@@ -36,25 +36,20 @@ def reply_grammar(options: Options, style: CallStyle, thinking: bool, loose: Col
     return _assemble(options, thinking, answers, rules)
 
 
-def callable_functions(options: Options) -> list[Mapping[str, Any]]:
-    named = options.tool_choice not in (None, "auto", "required")
-    return [function for function in options.functions if not named or function["name"] == options.tool_choice]
-
-
 def _call_rules(options: Options, style: CallStyle, loose: Collection[str]) -> list[str]:
     """rest_of_calls is what follows the first call's marker."""
-    functions = callable_functions(options)
-    several = style.tagged and options.parallel_tool_calls and options.tool_choice in (None, "auto", "required")
+    functions = options.callable_functions
+    several = style.tagged and options.parallel_tool_calls and not options.names_tool
     rules = [
         "rest_of_calls: call" + (f" ({quoted(chr(10) + CALL_START)} call)*" if several else ""),
         rf'call: "\n" body {quoted(chr(10) + CALL_END)}' if style.tagged else "call: body",
-        "body: " + " | ".join(f"function_{index}" for index in range(len(functions))),
+        "body: " + " | ".join(f"f{index}" for index in range(len(functions))),
     ]
     for index, function in enumerate(functions):
         [(name, parameters)] = functions_of([function]).items()
         if name in loose:
-            parameters = schemas.loosened(parameters, parameters) | {"type": "object"}
-        rules += style.rules(f"function_{index}", name, parameters, bool(function.get("strict")))
+            parameters = schemas.loosened(schemas.as_one_object(parameters), parameters) | {"type": "object"}
+        rules += style.rules(f"f{index}", name, parameters, bool(function.get("strict")))
     return rules
 
 

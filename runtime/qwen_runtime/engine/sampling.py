@@ -23,6 +23,7 @@ Scored = tuple[int, float]  # a token and its logit
 Alternatives = tuple[Scored, ...]  # the likeliest tokens and their logprobs, best first
 _GROUP = 512
 _LEAST_TEMPERATURE = 1e-6  # below this, sampling is greedy and dividing overflows
+_MOST_TEMPERATURE = 1e30  # all tokens are as likely by then; much more, and a masked logit becomes NaN
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -88,7 +89,7 @@ class Sampler:
         ids = top_ids(logits, self._options.top_k) if 0 < self._options.top_k < len(logits) else None
         weights = logits if ids is None else logits[ids]
         weights -= weights.item(weights.argmax())
-        weights *= 1 / self._options.temperature
+        weights *= 1 / min(self._options.temperature, _MOST_TEMPERATURE)
         return ids, np.exp(weights, out=weights)
 
     def survives(self, weights: Floats, total: float, index: int) -> bool:
@@ -96,7 +97,7 @@ class Sampler:
         weight, top_p = weights.item(index), self._options.top_p
         if weight < self._options.min_p:
             return False
-        return top_p == 1 or float((weights * (weights > weight)).sum()) < top_p * total
+        return top_p == 1 or float(_above(weights, weight).sum()) < top_p * total
 
     def _best_of(self, shortlist: Shortlist, count: int, vocabulary: int) -> list[Scored]:
         """The best `count` after penalties, and any that tie with the last. Empty if others may be as good."""
@@ -139,7 +140,7 @@ class Sampler:
         total = float(weights.sum())
         # Rejection sampling. Whatever is no likelier than a rejected entry is out too, so few rounds are needed.
         while not self.survives(weights, total, index := self._pick(weights)):
-            weights *= weights > weights[index]
+            weights = _above(weights, weights.item(index))
         return index if ids is None else int(ids[index])
 
     def _pick(self, weights: Floats) -> int:
@@ -149,6 +150,11 @@ class Sampler:
             return bisect_right(running, self._random.random() * running[-1])
         start = _GROUP * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
         return start + self._pick(weights[start : start + _GROUP])
+
+
+def _above(weights: Floats, least: float) -> Floats:
+    """The others become 0. A product is quicker than np.where, which branches on each."""
+    return weights * (weights > least)
 
 
 def top_ids(logits: Floats, k: int) -> Ids:

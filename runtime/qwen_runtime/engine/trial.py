@@ -18,25 +18,31 @@ MAX_BYTES = 2**29
 TOO_COSTLY = "too costly"
 _STACK_BYTES = 2**21  # less than the parent's threads have
 _WAIT = 5 * MAX_SECONDS
+_FROM_OUTSIDE = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM; the limits send others
 _READY = b"<ready>"
 _turns = threading.Semaphore(2)
 
 
 def faults_of(grammars: list[str]) -> list[str]:
-    """For each, the compiler's complaint or TOO_COSTLY; empty if it compiles."""
+    """For each, the compiler's complaint or TOO_COSTLY; empty if it compiles.
+
+    Raises TimeoutError if the child stalls or is killed, which may be the machine's fault and not a grammar's.
+    """
     output = b""
     if grammars and Path(sys.executable or "").name.lower().startswith("python"):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "MALLOC_ARENA_MAX": "1"}
         command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
         try:
             with _turns:
-                output = subprocess.run(
-                    command, input=given, capture_output=True, env=environment, timeout=_WAIT
-                ).stdout
-        except subprocess.TimeoutExpired:
-            output = _READY
+                done = subprocess.run(command, input=given, capture_output=True, env=environment, timeout=_WAIT)
+        except subprocess.TimeoutExpired as error:
+            raise TimeoutError from error
         except OSError:
             pass
+        else:
+            if -done.returncode in _FROM_OUTSIDE:
+                raise TimeoutError
+            output = done.stdout
     if _READY not in output:  # a bundled application has no interpreter to start
         return [_fault(grammar) for grammar in grammars]
     faults = [json.loads(line) for line in output.partition(_READY)[2].strip().splitlines()]
@@ -65,6 +71,6 @@ if __name__ == "__main__":
             (resource.RLIMIT_CPU, MAX_SECONDS),
             (resource.RLIMIT_DATA, MAX_BYTES),
         ]:
-            resource.setrlimit(kind, (limit, limit))
+            resource.setrlimit(kind, (limit, limit + 1))  # at a hard limit on time, the signal is SIGKILL
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_report, args=[json.load(sys.stdin)]).start()

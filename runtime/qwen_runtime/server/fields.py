@@ -1,19 +1,16 @@
 """What the protocols' request bodies share. A field that is not listed is refused, unless it is null."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.options import whole
 from qwen_runtime.server.problems import Problem
 
 Json = dict[str, Any]
-Count = Annotated[int, Field(ge=1)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-# The most tokens of thinking, and the largest share of the answer's room that they may take.
-_BUDGETS = {"minimal": (64, 0.1), "low": (256, 0.2), "medium": (1024, 0.5), "high": (4096, 0.8)}
-_HIGHEST_SHARE = 0.9
+Whole = Annotated[int, BeforeValidator(whole)]
+Count = Annotated[Whole, Field(ge=1)]
 
 
 class Strict(BaseModel):
@@ -29,16 +26,16 @@ class GeneratingBody(Body):
     stream: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: float | None = None
-    seed: int | None = None
+    seed: Whole | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     # Beyond the APIs, under the names that other servers use.
-    top_k: int | None = None
+    top_k: Whole | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    min_tokens: int | None = None
-    stop_token_ids: list[int] | None = None
+    min_tokens: Whole | None = None
+    stop_token_ids: list[Whole] | None = None
     ignore_eos: bool | None = None
     regex: str | None = None
 
@@ -49,12 +46,30 @@ class GeneratingBody(Body):
         return options | {"seed": None if self.seed is None else self.seed % 2**64}
 
 
-def thinking_options(effort: Effort | None, model: LoadedModel, room: int) -> Json:
-    """`room` is the most tokens that the answer may have."""
-    if effort in (None, "none"):
-        return {"think": False} if effort else {}
-    most, share = _BUDGETS.get(str(effort), (room, _HIGHEST_SHARE))
-    return {"think": model.encoder.style.thinks or None, "thinking_budget": min(most, int(share * room))}
+class Tool(Strict):
+    def definition(self) -> Json:
+        """Its name, description, parameters and strictness, under OpenAI's keys."""
+        raise NotImplementedError
+
+
+AnyTool = TypeVar("AnyTool", bound=Tool)
+
+
+class AllowedTools(Strict, Generic[AnyTool]):
+    mode: Literal["auto", "required"]
+    tools: list[AnyTool]
+
+
+def tool_options(tools: Sequence[Tool] | None, choice: str | Json | Tool | AllowedTools[Any] | None) -> Json:
+    """A tool is never chosen by its bare name, which may be that of a mode."""
+    functions = [tool.definition() for tool in tools or ()]
+    if isinstance(choice, AllowedTools):
+        names = [tool.definition().get("name") for tool in choice.tools]
+        functions, choice = [function for function in functions if function.get("name") in names], choice.mode
+    return {
+        "tools": [{"type": "function", "function": function} for function in functions] or None,
+        "tool_choice": {"name": choice.definition().get("name")} if isinstance(choice, Tool) else choice,
+    }
 
 
 def text_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "") -> str:
@@ -78,7 +93,7 @@ def with_one_system_message(messages: list[Json]) -> list[Json]:
     """Some templates take only one, and only at the start."""
     count = next((index for index, item in enumerate(messages) if item["role"] != "system"), len(messages))
     texts = [item["content"] for item in messages[:count] if item["content"]]
-    return [{"role": "system", "content": "\n\n".join(texts)}] * bool(texts) + messages[count:]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[count:]] if texts else messages[count:]
 
 
 def check_prompt_ending(add_generation_prompt: bool | None, continue_final_message: bool | None) -> None:

@@ -3,7 +3,7 @@
 from qwen_runtime.engine.request import Piece
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.call import Call
-from qwen_runtime.server.fields import Body, Json, check_prompt_ending, refusal
+from qwen_runtime.server.fields import Body, Json, Whole, check_prompt_ending, refusal
 
 
 class TokenizeBody(Body):
@@ -17,7 +17,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: list[Whole]
 
 
 class TokensCall(Call):

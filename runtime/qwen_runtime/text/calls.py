@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qwen_runtime.text import call_grammar, xml_arguments
 from qwen_runtime.text import schema as schemas
-from qwen_runtime.text.schema import Schema
+from qwen_runtime.text.call_grammar import quoted
+from qwen_runtime.text.schema import Schema, sendable
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
@@ -27,7 +29,7 @@ class CallStyle(ABC):
 
     @abstractmethod
     def read(self, body: str, functions: Functions) -> list[ToolCall]:
-        """None, unless all of the text can be read."""
+        """Empty, unless all of the text can be read."""
 
     @abstractmethod
     def rules(self, rule: str, name: str, parameters: Schema, strict: bool) -> list[str]:
@@ -53,8 +55,8 @@ class JsonCalls(CallStyle):
     def rules(self, rule: str, name: str, parameters: Schema, strict: bool) -> list[str]:
         start = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
         return [
-            f'{rule}: {quoted(start)} {rule}_arguments "}}"',
-            f"{rule}_arguments: {schemas.json_rule({'type': 'object', **parameters}, strict)}",
+            f'{rule}: {quoted(start)} {rule}a "}}"',
+            *call_grammar.json_arguments(f"{rule}a", parameters, strict),
         ]
 
 
@@ -73,33 +75,19 @@ class XmlCalls(CallStyle):
 
     opening = "<function="
     _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
-    _NAME = re.compile(r"\s*<parameter=([^<>\n]+)>")
-    _VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|\Z))")
 
     def read(self, body: str, functions: Functions) -> list[ToolCall]:
         if not (function := self._FUNCTION.fullmatch(body.strip())):
             return []
-        name, text, position = function[1], function[2].rstrip(), 0
-        parameters, arguments = functions.get(name, {}), {}
-        while position < len(text):
-            if not (key := self._NAME.match(text, position)) or not (end := self._VALUE_END.search(text, key.end())):
-                return []
-            value = text[key.end() : end.start()].removeprefix("\n").removesuffix("\n")
-            arguments[key[1]] = _typed(value, schemas.types_of(schemas.properties(parameters).get(key[1]), parameters))
-            position = end.end()
-        return [ToolCall(name, arguments)]
+        arguments = xml_arguments.read(function[2], functions.get(function[1], {}))
+        return [] if arguments is None else [ToolCall(function[1], arguments)]
 
     def rules(self, rule: str, name: str, parameters: Schema, strict: bool) -> list[str]:
-        steps, rules, required = [], [], schemas.required(parameters)
-        for index, (key, schema) in enumerate(schemas.properties(parameters).items()):
-            own = f"{rule}_{index}"
-            steps.append(f"({quoted(f'<parameter={key}>' + chr(10))} {own})" + "?" * (key not in required))
-            rules += _xml_value_rules(own, schema, parameters, strict)
-        return [f'{rule}: {quoted(f"<function={name}>" + chr(10))} {" ".join(steps)} "</function>"', *rules]
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        start = quoted(f"<function={name}>\n")
+        return [
+            f"{rule}: {start} {rule}a",
+            *call_grammar.xml_arguments(f"{rule}a", parameters, strict),
+        ]
 
 
 def _call_of(value: Any) -> ToolCall:
@@ -113,44 +101,7 @@ def _call_of(value: Any) -> ToolCall:
     ]
     if not all(isinstance(part, dict) and part == filled[0] for part in filled):
         raise ValueError("the arguments are not one object")
-    return ToolCall(*_sendable([name, filled[0] if filled else {}]))
-
-
-def _sendable(value: Any) -> Any:
-    """Python reads NaN and lone surrogates, which JSON in UTF-8 cannot carry."""
-    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    return value
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """XML has only text, so the schema says what it stands for. Templates write True and None as Python does."""
-    spelled = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
-    try:
-        value = _sendable(json.loads(spelled))
-    except (ValueError, RecursionError):
-        return text
-    kind = schemas.type_name(value)
-    if kind == "string" or (types and kind not in types and not (kind == "integer" and "number" in types)):
-        return text if "string" in types or not types else value
-    return value
-
-
-def _xml_value_rules(rule: str, schema: Any, root: Schema, strict: bool) -> list[str]:
-    end, choices, rules = quoted("\n</parameter>\n"), [], []
-    for index, branch in enumerate(schemas.branches(schema, root)):
-        own, types = f"{rule}_{index}", schemas.types_of(branch, root)
-        if (values := schemas.listed_values(branch)) is not None:
-            choices += [f"{quoted(value if isinstance(value, str) else json.dumps(value))} {end}" for value in values]
-            continue
-        if "string" in types or not types:
-            choices.append(own.upper())
-            limits = [r"~/(?s:.*)<\/parameter>(?s:.*)/", *(schemas.text_patterns(branch) if strict else ["/(?s:.*)/"])]
-            rules.append(f"{own.upper()}: ({' & '.join(limits)}) {end}")
-        if others := sorted(types - {"string"}):
-            choices.append(f"{own} {end}")
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            rules.append(f"{own}: {schemas.json_rule({**branch, **definitions, 'type': others}, strict)}")
-    return [f"{rule}: {' | '.join(choices)}", *rules]
+    return ToolCall(*sendable([name, filled[0] if filled else {}]))
 
 
 def functions_of(functions: Sequence[Mapping[str, Any]]) -> Functions:

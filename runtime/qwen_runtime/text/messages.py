@@ -1,6 +1,8 @@
 """Messages and tools, as clients send them, to the form that a model's template takes."""
 
+import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -47,13 +49,14 @@ def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def in_form(message: Message, form: CallForm | None) -> list[Message]:
-    """Messages that the template will show, for one that has calls."""
+    """Messages that the template will show, for one that has calls or is the result of one."""
+    if "tool_calls" not in message:
+        return [message | {"tool_call_id": _id_in_form(message["tool_call_id"], form)}]
     calls, rest = message["tool_calls"], {key: value for key, value in message.items() if key != "tool_calls"}
     if form is None:
         texts = [f"{CALL_START}\n{_as_text(call['function'])}\n{CALL_END}" for call in calls]
         return [rest | {"content": "\n".join(filter(None, [rest["content"], *texts]))}]
-    if form.arguments_as_text:
-        calls = [c | {"function": c["function"] | {"arguments": _as_text(c["function"]["arguments"])}} for c in calls]
+    calls = [_call_in_form(call, form) for call in calls]
     groups = [calls] if form.several else [[call] for call in calls]
     turns = [rest | {"content": "" if form.with_content else None, "tool_calls": group} for group in groups]
     if form.with_content:
@@ -71,11 +74,32 @@ def _check_call(given: Any, index: int, number: int) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"tool call {number} of message {index} needs a function with a name")
-    arguments: Any = function.get("arguments") or {}
-    with suppress(TypeError, ValueError, RecursionError):  # what a model once got wrong is shown as it was
-        arguments = json.loads(arguments)
-    function = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+    function = {"name": function["name"], "arguments": _decoded(function.get("arguments", function.get("parameters")))}
     return {"id": call.get("id") or f"call{index:03}{number:02}", "type": "function", "function": function}
+
+
+def _decoded(arguments: Any) -> Any:
+    """Some clients encode them twice. What a model once got wrong is shown as it was."""
+    with suppress(ValueError, RecursionError):
+        while isinstance(arguments, str):
+            value = json.loads(arguments.strip() or "{}", strict=False)
+            _as_text(value).encode()  # an escape may stand for half a character
+            arguments = value
+    return arguments or {}
+
+
+def _call_in_form(call: dict[str, Any], form: CallForm) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    if not form.any_arguments and not isinstance(arguments, Mapping):
+        arguments = {"arguments": arguments}
+    function = call["function"] | {"arguments": _as_text(arguments) if form.arguments_as_text else arguments}
+    return call | {"id": _id_in_form(call["id"], form), "function": function}
+
+
+def _id_in_form(given: Any, form: CallForm | None) -> str:
+    if form is None or form.any_id or re.fullmatch("[A-Za-z0-9]{9}", str(given)):
+        return str(given)
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
 def _as_text(value: Any) -> str:

@@ -118,7 +118,9 @@ class PromptEncoder:
                 turn
                 for message in messages
                 for turn in (
-                    in_form(message, self.style.call_form(bool(tools))) if "tool_calls" in message else [message]
+                    in_form(message, self.style.call_form(bool(tools)))
+                    if message.keys() & {"tool_calls", "tool_call_id"}
+                    else [message]
                 )
             ]
         except (RecursionError, TypeError) as error:

@@ -58,7 +58,7 @@ class Reply:
         return "".join(part.text for part in parts), parts
 
     def _until_stop(self, parts: list[Part], last: bool, may_stop: bool) -> Iterator[Part]:
-        for part in [*parts, *[Part("layout", "")] * last]:
+        for part in [*parts, Part("layout", "")] if last else parts:
             is_content = part.field == "content"
             if text := self._content_filter.push(part.text if is_content else "", not is_content, may_stop):
                 yield Part("content", text)

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -20,6 +20,8 @@ from qwen_runtime.errors import InputError
 
 MAX_SECONDS = 2  # of the processor
 MAX_CHARACTERS = 2**24  # of any one value, and of all output
+
+Made = TypeVar("Made")
 
 
 @dataclass
@@ -42,6 +44,19 @@ def run_template(source: str, variables: Mapping[str, Any]) -> str:
 
 @functools.lru_cache(maxsize=8)
 def compile_template(source: str) -> jinja2.Template:
+    return _with_tree(source, lambda environment, tree: environment.from_string(tree))
+
+
+@functools.lru_cache(maxsize=8)
+def variables_of(source: str) -> frozenset[str]:
+    """Those that it reads from its caller. Empty for a template that is not valid: rendering it says why."""
+    try:
+        return frozenset(_with_tree(source, lambda _, tree: meta.find_undeclared_variables(tree)))
+    except InputError:
+        return frozenset()
+
+
+def _with_tree(source: str, use: Callable[[jinja2.Environment, nodes.Template], Made]) -> Made:
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag], optimized=False
     )
@@ -50,7 +65,7 @@ def compile_template(source: str) -> jinja2.Template:
     environment.filters |= {"timed": _timed, "counted": _counted, "small": _small}
     environment.globals["raise_exception"] = _raise
     try:
-        return environment.from_string(_AddLimits().visit(environment.parse(source)).set_environment(environment))
+        return use(environment, _AddLimits().visit(environment.parse(source)).set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     except (RecursionError, SyntaxError) as error:

@@ -59,10 +59,12 @@ class StopFilter:
         self.stopped = ""  # by this string
 
     def push(self, fresh: str, last: bool = False, may_stop: bool = True) -> str:
-        if self.stopped or not self._stop or not may_stop:
+        """A stop string counts if it ends in text that `may_stop`, wherever it began."""
+        if self.stopped or not self._stop:
             return "" if self.stopped else fresh
         text = self._held + fresh
-        if found := [(position, stop) for stop in self._stop if (position := text.find(stop)) >= 0]:
+        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stop)
+        if may_stop and (found := [(position, stop) for position, stop in starts if position >= 0]):
             position, self.stopped = min(found)
             return text[:position]
         cut = len(text) if last else start_of_partial(text, self._stop)

@@ -1,8 +1,9 @@
 """The one place that decides how a model thinks, calls tools and ends its turn, from its template and tokenizer."""
 
+import json
 import re
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from tokenizers import Tokenizer
 
@@ -11,7 +12,11 @@ from qwen_runtime.format.contract import Metadata
 from qwen_runtime.text import chat
 from qwen_runtime.text.calls import CALL_START, BareJsonCalls, CallStyle, JsonCalls, XmlCalls
 from qwen_runtime.text.parser import MARKERS, THINK_START
+from qwen_runtime.text.sandbox import variables_of
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _TAG = re.compile(r"<.+>|\[.+\]")
 _QUESTION = {"role": "user", "content": "?"}
 
@@ -21,7 +26,9 @@ class CallForm(NamedTuple):
 
     arguments_as_text: bool
     with_content: bool  # it takes text and calls in one message; if not, the content must be None
-    several: bool  # it takes more than one call in a message
+    several: bool = False  # it takes more than one call in a message
+    any_arguments: bool = False  # it shows arguments that are not an object
+    any_id: bool = False  # if not, an id must be nine letters and digits
 
 
 class Style:
@@ -40,12 +47,38 @@ class Style:
         }
         # These have no text in a reply. Markers have, however the tokenizer holds them.
         self.hidden = {number for number, token in added.items() if token.special and token.content not in MARKERS}
-        tool_template = chat.template_for(metadata, tools=True)
-        self.takes_tools = "tools" in tool_template  # if not, they are described in the system message
-        self.calls = _call_style(tool_template) if self.takes_tools else BareJsonCalls()
-        self.can_skip_thinking = "enable_thinking" in templates
-        self.thinks = self.can_skip_thinking or THINK_START in templates
         self._forms: dict[bool, CallForm | None] = {}
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """If not, they are described in the system message."""
+        return "tools" in variables_of(chat.template_for(self._metadata, tools=True))
+
+    @cached_property
+    def calls(self) -> CallStyle:
+        return _call_style(chat.template_for(self._metadata, tools=True)) if self.takes_tools else BareJsonCalls()
+
+    @property
+    def can_skip_thinking(self) -> bool:
+        return self._reads("enable_thinking")
+
+    @property
+    def thinks(self) -> bool:
+        return self.can_skip_thinking or THINK_START in self._metadata.chat_template + self._metadata.tool_chat_template
+
+    def nearest_effort(self, effort: Effort) -> Effort | None:
+        """Of those that the template takes as reasoning_effort, if any. Of two as near, the higher."""
+        taken = [other for other in reversed(self._efforts) if other != "none" or effort == "none"]
+        return min(taken, key=lambda other: abs(_EFFORTS.index(other) - _EFFORTS.index(effort)), default=None)
+
+    @cached_property
+    def _efforts(self) -> list[Effort]:
+        """Found by trial. A template may refuse a word that it does not know, or treat it as its default."""
+        if not self._reads("reasoning_effort"):
+            return []
+        texts = {word: self._try([_QUESTION], reasoning_effort=word, enable_thinking=True) for word in (*_EFFORTS, "?")}
+        named = set(re.findall(r"\w+", self._metadata.chat_template))
+        return [word for word in _EFFORTS if texts[word] and (texts[word] != texts["?"] or word in named)]
 
     @cached_property
     def turn_end_ids(self) -> list[int]:
@@ -58,26 +91,31 @@ class Style:
     def call_form(self, tools: bool) -> CallForm | None:
         """Found by trial. None if the template shows past calls in no form."""
         if tools not in self._forms:
-            forms = [CallForm(text, content, False) for content in (True, False) for text in (False, True)]
-            form = next((form for form in forms if self._shows(form, 1, tools)), None)
-            self._forms[tools] = form and form._replace(several=self._shows(form, 2, tools))
+            forms = [CallForm(text, content) for content in (True, False) for text in (False, True)]
+            form = next((form for form in forms if self._shows(form, tools, {"key": "value0"})), None)
+            self._forms[tools] = form and form._replace(
+                several=self._shows(form, tools, {"key": "value0"}, {"key": "value1"}),
+                any_arguments=self._shows(form, tools, "value0") and self._shows(form, tools, ["value0"]),
+                any_id=self._shows(form, tools, {"key": "value0"}, id_prefix="call_"),
+            )
         return self._forms[tools]
 
-    def _shows(self, form: CallForm, count: int, tools: bool) -> bool:
-        calls = []
-        for number in range(count):
-            arguments = f'{{"key": "value{number}"}}' if form.arguments_as_text else {"key": f"value{number}"}
-            calls.append(
-                {"id": f"call0000{number}", "type": "function", "function": {"name": "f", "arguments": arguments}}
-            )
+    def _shows(self, form: CallForm, tools: bool, *arguments: Any, id_prefix: str = "call0000") -> bool:
+        calls = [
+            {"id": f"{id_prefix}{number}", "type": "function", "function": {"name": "f", "arguments": given}}
+            for number, given in enumerate(map(json.dumps, arguments) if form.arguments_as_text else arguments)
+        ]
         turn = {"role": "assistant", "content": "" if form.with_content else None, "tool_calls": calls}
         function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
         text = self._try([_QUESTION, turn], [{"type": "function", "function": function}] if tools else None)
-        return all(f"value{number}" in text for number in range(count)) and "'key'" not in text and '\\"key' not in text
+        return all(f"value{n}" in text for n in range(len(calls))) and "'key'" not in text and '\\"key' not in text
 
-    def _try(self, messages: chat.Messages, tools: list[dict[str, Any]] | None = None) -> str:
+    def _reads(self, variable: str) -> bool:
+        return any(variable in variables_of(chat.template_for(self._metadata, tools)) for tools in (False, True))
+
+    def _try(self, messages: chat.Messages, tools: list[dict[str, Any]] | None = None, **variables: Any) -> str:
         try:
-            return chat.render(self._metadata, messages, tools)
+            return chat.render(self._metadata, messages, tools, variables=variables)
         except InputError:
             return ""
 

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from qwen_runtime import Model
+from qwen_runtime import InputError, Model
 from qwen_runtime.engine import trial
+from recommended import tiny as tiny
 from schemas import SCHEMA, chain_of_references
 from scripted import script
 from templates import model_with
@@ -82,6 +83,17 @@ def test_a_schema_is_compiled_once_for_all_choices_and_later_requests(tiny, monk
     for _ in range(2):
         assert len(loaded.requests("hi", {"json_schema": SCHEMA}, 8)) == 8
     assert len(tried) == loaded.grammars._compiled.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("mishap", ["time.sleep(60)", "os.kill(os.getpid(), 9)"], ids=["stalls", "is killed"])
+def test_a_trial_that_does_not_finish_is_not_held_against_the_grammar(model, monkeypatch, tmp_path, mishap):
+    (child := tmp_path / "child.py").write_text(f"import os, time; print('<ready>', flush=True); {mishap}")
+    with monkeypatch.context() as patch:
+        patch.setattr(trial, "__file__", str(child))
+        patch.setattr(trial, "_WAIT", 0.5)
+        with pytest.raises(InputError, match="try again"):
+            model.generate("hi", regex="yes|no")
+    assert model.generate("hi", regex="yes|no").text in ("yes", "no")
 
 
 def test_with_no_interpreter_to_start_constraints_still_work(model, monkeypatch):

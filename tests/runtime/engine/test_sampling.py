@@ -1,5 +1,8 @@
 """The sampler against transformers' logits processors."""
 
+import itertools
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -115,6 +118,10 @@ def test_the_repetition_penalty_applies_under_greedy_decoding():
         {"top_p": 1.1},
         {"min_p": 2},
         {"repetition_penalty": 0},
+        {"repetition_penalty": 1e-40},
+        {"logit_bias": {1: 10**400}},
+        {"logit_bias": {10**5000: 1}},
+        {"stop_token_ids": [1.5]},
         {"seed": -1},
         {"max_new_tokens": 0},
         {"stop": [""]},
@@ -125,6 +132,27 @@ def test_the_repetition_penalty_applies_under_greedy_decoding():
 def test_values_out_of_range_are_refused(given_options):
     with pytest.raises(InputError, match=next(iter(given_options))):
         Options.resolve({}, given_options)
+
+
+WHOLE = ["max_new_tokens", "min_tokens", "top_k", "seed", "thinking_budget", "logprobs"]
+REAL = ["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
+
+
+@pytest.mark.parametrize("name", WHOLE + REAL)
+def test_an_extreme_number_is_refused_or_samples_soundly(name):
+    for value in (np.nan, np.inf, -np.inf, 10**400, -(10**5000)):
+        with pytest.raises(InputError, match=name):
+            Options.resolve({}, {name: value})
+    for value, temperature in itertools.product((5e-324, 1e-40, 1e-20, 1, 2**64, 1e39, 1e308), (0, 1e-6, 1)):
+        logits = 10 * random_logits(1500, 0)
+        logits[::2] = -np.inf
+        with suppress(InputError), np.errstate(over="raise", invalid="raise"):
+            assert Sampler(Options.resolve({}, {"temperature": temperature, name: value}), PROMPT).sample(logits) % 2
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_whole_float_is_an_integer(name):
+    assert repr(getattr(Options.resolve({}, {name: 3.0}), name)) == "3"
 
 
 def test_the_callers_options_win_over_the_checkpoints():

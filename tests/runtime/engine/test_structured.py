@@ -7,6 +7,7 @@ import pytest
 
 from qwen_runtime import InputError, ToolCall
 from qwen_runtime.cli.generate import main
+from recommended import tiny as tiny
 from schemas import CALL, SCHEMA, TOOLS, chain_of_references, fits_schema
 from scripted import script, spy_on_steps
 from templates import model_with

@@ -97,8 +97,8 @@ def test_a_client_that_never_reads_is_dropped(tiny):
         assert server.client.completions.create(model="m", prompt="a", max_tokens=1).usage.completion_tokens == 1
 
 
-def test_requests_that_outlast_the_drain_get_an_error_in_the_apis_shape(tiny):
-    with serve(tiny, "--drain-seconds", "1", slowed=True) as server, ThreadPoolExecutor() as pool:
+def test_requests_that_outlast_the_drain_get_an_error_in_the_apis_shape(export_of):
+    with serve(export_of("qwen3"), "--drain-seconds", "1", slowed=True) as server, ThreadPoolExecutor() as pool:
         whole = pool.submit(server.http.post, "/v1/chat/completions", json=LONG)
         stream = server.client.chat.completions.create(model="m", messages=HI, stream=True, extra_body=LONG)
         wait_until(lambda: server.metric("qwen_onnx_running") == 2)

@@ -48,7 +48,8 @@ def test_chat_whole_and_streamed_equals_the_python_api(server, model):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.content
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [expected.finish_reason]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
-    assert last.usage.prompt_tokens_details.cached_tokens == (expected.prompt_tokens - 2) // 4 * 4
+    again = model.generate(HI, max_new_tokens=20, **options)
+    assert last.usage.prompt_tokens_details.cached_tokens == again.cached_tokens > 0
 
 
 def test_top_p_zero_is_greedy(server, model):
@@ -159,8 +160,8 @@ def test_models_health_and_metrics(server):
     wait_until(lambda: server.metric("qwen_onnx_tokens_total", kind="generated") == before + count)
 
 
-def test_a_full_queue_and_clients_that_leave(tiny):
-    with serve(tiny, "--slots", "1", "--max-queue", "0", slowed=True) as server:
+def test_a_full_queue_and_clients_that_leave(export_of):
+    with serve(export_of("qwen3"), "--slots", "1", "--max-queue", "0", slowed=True) as server:
         with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as response:
             lines = response.iter_lines()
             next(lines)
@@ -173,8 +174,8 @@ def test_a_full_queue_and_clients_that_leave(tiny):
         assert chat(server, max_tokens=2).usage.completion_tokens == 2
 
 
-def test_sigterm_drains(tiny):
-    with serve(tiny, slowed=True) as server:
+def test_sigterm_drains(export_of):
+    with serve(export_of("qwen3"), slowed=True) as server:
         stream = chat(server, max_tokens=50, stream=True, extra_body={"ignore_eos": True})
         next(stream)
         server.process.send_signal(signal.SIGTERM)

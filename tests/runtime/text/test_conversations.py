@@ -94,6 +94,36 @@ def test_what_is_null_empty_or_left_out(encode, sent, meant):
     assert encode([HI, sent], "llama") == encode([HI, meant], "llama")
 
 
+@pytest.mark.parametrize("template", [*TEMPLATES, TEMPLATES["xml"].replace("| items", "| items if k is string")])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"city": "Oslo',
+        "Oslo",
+        '"Oslo"',
+        '["Oslo"]',
+        ["Oslo"],
+        json.dumps(json.dumps(ARGUMENTS)),
+        r'{"Oslo": "\ud83d"}',
+    ],
+)
+def test_a_past_call_is_shown_whatever_its_arguments(encode, template, arguments):
+    turn = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
+    assert spelled(encode([HI, turn, {"role": "tool", "content": "?"}, HI], template)).count("Oslo") == 1
+
+
+def test_a_template_that_takes_only_short_ids_gets_them(encode):
+    template = (
+        "{% for m in messages %}{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}"
+        "{{ c.function.arguments | tojson }} {{ c.id }} {% endfor %}{{ m.tool_call_id }}{% endfor %}"
+    )
+    turn = {"role": "assistant", "tool_calls": [{"id": "call_0123456789", "name": "f"}]}
+    _, called, answered = spelled(
+        encode([HI, turn, {"role": "tool", "tool_call_id": "call_0123456789"}], template)
+    ).split()
+    assert called == answered
+
+
 def test_a_null_in_a_tool_is_the_same_as_nothing(encode):
     with_nulls = [tool | {"function": tool["function"] | {"description": None, "strict": None}} for tool in TOOLS]
     assert encode("hi", tools=with_nulls) == encode("hi", tools=TOOLS)

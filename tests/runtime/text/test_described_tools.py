@@ -1,10 +1,20 @@
 """Tools on a model whose template has none."""
 
+import pytest
+
 from checkpoints import TEMPLATE
 from schemas import TOOLS, fits_schema
 from templates import model_with
 
 WITHOUT_TOOLS = TEMPLATE.partition("{% endif %}")[2]
+
+
+@pytest.mark.parametrize(
+    "mention", ["You sell garden tools.", "{# no tools #}", "{% set tools = 1 %}", "{{ messages.tools }}"]
+)
+def test_a_template_that_only_says_the_word_has_none(tiny, monkeypatch, mention):
+    model = model_with(monkeypatch, tiny, chat_template=mention + WITHOUT_TOOLS)
+    assert '"name": "hotel"' in model._loaded.encoder.detokenize(model.tokenize("hi", tools=TOOLS))
 
 
 def test_they_are_described_and_the_call_is_constrained(tiny, monkeypatch):

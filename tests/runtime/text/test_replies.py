@@ -65,6 +65,22 @@ def test_a_continuation_keeps_its_leading_space(tiny, monkeypatch):
     assert model.generate("Once", raw=True, max_new_tokens=1).text == " upon"
 
 
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize(("least", "text"), [(2, "ab"), (3, "ab"), (4, "ab"), (5, "abENDcd"), (11, "abENDcdENDe")])
+def test_a_stop_string_counts_if_it_ends_after_min_tokens(model, least, text, raw):
+    script(model, ["abENDcdENDe"])
+    options = {"stop": "END", "min_tokens": least, "raw": raw}
+    assert model.generate("hi", **options).text == "".join(model.stream("hi", **options)) == text
+
+
+@pytest.mark.parametrize("name", ["none", "auto", "required"])
+def test_a_tool_that_is_named_like_a_mode_can_be_forced(model, name):
+    tools = [{"type": "function", "function": {"name": own}} for own in ("other", name)]
+    assert model.generate("hi", tools=tools, tool_choice=tools[1]).tool_calls == [ToolCall(name, {})]
+    script(model, ["No."])
+    assert model.generate("hi", tools=tools, tool_choice="none").content == "No."
+
+
 def test_a_stop_string_does_not_cut_a_call(model):
     script(model, [CALL])
     assert model.generate("hi", tools=TOOLS, stop="\n").tool_calls == [PARIS]

@@ -82,6 +82,13 @@ def test_one_character_in_two_qwen_tokens():
     assert streamed(tokenizer, [51461, 117])[0] == [" ", "根", ""]
 
 
+@pytest.mark.parametrize("stop", [["cd", "b"], ["b", "cd"]])
+@pytest.mark.parametrize("piece", ["abcd", "abcdb"])
+def test_of_stop_strings_in_one_piece_the_first_wins(stop, piece):
+    stops = StopFilter(stop)
+    assert (stops.push(piece), stops.stopped) == ("a", "b")
+
+
 def test_text_is_held_only_while_it_could_be_a_stop_string():
     tokenizer = byte_tokenizer()
     assert streamed(tokenizer, tokenizer.encode("aENxEND!").ids, ["END"])[0] == ["a", "", "", "ENx", "", "", "", ""]

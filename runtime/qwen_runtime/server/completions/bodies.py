@@ -5,13 +5,24 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qwen_runtime.options import MAX_ALTERNATIVES
-from qwen_runtime.server.fields import Count, Effort, GeneratingBody, Json, Strict, check_prompt_ending
+from qwen_runtime.server.fields import (
+    AllowedTools,
+    Count,
+    GeneratingBody,
+    Json,
+    Strict,
+    Tool,
+    Whole,
+    check_prompt_ending,
+    tool_options,
+)
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.text.prompts import Prompt
+from qwen_runtime.text.style import Effort
 
 _CHAT_NAMES = {"parallel_tool_calls", "continue_final_message", "chat_template_kwargs", "allow_control_tokens"}
 
-Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Alternatives = Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 class _StreamOptions(Strict):
@@ -33,7 +44,7 @@ class _ResponseFormat(Strict):
 
 class ChoicesBody(GeneratingBody):
     stop: str | list[str] | None = None
-    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    n: Annotated[Whole, Field(ge=1, le=128)] | None = None
     stream_options: _StreamOptions | None = None
     response_format: _ResponseFormat | None = None
     user: str | None = None  # a label
@@ -53,7 +64,7 @@ class ChoicesBody(GeneratingBody):
 
 class CompletionBody(ChoicesBody):
     prompt: str | list[str] | list[int] | list[list[int]]
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: Annotated[Whole, Field(ge=0)] | None = None
     logprobs: Alternatives | None = None
     echo: bool | None = None
     best_of: Literal[1] | None = None
@@ -67,19 +78,17 @@ class CompletionBody(ChoicesBody):
         return super().options() | {"raw": True, "max_new_tokens": self.max_tokens, "logprobs": self.logprobs}
 
 
-class _Tool(Strict):
+class _Tool(Tool):
     type: Literal["function"] | None = None
     function: Json
 
-
-class _Allowed(Strict):
-    mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    def definition(self) -> Json:
+        return self.function
 
 
 class _AllowedTools(Strict):
     type: Literal["allowed_tools"]
-    allowed_tools: _Allowed
+    allowed_tools: AllowedTools[_Tool]
 
 
 class ChatBody(ChoicesBody):
@@ -116,14 +125,10 @@ class ChatBody(ChoicesBody):
         if self.top_logprobs and not self.logprobs:
             raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         check_prompt_ending(self.add_generation_prompt, self.continue_final_message)
-        functions, chosen = [tool.function for tool in self.tools or ()], self.tool_choice
-        if isinstance(chosen, _AllowedTools):
-            names = [tool.function.get("name") for tool in chosen.allowed_tools.tools]
-            functions, chosen = [item for item in functions if item.get("name") in names], chosen.allowed_tools.mode
+        choice = self.tool_choice
         return super().options() | {
             **{name: getattr(self, name) for name in _CHAT_NAMES},
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-            "tools": [{"type": "function", "function": function} for function in functions] or None,
-            "tool_choice": str(chosen.function.get("name")) if isinstance(chosen, _Tool) else chosen,
+            **tool_options(self.tools, choice.allowed_tools if isinstance(choice, _AllowedTools) else choice),
         }

@@ -11,7 +11,8 @@ from qwen_runtime.options import Options
 from qwen_runtime.server.call import Call, event, new_id
 from qwen_runtime.server.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from qwen_runtime.server.completions.choices import ChatChoice, Choice, EchoChoice
-from qwen_runtime.server.fields import Json, thinking_options
+from qwen_runtime.server.effort import with_budget, with_effort
+from qwen_runtime.server.fields import Json
 from qwen_runtime.text.prompts import Prompt
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -40,7 +41,8 @@ class ChoicesCall(Call):
         asked = options["max_new_tokens"]
         options["max_new_tokens"] = asked or (model.context if kind is ChatChoice else _COMPLETION_TOKENS)
         if isinstance(body, ChatBody):
-            options |= thinking_options(body.reasoning_effort, model, options["max_new_tokens"])
+            effort = body.reasoning_effort
+            options = with_budget(with_effort(options, effort, model), effort, model, body.messages)
         for prompt in self._prompts:
             self._add(model, prompt, options, asked)
 

@@ -5,17 +5,19 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.server.effort import with_budget, with_effort
 from qwen_runtime.server.fields import (
     Count,
-    Effort,
     GeneratingBody,
     Json,
     Strict,
+    Tool,
     refusal,
     text_of,
-    thinking_options,
+    tool_options,
     with_one_system_message,
 )
+from qwen_runtime.text.style import Effort
 
 
 class _Message(Strict):
@@ -23,7 +25,7 @@ class _Message(Strict):
     content: str | list[Json]
 
 
-class _Tool(Strict):
+class _Tool(Tool):
     type: Literal["custom"] | None = None
     name: str
     description: str | None = None
@@ -34,6 +36,14 @@ class _Tool(Strict):
     input_examples: list[Json] | None = None
     eager_input_streaming: bool | None = None
     defer_loading: bool | None = None
+
+    def definition(self) -> Json:
+        return {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.input_schema,
+            "strict": self.strict,
+        }
 
 
 class _ToolChoice(Strict):
@@ -82,37 +92,37 @@ class CountBody(GeneratingBody):
             turns += _turns(message, f"messages.{index}")
         return with_one_system_message(turns)
 
-    def options(self, model: LoadedModel, room: int) -> Json:
+    def options(self, model: LoadedModel) -> Json:
+        """In this API, thinking is off unless it is asked for."""
         choice, output = self.tool_choice or _ToolChoice(type="auto"), self.output_config or _Output()
         if (choice.type == "tool") != (choice.name is not None):
             raise refusal("tool_choice", "name goes with the type tool")
-        functions = [
-            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
-            for tool in self.tools or ()
-        ]
-        form = output.format or self.output_format
-        return self.sampling() | {
-            "max_new_tokens": room,
+        form, mode = output.format or self.output_format, "required" if choice.type == "any" else choice.type
+        options = self.sampling() | {
             "stop": self.stop_sequences,
-            "tools": [{"type": "function", "function": function} for function in functions] or None,
-            "tool_choice": choice.name or ("required" if choice.type == "any" else choice.type),
+            **tool_options(self.tools, {"name": choice.name} if mode == "tool" else mode),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "json_schema": form and form.json_schema,
             "continue_final_message": self.messages[-1].role == "assistant",
             "chat_template_kwargs": self.chat_template_kwargs,
-            **self._thinking(model, output.effort, room),
         }
-
-    def _thinking(self, model: LoadedModel, effort: Effort | None, room: int) -> Json:
-        """In this API it is off unless it is asked for."""
+        style = model.encoder.style
         if self.thinking is None or self.thinking.type == "disabled":
-            return {"think": False} if model.encoder.style.can_skip_thinking else {}
-        budget = self.thinking.budget_tokens
-        return thinking_options(effort or "high", model, room) | ({"thinking_budget": budget} if budget else {})
+            return options | {"think": False if style.can_skip_thinking else None}
+        return with_effort(options | {"think": style.thinks or None}, output.effort, model)
 
 
 class MessagesBody(CountBody):
     max_tokens: Count
+
+    def options(self, model: LoadedModel) -> Json:
+        options = super().options(model) | {"max_new_tokens": min(self.max_tokens, model.context)}
+        if self.thinking is None or self.thinking.type == "disabled":
+            return options
+        effort = (self.output_config or _Output()).effort or "high"
+        return with_budget(
+            options | {"thinking_budget": self.thinking.budget_tokens}, effort, model, self.conversation()
+        )
 
 
 def _turns(message: _Message, place: str) -> list[Json]:

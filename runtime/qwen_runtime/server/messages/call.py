@@ -21,7 +21,7 @@ class CountCall(Call):
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         model.check_task("generate")
-        self._count = len(model.tokenize(self._body.conversation(), self._body.options(model, model.context)))
+        self._count = len(model.tokenize(self._body.conversation(), self._body.options(model)))
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         return {"input_tokens": self._count}
@@ -34,7 +34,7 @@ class MessagesCall(BlockCall):
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         body = self._body
-        self.requests = [model.request(body.conversation(), body.options(model, min(body.max_tokens, model.context)))]
+        self.requests = [model.request(body.conversation(), body.options(model))]
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": name}
 
     def opening(self) -> Iterator[str]:

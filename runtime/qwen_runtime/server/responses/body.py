@@ -4,7 +4,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from qwen_runtime.server.fields import Count, Effort, GeneratingBody, Json, Strict, refusal, text_of
+from qwen_runtime.server.fields import (
+    AllowedTools,
+    Count,
+    GeneratingBody,
+    Json,
+    Strict,
+    Tool,
+    Whole,
+    refusal,
+    text_of,
+    tool_options,
+)
+from qwen_runtime.text.style import Effort
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
 
@@ -30,7 +42,7 @@ class _Reasoning(Strict):
     context: str | None = None
 
 
-class _Function(Strict):
+class _Function(Tool):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -39,11 +51,12 @@ class _Function(Strict):
     output_schema: Json | None = None
     defer_loading: bool | None = None
 
+    def definition(self) -> Json:
+        return self.model_dump(include={"name", "description", "parameters", "strict"})
 
-class _AllowedTools(Strict):
+
+class _AllowedTools(AllowedTools[_Function]):
     type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: list[_Function]
 
 
 class ResponsesBody(GeneratingBody):
@@ -73,20 +86,14 @@ class ResponsesBody(GeneratingBody):
     prompt_cache_options: Json | None = None
     service_tier: str | None = None
     stream_options: Json | None = None
-    max_tool_calls: int | None = None  # of built-in tools, and there are none
+    max_tool_calls: Whole | None = None  # of built-in tools, and there are none
 
     def items(self) -> list[Json]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def options(self) -> Json:
-        tools, chosen = self.tools or [], self.tool_choice
-        if isinstance(chosen, _AllowedTools):
-            names = [tool.name for tool in chosen.tools]
-            tools, chosen = [tool for tool in tools if tool.name in names], chosen.mode
-        shown = {"name", "description", "parameters", "strict"}
         options = self.sampling() | {
-            "tools": [{"type": "function", "function": tool.model_dump(include=shown)} for tool in tools] or None,
-            "tool_choice": chosen.name if isinstance(chosen, _Function) else chosen,
+            **tool_options(self.tools, self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "chat_template_kwargs": self.chat_template_kwargs,
         }

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.blocks import Block, BlockCall
 from qwen_runtime.server.call import new_id
-from qwen_runtime.server.fields import Json, thinking_options, with_one_system_message
+from qwen_runtime.server.effort import with_budget, with_effort
+from qwen_runtime.server.fields import Json, with_one_system_message
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.responses.body import ResponsesBody, messages_of
 from qwen_runtime.server.responses.store import Store
@@ -33,9 +34,10 @@ class ResponsesCall(BlockCall):
             earlier = inputs + previous["output"]
         self._inputs = earlier + items
         messages = [{"role": "system", "content": body.instructions}, *messages_of(earlier), *messages_of(items)]
-        room = body.max_output_tokens or model.context
-        options = body.options() | thinking_options(body.reasoning.effort if body.reasoning else None, model, room)
-        self.requests = [model.request(with_one_system_message(messages), options | {"max_new_tokens": room})]
+        messages, effort = with_one_system_message(messages), body.reasoning.effort if body.reasoning else None
+        options = body.options() | {"max_new_tokens": body.max_output_tokens or model.context}
+        options = with_budget(with_effort(options, effort, model), effort, model, messages)
+        self.requests = [model.request(messages, options)]
 
         given = body.model_dump(by_alias=True, exclude_none=True, exclude={"input"})
         self._response: Json = {

@@ -1,0 +1,1 @@
+from recommended import tiny as tiny
