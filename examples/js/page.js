@@ -61,6 +61,7 @@ async function isData(file) {
 
 /** Picks add up, so the two files can come in either order. Returns the files to try. */
 async function addPick(files) {
+  for (const file of files) void file.size; // Chromium notes it at first use, and would give 0 for a file moved by then
   const [graphs, data] = [files.filter(isGraph), []];
   for (const file of files) if (await isData(file)) data.push(file);
   if (graphs.length > 1) throw new Error("pick one .onnx file at a time");
