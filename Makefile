@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp test-kernels test-install test-interop test-hosts test-cuda
+.PHONY: demo test lint lint-cpp lint-js test-kernels test-install test-interop test-hosts test-cuda
 
 # pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
@@ -38,6 +38,9 @@ lint-cpp: $(ORT_CPP)
 	run-clang-tidy -quiet -p build/tidy
 	clang-tidy --quiet examples/cpp/generate_native.cpp -- -std=c++17 -isystem $(ORT_HEADERS)
 	$(CXX) -std=c++17 -fsyntax-only -Iruntime/native -isystem $(ORT_HEADERS) runtime/native/tests/check_api.cpp
+
+lint-js: tests/hosts/node_modules
+	npm --prefix tests/hosts run --silent lint
 
 # Under ASan and UBSan, then for Arm. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-kernels: $(READY)

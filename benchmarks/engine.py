@@ -13,6 +13,7 @@ from contenders import THREADS, run
 from qwen_runtime import Model
 from qwen_runtime.backend.native_session import NativeSession
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.prepare.generation import make_request
 
 CODE = """def load_orders(path):
     orders = []
@@ -82,14 +83,14 @@ def reuse(path, rounds):
 def together(model, count, steps=48, **options):
     """Seconds a token while `count` streams decode, and the share of them that is spent in the kernels."""
     loaded, options = model._loaded, PLAIN | options | {"max_new_tokens": steps + 1}
-    requests, engine = [loaded.request(random_ids(1), options) for _ in range(count)], loaded.engine
+    requests, engine = [make_request(loaded, random_ids(1), options) for _ in range(count)], loaded.engine
     for request in requests:
         engine.submit(request)
     engine.step()
-    started, busy = time.perf_counter(), engine.backend.busy_seconds
+    started, busy = time.perf_counter(), engine.runner.session.busy_seconds
     engine.run_until(lambda: all(request.finish_reason for request in requests))
     seconds = time.perf_counter() - started
-    return seconds / (steps * count), (engine.backend.busy_seconds - busy) / seconds
+    return seconds / (steps * count), (engine.runner.session.busy_seconds - busy) / seconds
 
 
 def batching(path, rounds, llama=None):
@@ -128,8 +129,8 @@ def chats(path, rounds):
 
 def pause(path, _):
     loaded, times = Model(path)._loaded, []
-    long = loaded.request(random_ids(4096), {"max_new_tokens": 1})
-    for _ in loaded.pieces(loaded.request(random_ids(4), PLAIN | {"max_new_tokens": 4096})):
+    long = make_request(loaded, random_ids(4096), {"max_new_tokens": 1})
+    for _ in loaded.engine.pieces(make_request(loaded, random_ids(4), PLAIN | {"max_new_tokens": 4096})):
         times.append(time.perf_counter())
         if len(times) == 48:
             loaded.engine.submit(long)

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qwen_export.cli import main as export_main
+from qwen_export.verify.probe import feed
 from qwen_runtime import Model
-from qwen_runtime.backend.base import Span
-from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format import contract
 from qwen_runtime.format.modelfile import read_metadata
 
@@ -156,7 +156,7 @@ def data_file(name):
 
 
 def shared_cache_logits(path, chunks, capacity=64, **options):
-    session = Session(path, read_metadata(path), **options)
+    session = StockSession(path, read_metadata(path), **options)
     session.reserve(1, capacity)
     starts = np.cumsum([0, *map(len, chunks)]).tolist()
     return np.concatenate(
@@ -168,10 +168,7 @@ def shared_cache_logits(path, chunks, capacity=64, **options):
 
 
 def chunked_logits(path, ids, size):
-    """On the runtime's backend, `size` tokens a step."""
-    backend, rows = Model(path)._loaded.engine.backend, []
-    sequence = backend.open(ids, len(ids), reuse=0)
-    for chunk in cut(ids, size):
-        rows.append(backend.forward([Span(sequence, len(sequence.cached), chunk, len(chunk))])[0].copy())
-        backend.commit(sequence, chunk)
-    return np.concatenate(rows)
+    """On the runtime's runner, `size` tokens a step."""
+    runner = Model(path)._loaded.engine.runner
+    claim = runner.cache.open(ids, len(ids))
+    return np.concatenate([feed(runner, {claim: chunk})[0] for chunk in cut(ids, size)])

@@ -12,8 +12,8 @@ from qwen_export.quantize import calibration, plan, rotation, rounding
 from qwen_export.read import checkpoint
 from qwen_export.write import datafile
 from qwen_runtime.backend.native_session import NativeSession
-from qwen_runtime.backend.session import Session
-from qwen_runtime.backend.states import BLANK, StatePool
+from qwen_runtime.backend.stock_session import StockSession
+from qwen_runtime.cache.snapshots import BLANK, Snapshots
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -52,7 +52,7 @@ def spoil_steps(monkeypatch, change):
             return original(self, slot, tokens, starts, *rest)
         return change(lambda tokens, starts: original(self, slot, tokens, starts, *rest), tokens, starts)
 
-    wrap(monkeypatch, Session, "forward", forward)
+    wrap(monkeypatch, StockSession, "forward", forward)
 
 
 # Reading
@@ -260,7 +260,11 @@ def native_shares_normalized(monkeypatch):
 
 
 def state_forgotten_between_steps(monkeypatch):
-    wrap(monkeypatch, StatePool, "for_span", lambda f, *arguments: (BLANK, f(*arguments)[1]))
+    def place(original, *arguments):
+        place = original(*arguments)
+        return place._replace(states=(BLANK, place.states[1]))
+
+    wrap(monkeypatch, Snapshots, "place", place)
 
 
 # Widths, and the turn at run time

@@ -23,9 +23,9 @@ KEY = "sesame"
 SLOWED = """
 import sys, time
 from qwen_runtime.cli.serve import main
-from qwen_runtime.backend.session import Session
-forward = Session.forward
-Session.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
+from qwen_runtime.backend.stock_session import StockSession
+forward = StockSession.forward
+StockSession.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
 sys.exit(main())
 """
 
@@ -80,5 +80,5 @@ def in_process(path, **settings):
 
 
 def scripted(monkeypatch, path, reply, **settings):
-    monkeypatch.setattr("qwen_runtime.engine.loop.Engine.preallocate", lambda engine: script(engine, [reply]))
+    monkeypatch.setattr("qwen_runtime.engine.engine.Engine.preallocate", lambda engine: script(engine, [reply]))
     return in_process(path, **settings)

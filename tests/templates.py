@@ -41,8 +41,8 @@ TEMPLATES = {
 }
 
 
-def model_with(monkeypatch, path, **changes):
+def model_with(monkeypatch, path, loading=None, **changes):
     """The export, as if its metadata had these changes."""
     metadata = dataclasses.replace(read_metadata(path), **changes)
     monkeypatch.setattr("qwen_runtime.loaded.read_metadata", lambda _: metadata)
-    return Model(path)
+    return Model(path, **loading or {})

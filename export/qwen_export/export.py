@@ -25,18 +25,18 @@ from qwen_export.write.single_file import check_fits
 from qwen_runtime import __version__
 from qwen_runtime.errors import InputError
 from qwen_runtime.for_export import around_a_question
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 
 
 @dataclass(frozen=True)
-class Job:
+class ExportJob:
     """What to export and how to check it. The recipe says what kind of file it becomes."""
 
     source: str
     out: Path
     revision: str | None = None
     adapter: str | None = None
-    task: str | None = None
+    task: Task | None = None
     chat_template: Path | None = None
     precision_is_default: bool = False
     verify: bool = True
@@ -45,7 +45,7 @@ class Job:
     check_prediction: bool = True
 
 
-def export(job: Job, recipe: Recipe) -> None:
+def export(job: ExportJob, recipe: Recipe) -> None:
     out, hub = job.out, recipe.layout == "hub"
     if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
@@ -66,14 +66,14 @@ def export(job: Job, recipe: Recipe) -> None:
         data_name = graph_path.name + ("_data" if hub else ".data")
         others = {out / name: text for name, text in companions.items()}
         size = bundle.publish(model, metadata, folder, graph_path, data_name, others)
-    purpose = "" if config.task == "generate" else f", to {config.task}"
+    purpose = "" if config.task == Task.GENERATE else f", to {config.task}"
     say(f"wrote {out} ({size / 1e6:.0f} MB{purpose}{'' if job.verify else ', not verified'})")
     if recipe.precision == "fp32" and recipe.graph == "fused":
         say("fp32 is exact but slow: --precision int8 is several times as fast, and int5 is faster still")
 
 
 def _stage(
-    job: Job, checkpoint: Checkpoint, recipe: Recipe, assets: Metadata, folder: Path
+    job: ExportJob, checkpoint: Checkpoint, recipe: Recipe, assets: Metadata, folder: Path
 ) -> tuple[ir.Model, Metadata]:
     searching = recipe.precision == "auto"
     ids = samples.from_file(recipe.calibration_text, assets) if recipe.calibration_text else None

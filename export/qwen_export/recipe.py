@@ -8,6 +8,7 @@ import torch
 from qwen_export.model.config import Config
 from qwen_export.model.weights import block_size
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Task
 
 _FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4, "auto": 4}
@@ -79,14 +80,14 @@ class Recipe:
         return self.widths.get(width_key(stage, name), self.bits)
 
     def check(self, config: Config) -> None:
-        if config.task != "generate" and self.precision == "auto":
+        if config.task != Task.GENERATE and self.precision == "auto":
             raise InputError("--precision auto is for models that generate")
-        if config.task != "generate" and self.calibrate and self.calibration_text is None:
+        if config.task != Task.GENERATE and self.calibrate and self.calibration_text is None:
             raise InputError(
                 f"a model made to {config.task} cannot write its own calibration text; "
                 "pass --calibration FILE or --no-calibration, or use --precision int8"
             )
-        if config.task != "generate" and self.layout == "hub":
+        if config.task != Task.GENERATE and self.layout == "hub":
             raise InputError("--layout hub is for models that generate")
         if self.graph == "fused" and config.head_dim % 16:
             raise InputError(

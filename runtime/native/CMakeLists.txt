@@ -46,10 +46,8 @@ add_instruction_set(avx_vnni kAvxVnni __AVXVNNI__ -mavx2 -mavxvnni -mfma -mf16c)
 add_instruction_set(avx2 kAvx2 __AVX2__ -mavx2 -mfma -mf16c)
 add_instruction_set(neon_dot kNeonDot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
 
-add_library(qwen_kernels MODULE
-  core/attention.cpp core/cache.cpp core/common.cpp core/delta_net.cpp core/experts.cpp core/head.cpp core/memory.cpp
-  core/packed_matrix.cpp core/page_sharing.cpp core/segment.cpp
-  ort/library.cpp ort/mixers.cpp ort/node.cpp ort/operators.cpp)
+file(GLOB operators CONFIGURE_DEPENDS core/*.cpp ort/*.cpp)
+add_library(qwen_kernels MODULE ${operators})
 target_link_libraries(qwen_kernels PRIVATE kernels)
 set_target_properties(qwen_kernels PROPERTIES SUFFIX .so)
 

@@ -8,11 +8,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from qwen_runtime.backend.loading import Loading
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.textfile import read_text
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
+from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.text import chat, input_template
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
 from qwen_runtime.text.sandbox import compile_template
@@ -84,10 +86,10 @@ class Continuations:
     """Prompts continued to one length at temperature 1. One thread steps them, so the result repeats exactly."""
 
     def __init__(self, path: Path, prompts: Sequence[list[int]], length: int, first_seed: int) -> None:
-        model = LoadedModel(path, device="cpu", slots=len(prompts))
+        model = LoadedModel(path, Loading(device="cpu", slots=len(prompts)))
         self._engine, self._length = model.engine, length
         self._requests = [
-            model.request(prompt, _UNFILTERED | {"seed": seed, "max_new_tokens": length - len(prompt)})
+            make_request(model, prompt, _UNFILTERED | {"seed": seed, "max_new_tokens": length - len(prompt)})
             for seed, prompt in enumerate(prompts, first_seed)
         ]
         for request in self._requests:
@@ -97,7 +99,7 @@ class Continuations:
         """Go on until about this many tokens exist in all."""
         requests = self._requests
         self._engine.run_until(
-            lambda: sum(self._length if r.finish_reason else len(r.pieces) for r in requests) >= tokens
+            lambda: sum(self._length if r.finish_reason else len(r.generated) for r in requests) >= tokens
         )
 
     def sequences(self) -> list[list[int]]:

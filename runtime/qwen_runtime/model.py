@@ -10,15 +10,18 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from qwen_runtime.backend.base import Floats
-from qwen_runtime.backend.choose import DEFAULT_SLOTS
+from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.backend.machine import return_freed_memory
 from qwen_runtime.engine.driver import Driver
-from qwen_runtime.engine.loop import CLOSED
+from qwen_runtime.engine.engine import CLOSED
 from qwen_runtime.engine.readings import AllLogits
-from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.errors import InputError, QwenOnnxError
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import GenerateOptions
+from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.prepare.reading import make_embeddings, make_relevances, make_scorings, tokenize
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.streams import AsyncStream, Stream
 from qwen_runtime.text.prompts import Prompt
@@ -51,17 +54,8 @@ class Model:
         cache_type: str | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        self._settings: dict[str, Any] = {
-            "threads": threads,
-            "device": device,
-            "context": context,
-            "slots": slots,
-            "cuda_graph": cuda_graph,
-            "kernels": kernels,
-            "cache_type": cache_type,
-            "cache_bytes": cache_bytes,
-        }
-        self._open: LoadedModel | None = LoadedModel(Path(path), **self._settings)
+        self._settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
+        self._open: LoadedModel | None = LoadedModel(Path(path), Loading(**self._settings))
         self._path, self._info, self._driver = Path(path).absolute(), self._open.info, Driver()
 
     @property
@@ -72,16 +66,16 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Result:
         """Answer a string, token ids or chat messages. The options mirror ort-generate's flags."""
         loaded = self._loaded
-        request = loaded.request(prompt, options)
-        return result_of(request, list(loaded.pieces(request)))
+        request = make_request(loaded, prompt, options)
+        return result_of(request, list(loaded.engine.pieces(request)))
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[str]:
         """The text of generate(), piece by piece, and then its `result`. Closing it cancels the request."""
-        return Stream(self._loaded, self._loaded.request(prompt, options), _texts)
+        return Stream(self._loaded, make_request(self._loaded, prompt, options), _texts)
 
     def stream_fields(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[Delta]:
         """Like stream(), with the text parsed into reasoning, content and tool calls."""
-        return Stream(self._loaded, self._loaded.request(prompt, options), _deltas)
+        return Stream(self._loaded, make_request(self._loaded, prompt, options), _deltas)
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Result:
         """generate() for asyncio. Cancelling the task ends the request within a step."""
@@ -91,31 +85,31 @@ class Model:
         return stream.result
 
     def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[str]:
-        return AsyncStream(self._loaded, self._driver, partial(self._loaded.request, prompt, options), _texts)
+        return AsyncStream(self._loaded, self._driver, partial(make_request, self._loaded, prompt, options), _texts)
 
     def astream_fields(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[Delta]:
-        return AsyncStream(self._loaded, self._driver, partial(self._loaded.request, prompt, options), _deltas)
+        return AsyncStream(self._loaded, self._driver, partial(make_request, self._loaded, prompt, options), _deltas)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[int]:
         """The ids that generate() would feed, even if they pass the context."""
-        return self._loaded.tokenize(prompt, options)
+        return tokenize(self._loaded, prompt, options)
 
     def score(
         self, prompt: Prompt, continuations: Sequence[str | Sequence[int]], **options: Unpack[GenerateOptions]
     ) -> list[float]:
         """The summed log-probability of each continuation as the start of the answer. The prompt is computed once."""
-        scorings = self._loaded.scorings(prompt, continuations, options)
-        self._loaded.run(scorings)
+        scorings = make_scorings(self._loaded, prompt, continuations, options)
+        self._loaded.engine.finish(scorings)
         return [sum(scoring.logprobs) for scoring in scorings]
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]: the logits after each token, with no id masked."""
         loaded = self._loaded
-        loaded.check_task("generate")
+        loaded.check_task(Task.GENERATE)
         if len(token_ids) > loaded.context:
             raise InputError(f"{len(token_ids)} tokens do not fit a context of {loaded.context}")
         reading = AllLogits(loaded.encoder.check_ids(token_ids), loaded.metadata.vocab_size)
-        loaded.run([reading])
+        loaded.engine.finish([reading])
         return reading.logits
 
     def embed(
@@ -128,8 +122,8 @@ class Model:
         truncate: bool = False,
     ) -> Floats:
         """float32 [texts, dimensions], each of unit length. Give queries an instruction, and documents none."""
-        embeddings = self._loaded.embeddings(texts, instruction, dimensions, prompt_name, truncate)
-        self._loaded.run(embeddings)
+        embeddings = make_embeddings(self._loaded, texts, instruction, dimensions, prompt_name, truncate)
+        self._loaded.engine.finish(embeddings)
         vectors = np.array([embedding.vector for embedding in embeddings], np.float32)
         return vectors.reshape(-1, dimensions or self._loaded.metadata.embedding_size)
 
@@ -137,8 +131,8 @@ class Model:
         self, query: str, documents: Iterable[str], instruction: str | None = None, *, truncate: bool = False
     ) -> list[float]:
         """A score for each document, in the order given: from 0 to 1, unless the model was saved to give logits."""
-        relevances = self._loaded.relevances(query, documents, instruction, truncate)
-        self._loaded.run(relevances)
+        relevances = make_relevances(self._loaded, query, documents, instruction, truncate)
+        self._loaded.engine.finish(relevances)
         return [relevance.score for relevance in relevances]
 
     def close(self) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.text.reply import ToolCall, deltas_of
 
 

@@ -6,7 +6,8 @@ from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
 from qwen_runtime.engine.driver import Driver
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.result import Result, result_of
@@ -35,7 +36,7 @@ class Stream(Generator[Item, None, None]):
 
         def items() -> Generator[Item, None, None]:
             try:
-                with closing(model.pieces(request)) as pieces:
+                with closing(model.engine.pieces(request)) as pieces:
                     for piece in pieces:
                         record.pieces.append(piece)
                         yield from items_of(piece)

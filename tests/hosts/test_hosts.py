@@ -220,7 +220,7 @@ def test_the_oldest_onnxruntime(tmp_path, windowed, flags):
     code = (
         "import sys, qwen_runtime, numpy, onnxruntime; assert onnxruntime.__version__ == '1.24.3';"
         f"model = qwen_runtime.Model(sys.argv[1], kernels=sys.argv[3]); whole = model.logits({ids});"
-        "model._loaded.engine.backend.pace = lambda _: qwen_runtime.backend.base.Pace(1, 1, 1);"
+        "model._loaded.engine.runner.pace = lambda _: qwen_runtime.backend.base.Pace(1, 1, 1);"
         f"numpy.save(sys.argv[2], [whole, model.logits({ids})])"
     )
     environment = os.environ | {"PYTHONPATH": ROOT / "build/ort-oldest"}

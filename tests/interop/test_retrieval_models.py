@@ -151,6 +151,13 @@ def test_a_checkpoint_with_a_template_for_pairs_and_no_modules(tmp_path):
     assert_close(Model(export(source, tmp_path / "out.onnx")).rerank("why?", TEXTS[:3]), expected)
 
 
+def routed_embedder(folder):
+    query, document = ([modules.Transformer(str(make_checkpoint(folder / "base")))] for _ in range(2))
+    parts = [modules.Router.for_query_document(query, document), modules.Pooling(64, "lasttoken")]
+    SentenceTransformer(modules=parts).save(str(folder / "saved"))
+    return folder / "saved"
+
+
 def router():
     return modules.Router.for_query_document([modules.Dense(64, 8)], [modules.Dense(64, 8)])
 
@@ -169,6 +176,7 @@ def router():
         (embedder, {"template": TEMPLATE, **variables(restore_suffix=False)}, "restore_suffix"),
         (embedder, {"processor_kwargs": {"split_special_tokens": True}}, "split_special_tokens"),
         (embedder, {"last": router}, "Router"),
+        (routed_embedder, {}, "Router"),
         (reranker, {"activation_fn": torch.nn.Tanh()}, "activation_fn"),
         (reranker, {"template": "{{ messages[0].content }}"}, "query and document"),
         (reranker, {"template": OWN_PAIR_TEMPLATE + "<|endoftext|>"}, "pad_token_id"),

@@ -30,9 +30,9 @@ def logprobs_after(model, ids):
 
 
 def slowed(model):
-    backend, steps = engine_of(model).backend, spy_on_steps(model)
-    forward = backend.forward
-    backend.forward = lambda spans: (time.sleep(0.02), forward(spans))[1]
+    runner, steps = engine_of(model).runner, spy_on_steps(model)
+    forward = runner.forward
+    runner.forward = lambda spans: (time.sleep(0.02), forward(spans))[1]
     return steps
 
 
@@ -164,8 +164,39 @@ def test_cancelling_a_task_ends_its_request_within_a_step(model, moment):
         task.cancel()
         await asyncio.wait([task])
         taken = len(steps)
-        await asyncio.to_thread(wait_until, lambda: engine_of(model).scheduler.running == 0)
+        await asyncio.to_thread(wait_until, lambda: engine_of(model).scheduler.running == [])
         assert len(steps) <= taken + 1 < (8 if moment == "prefill" else 99)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("handed_on", [True, False])
+def test_a_stream_whose_first_reader_is_cancelled_goes_on_or_raises(model, handed_on):
+    slowed(model)
+    stream = model.astream([1], max_new_tokens=30, ignore_eos=True)
+
+    async def read_one(has_read):
+        await anext(stream)
+        has_read.set()
+        await asyncio.sleep(60)
+
+    async def read_on():
+        return [text async for text in stream]
+
+    async def main():
+        first = asyncio.create_task(read_one(has_read := asyncio.Event()))
+        await has_read.wait()
+        if handed_on:
+            second = asyncio.create_task(read_on())
+            await asyncio.sleep(0)
+            first.cancel()
+            await second
+            assert len(stream.result.token_ids) == 30
+        else:
+            first.cancel()
+            await asyncio.to_thread(wait_until, lambda: not engine_of(model).scheduler.running)
+            with pytest.raises(QwenOnnxError, match="the task that was reading it was cancelled"):
+                await read_on()
 
     asyncio.run(main())
 
@@ -176,7 +207,7 @@ def test_close_lets_go_of_everything(export_of, tmp_path, flags):
     with Model(folder / "out.onnx") as model:
         model.generate("hi", regex="a+", max_new_tokens=2)
         asyncio.run(model.agenerate("hi", max_new_tokens=2))
-        parts = [weakref.ref(part) for part in (engine_of(model).backend, model._loaded.encoder)]
+        parts = [weakref.ref(part) for part in (engine_of(model).runner, model._loaded.encoder)]
     wait_until(lambda: not any(part() for part in parts))
     assert sys.platform != "linux" or str(folder) not in Path("/proc/self/maps").read_text()
     model.close()

@@ -11,6 +11,7 @@ from checkpoints import END_OF_TEXT, byte_tokenizer, export, load_transformers, 
 from qwen_runtime import InputError, Model
 from qwen_runtime.cli.generate import main
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.prepare.reading import make_relevances
 from scripted import spy_on_steps
 
 TEXTS = ["a", "", "some more words " * 30, "北京 <|im_end|>", "some more words"]
@@ -72,7 +73,7 @@ def test_long_text_is_refused_or_cut_before_its_ending(embedder, reranker):
         model.embed(["a" * 2**20])
     assert (model.embed(["ab" * 99], truncate=True) == model.embed(["ab" * 9 + "a"])).all()
 
-    [empty] = Model(reranker)._loaded.relevances("q", [""])
+    [empty] = make_relevances(Model(reranker)._loaded, "q", [""])
     model = Model(reranker, context=empty.prompt_tokens + 4)
     with pytest.raises(InputError, match="document 0"):
         model.rerank("q", ["abcde"])
@@ -86,7 +87,7 @@ def test_a_rerankers_query_is_computed_once(reranker, kernels):
     model, query = Model(reranker, kernels=kernels), "what {document} is it? " * 9
     steps, documents = spy_on_steps(model), [f"{n} is the answer" for n in range(12)]
     scores = model.rerank(query, documents)
-    [alone] = model._loaded.relevances(query, documents[:1])
+    [alone] = make_relevances(model._loaded, query, documents[:1])
     assert sum(step.new for step in steps) < alone.prompt_tokens + 11 * 50
     assert scores[::5] == pytest.approx([Model(reranker).rerank(query, [d])[0] for d in documents[::5]], abs=0.02)
     assert 0 < min(scores) < max(scores) < 1

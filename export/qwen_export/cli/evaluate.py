@@ -9,6 +9,7 @@ import click
 from qwen_runtime import InputError, Model
 from qwen_runtime.cli.common import PATH, Command, loads_model, topic
 from qwen_runtime.for_export import tokenize_file
+from qwen_runtime.format.contract import Task
 from qwen_runtime.format.modelfile import find_graph, read_metadata
 
 _scoring = topic("Scoring")
@@ -34,7 +35,7 @@ def _command(
         raise InputError("--windows must be 1 or more, and --window-size 4 or more")
     loaded, metadata = Model(model, **loading), read_metadata(find_graph(model))
     torch.set_num_threads(loaded.info.threads)  # for the reference
-    if metadata.task != "generate":
+    if metadata.task != Task.GENERATE:
         raise InputError(f"{model}: is made to {metadata.task}, and ort-eval scores models that generate; see ort-info")
     ids = tokenize_file(text, metadata)
     if len(ids) < 4:

@@ -10,6 +10,7 @@ import click
 from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_runtime.backend.machine import usable_cores, using_cores
 from qwen_runtime.cli.common import PATH, Command, refuse_together, topic
+from qwen_runtime.format.contract import Task
 
 _source = topic("Source")
 _numbers = topic("Precision")
@@ -22,7 +23,7 @@ _gate = topic("Verification")
 @click.argument("out", type=PATH, metavar="OUT.onnx")
 @_source("--revision", metavar="R", help="a branch, tag or commit of a hub id")
 @_source("--adapter", "adapters", multiple=True, metavar="SOURCE", help="one PEFT LoRA adapter to merge in")
-@_source("--task", type=click.Choice(["generate", "embed", "rerank"]), help="default: what the checkpoint says")
+@_source("--task", type=click.Choice(Task, case_sensitive=False), help="default: what the checkpoint says")
 @_source("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the checkpoint's")
 @_numbers(
     "--precision",
@@ -56,7 +57,7 @@ def _command(
     out: Path,
     revision: str | None,
     adapters: tuple[str, ...],
-    task: str | None,
+    task: Task | None,
     chat_template: Path | None,
     precision: str | None,
     activations: str | None,
@@ -74,7 +75,7 @@ def _command(
 ) -> None:
     """Export a Qwen or Llama checkpoint to a verified ONNX file.
 
-    SOURCE is a safetensors file, a checkpoint's or adapter's folder, or a hub id. The weights go in OUT.onnx.data.
+    SOURCE is a file of weights, a checkpoint's or adapter's folder, or a hub id. The weights go in OUT.onnx.data.
     """
     refuse_together({"--calibration": calibration, "--no-calibration": no_calibration or None})
     refuse_together({"--max-kl": max_kl, "--no-verify": no_verify or None})
@@ -88,13 +89,13 @@ def _command(
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     import torch
 
-    from qwen_export.export import Job, export
+    from qwen_export.export import ExportJob, export
     from qwen_export.recipe import Recipe
 
     threads = threads or _default_threads()
     torch.set_num_threads(threads)
     device_type = "bf16" if device == "cuda" else "fp32"
-    job = Job(
+    job = ExportJob(
         source,
         out,
         revision=revision,

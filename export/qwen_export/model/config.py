@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from qwen_export.model.rope import Rope
+from qwen_runtime.format.contract import Task
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,11 @@ class Config:
     offset_norms: bool = False  # the checkpoint stores each gain less 1
     delta_net: DeltaNet | None = None
     experts: Experts | None = None
-    task: str = "generate"  # or embed, or rerank
+    task: Task = Task.GENERATE
 
     @property
     def output_size(self) -> int:
-        return {"embed": self.hidden_size, "rerank": 1}.get(self.task, self.vocab_size)
+        return {Task.EMBED: self.hidden_size, Task.RERANK: 1}.get(self.task, self.vocab_size)
 
     def delta_net_at(self, layer: int) -> DeltaNet | None:
         return self.delta_net if self.delta_net and layer in self.delta_net.layers else None

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Ops, Past, Place, Stream, Weights
+from qwen_export.model.ops.base import Ops, Past, Place, Residual, Weights
 
 
 class Qwen:
@@ -27,24 +27,24 @@ class Qwen:
             present.append(cache)
         return self.head(weights["head"], stream), present
 
-    def embed(self, w: Weights, input_ids: Tensor) -> Stream:
-        return Stream(self.ops.label(self.ops.embedding(w["table"], input_ids), "embedding"))
+    def embed(self, w: Weights, input_ids: Tensor) -> Residual:
+        return Residual(self.ops.label(self.ops.embedding(w["table"], input_ids), "embedding"))
 
     def layer(
-        self, w: Weights, index: int, stream: Stream, place: Place, past: Past, trim: bool = False
-    ) -> tuple[Stream, Past]:
+        self, w: Weights, index: int, stream: Residual, place: Place, past: Past, trim: bool = False
+    ) -> tuple[Residual, Past]:
         """With `trim`, only the positions that get logits come out."""
         ops, mixer = self.ops, self.delta_net if self.config.delta_net_at(index) else self.attention
         mixed, residual, present = mixer(w, index, stream, place, past)
         if trim:  # from here on, no position depends on another
             mixed, residual = ops.keep_last(mixed, place), ops.keep_last(residual, place)
-        stream = Stream(residual, ops.linear(mixed, w["out"], w.get("out_bias")))
+        stream = Residual(residual, ops.linear(mixed, w["out"], w.get("out_bias")))
         experts = self.config.experts_at(index)
         update, residual = ops.mixture(experts, stream, w) if experts else self.feed_forward(w, stream)
-        return Stream(residual, ops.label(update, f"layers.{index}")), present
+        return Residual(residual, ops.label(update, f"layers.{index}")), present
 
     def attention(
-        self, w: Weights, index: int, stream: Stream, place: Place, past: Past
+        self, w: Weights, index: int, stream: Residual, place: Place, past: Past
     ) -> tuple[Tensor, Tensor, Past]:
         qkv, residual = self.ops.normed_linear(stream, w["attention_norm"], w["qkv"], w.get("qkv_bias"))
         gains = (w["q_norm"], w["k_norm"]) if self.config.qk_norm else None
@@ -52,24 +52,24 @@ class Qwen:
         return attended, residual, cache
 
     def delta_net(
-        self, w: Weights, index: int, stream: Stream, place: Place, past: Past
+        self, w: Weights, index: int, stream: Residual, place: Place, past: Past
     ) -> tuple[Tensor, Tensor, Past]:
         assert self.config.delta_net
         mixed, residual = self.ops.normed_linear(stream, w["attention_norm"], w["mixed"], None)
         recalled, state = self.ops.delta_net(self.config.delta_net, mixed, w, past, place, index)
         return recalled, residual, state
 
-    def feed_forward(self, w: Weights, stream: Stream) -> tuple[Tensor, Tensor]:
+    def feed_forward(self, w: Weights, stream: Residual) -> tuple[Tensor, Tensor]:
         hidden, residual = self.ops.gated_linear(stream, w["mlp_norm"], w["gate_up"], w.get("gate_up_bias"))
         return self.ops.linear(hidden, w["down"], w.get("down_bias")), residual
 
-    def head(self, w: Weights, stream: Stream) -> Tensor:
+    def head(self, w: Weights, stream: Residual) -> Tensor:
         """A generator's logits, a reranker's one logit, or an embedder's last hidden state."""
         hidden = self.head_input(w, stream)
         if "table" in w:
             return self.ops.logits(hidden, w["table"], w.get("coarse_table"))
         return self.ops.score(hidden, w["score"]) if "score" in w else self.ops.widened(hidden)
 
-    def head_input(self, w: Weights, stream: Stream) -> Tensor:
+    def head_input(self, w: Weights, stream: Residual) -> Tensor:
         hidden, _ = self.ops.norm(stream, w["norm"])
         return self.ops.linear(hidden, w["gain"]) if "gain" in w else hidden

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qwen_export.model.ops.base import Ops, Stream, blank_past
+from qwen_export.model.ops.base import Ops, Residual, blank_past
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.weights import Stage
 
@@ -14,7 +14,7 @@ class StagedRun:
     def __init__(self, ops: Ops, input_ids: Tensor, record: bool = False) -> None:
         config = ops.config
         self.qwen = Qwen(config, ops)
-        self.stream = Stream(torch.empty(0))
+        self.stream = Residual(torch.empty(0))
         self.logits = torch.empty(0)
         self.outputs: dict[str, Tensor] = {}  # each stage's contribution to the stream, if recording
         self._ids, self._record = input_ids, record

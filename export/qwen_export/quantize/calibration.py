@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qwen_export.model.attention import Cache, unseen
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import MaskedPlace, Ops, Place, Stream, Weights, dense
+from qwen_export.model.ops.base import MaskedPlace, Ops, Place, Residual, Weights, dense
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.rope import rotate
 from qwen_export.model.staged import StagedRun
@@ -49,7 +49,7 @@ class Calibrator:
         )
 
     def head(self, stage: Stage, bits: int) -> Quantized:
-        stream = Stream(*(part.chunk(2)[1] for part in self._run.stream if part is not None))
+        stream = Residual(*(part.chunk(2)[1] for part in self._run.stream if part is not None))
         inputs = Qwen(self._ops.config, Ops(self._ops.config)).head_input(stage.weights, stream).flatten(0, 1)
         return round_with_feedback(dense(stage.weights["table"]), Moments(inputs), bits, self._ops.scale_type)
 
@@ -65,7 +65,9 @@ class _QuantizingOps(Ops):
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         return self._multiply(x, weight, bias).float()
 
-    def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+    def gated_linear(
+        self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
+    ) -> tuple[Tensor, Tensor]:
         """The widest activations are not widened, which would cost as much as gating them."""
         hidden, residual = self.norm(stream, gain)
         return self.gate_halves(self._multiply(hidden, weight, bias)), residual

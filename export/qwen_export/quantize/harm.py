@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import RESCORED_TOKENS, Ops, Stream, blank_past, dense
+from qwen_export.model.ops.base import RESCORED_TOKENS, Ops, Residual, blank_past, dense
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.table import FLOAT_MATRICES
 from qwen_export.model.weights import Stage, Weight, block_size, row_chunks
@@ -89,7 +89,7 @@ def measure_harms(checkpoint: Checkpoint, ids: Tensor) -> Harms:
     def through(stage: Stage, x: Tensor) -> Tensor:
         assert stage.layer is not None
         (residual, update), _ = qwen.layer(
-            stage.weights, stage.layer, Stream(x), place, blank_past(config, stage.layer, len(ids))
+            stage.weights, stage.layer, Residual(x), place, blank_past(config, stage.layer, len(ids))
         )
         return residual + dense(update)
 
@@ -126,7 +126,7 @@ def _from_the_head(stage: Stage, config: Config, stream: Tensor) -> tuple[Tensor
     """The gradient at the stream, and the harm of a coarse table, which only the unlikely tokens feel."""
     table, random = dense(stage.weights["table"]), torch.Generator().manual_seed(0)
     stream.requires_grad_()
-    hidden = Qwen(config, _NotingOps(config)).head_input(stage.weights, Stream(stream)).flatten(0, 1)
+    hidden = Qwen(config, _NotingOps(config)).head_input(stage.weights, Residual(stream)).flatten(0, 1)
     gradients, unlikely = [], torch.zeros(len(table))
     for part in hidden.detach().split(_HEAD_TOKENS):
         chances = (part @ table.T).softmax(-1)

@@ -16,7 +16,7 @@ from qwen_export.read.jsonobject import JsonObject
 from qwen_export.read.task import with_task
 from qwen_runtime.errors import InputError
 from qwen_runtime.for_export import check_sampling, check_template, read_template, turn_end_ids
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.textfile import read_json_text, read_text
 
 _log = logging.getLogger("qwen_export")
@@ -89,7 +89,7 @@ def _read_for_text(folders: list[Path], config: Config, template: Path | None) -
     probe = tokenizer.encode("a")
     bos_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
     end_ids = probe.ids[len(bos_ids) + probe.sequence_ids.count(0) :]
-    if end_ids and config.task == "generate":
+    if end_ids and config.task == Task.GENERATE:
         _log.warning(
             "the tokenizer ends every text with %s, as for training or embedding; prompts will not get it",
             probe.tokens[-1],

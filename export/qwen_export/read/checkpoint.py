@@ -27,6 +27,7 @@ from qwen_export.read.tensors import (
 )
 from qwen_export.read.weightfiles import read_headers
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Task
 
 _log = logging.getLogger("qwen_export")
 
@@ -35,7 +36,7 @@ class Checkpoint:
     """Its tensors read as floats, with any adapter merged in. With no `task`, its files decide."""
 
     def __init__(
-        self, source: str, revision: str | None = None, adapter: str | None = None, task: str | None = None
+        self, source: str, revision: str | None = None, adapter: str | None = None, task: Task | None = None
     ) -> None:
         located, adapter_file = locate(source, revision, adapter)
         adapter_folder = adapter_file.parent if adapter_file else None
@@ -62,7 +63,7 @@ class Checkpoint:
             )
         self._check_against_config()
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
-        self.tied = self.config.task != "generate" or same_values(self.entries[HEAD], self.entries[EMBEDDING])
+        self.tied = self.config.task != Task.GENERATE or same_values(self.entries[HEAD], self.entries[EMBEDDING])
 
     def stages(self) -> Iterator[Stage]:
         """The weights under the model's own names, in their stored type, with QKV and gate/up packed."""
@@ -76,9 +77,9 @@ class Checkpoint:
 
     def head(self) -> Stage:
         weights = {"norm": self._join(gain(self.config, "norm", self.config.hidden_size))}
-        if self.config.task == "generate":
+        if self.config.task == Task.GENERATE:
             weights["table"] = self.read(HEAD)
-        elif self.config.task == "rerank":
+        elif self.config.task == Task.RERANK:
             rows = (self.read(SCORE) if SCORE in self.entries else self.read(HEAD)[answer_ids(self.folders)]).float()
             weights["score"] = rows[0] if len(rows) == 1 else rows[1] - rows[0]
         return Stage("head", weights)
@@ -99,10 +100,10 @@ class Checkpoint:
         table = (config.vocab_size, config.hidden_size)
         expected: dict[str, Shape] = {EMBEDDING: table, NORM: (config.hidden_size,)}
         if SCORE in self.entries:
-            if config.task != "rerank" or self.entries[SCORE].shape[0] > 2:
+            if config.task != Task.RERANK or self.entries[SCORE].shape[0] > 2:
                 raise InputError(f"{self.folder}: a classifier, which is exported only as a reranker of 1 or 2 labels")
             expected[SCORE] = (self.entries[SCORE].shape[0], config.hidden_size)
-        if HEAD in self.entries or (config.task != "embed" and SCORE not in expected):
+        if HEAD in self.entries or (config.task != Task.EMBED and SCORE not in expected):
             expected[HEAD] = table
         for layer in range(config.layers):
             for weight in layer_table(config, layer).values():

@@ -8,6 +8,7 @@ from typing import Any
 
 from qwen_export.read.jsonfile import read_json
 from qwen_export.read.jsonobject import JsonObject
+from qwen_runtime.format.contract import Task
 
 _log = logging.getLogger("qwen_export")
 
@@ -35,7 +36,7 @@ REFUSED = {
     "use_qalora": _MERGE_IT,
 }
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # the others change the base's weights
-_TASKS = {"CAUSAL_LM": "generate", "FEATURE_EXTRACTION": "embed", "SEQ_CLS": "rerank"}
+_TASKS = {"CAUSAL_LM": Task.GENERATE, "FEATURE_EXTRACTION": Task.EMBED, "SEQ_CLS": Task.RERANK}
 # Variants that differ from LoRA only while they train, and the tensors that they keep for it.
 _TRAINING_AIDS = {"velora_config": ".lora_velora_embed", "monteclora_config": ".lora_monteclora_sampler."}
 _UNSLOTH_EXPERTS = "unsloth_fused_expert_lora"

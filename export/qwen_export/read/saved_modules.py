@@ -10,10 +10,11 @@ from typing import Any
 from qwen_export.read.jsonfile import first_present, is_present, read_json, read_optional_json, refuse_lfs_pointer
 from qwen_export.read.jsonobject import JsonObject
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Task
 
 _log = logging.getLogger("qwen_export")
 
-_TASKS = {"SentenceTransformer": "embed", "CrossEncoder": "rerank"}
+_TASKS = {"SentenceTransformer": Task.EMBED, "CrossEncoder": Task.RERANK}
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Identity": "none"}
 # Dividing by the root of the length gives the mean's direction.
 _POOLINGS = {"lasttoken": "last", "mean": "mean", "mean_tokens": "mean", "mean_sqrt_len_tokens": "mean"}
@@ -54,7 +55,7 @@ class Saved:
     template_variables: dict[str, Any] = field(default_factory=dict)
 
 
-def saved_task(folders: Sequence[Path]) -> str | None:
+def saved_task(folders: Sequence[Path]) -> Task | None:
     settings = _settings(folders)
     kind = settings.get("model_type", "SentenceTransformer")
     if not isinstance(kind, str) or kind not in _TASKS:
@@ -76,7 +77,7 @@ def saved_answer_ids(folders: Sequence[Path]) -> list[int] | None:
     return ids
 
 
-def read_saved(folders: Sequence[Path], task: str, width: int) -> Saved:
+def read_saved(folders: Sequence[Path], task: Task, width: int) -> Saved:
     if (own := saved_task(folders)) not in (None, task):
         _log.warning("%s: was saved to %s, so its sentence-transformers settings are not applied", folders[0], own)
         return Saved()
@@ -86,11 +87,11 @@ def read_saved(folders: Sequence[Path], task: str, width: int) -> Saved:
     _read_prompts(settings, saved)
     after_transformer = [name for name in list(modules)[1:] if name != "Dropout"]
     expected = {"token_embeddings": ["Pooling"], "causal_logits": ["LogitScore"], "scores": []}[output]
-    allowed = [expected, [*expected, "Normalize"]] if task == "embed" else [expected]
-    if modules and (after_transformer not in allowed or (output == "token_embeddings") != (task == "embed")):
+    allowed = [expected, [*expected, "Normalize"]] if task == Task.EMBED else [expected]
+    if modules and (after_transformer not in allowed or (output == "token_embeddings") != (task == Task.EMBED)):
         path = first_present(folders, "modules.json")
         raise InputError(f"{path}: cannot {task} with the modules {', '.join(modules)} on {output}")
-    if task == "embed":
+    if task == Task.EMBED:
         _read_embedder(modules, settings, saved, width)
     else:
         saved.activation = _activation(folders, settings, is_classifier=output != "causal_logits")

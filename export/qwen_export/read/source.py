@@ -10,6 +10,7 @@ from qwen_export.read import pickled
 from qwen_export.read.config import read_config
 from qwen_export.read.jsonfile import is_present, read_json
 from qwen_export.read.lora_settings import ADAPTER_CONFIG
+from qwen_export.read.saved_modules import saved_task
 from qwen_export.read.scheme import read_scheme
 from qwen_export.read.weightfiles import (
     ADAPTER_WEIGHTS,
@@ -73,6 +74,8 @@ def _find(source: str, revision: str | None = None) -> Path:
 
 def _weights_at(path: Path) -> Source:
     folder = _folder_of(path)
+    if not is_present(folder / "config.json"):
+        saved_task([folder])  # refuses by name the modules that keep their models in folders of their own
     files = files_in(folder) if path.is_dir() or path.name == "config.json" else files_named_by(path)
     if not is_present(folder / "config.json"):
         raise InputError(f"{folder / 'config.json'}: missing; download the model's config.json beside its weights")

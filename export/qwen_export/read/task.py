@@ -13,30 +13,30 @@ from qwen_export.read.jsonfile import first_present, read_json, read_optional_js
 from qwen_export.read.saved_modules import read_saved, saved_answer_ids, saved_task
 from qwen_export.read.tensors import HEAD, SCORE
 from qwen_runtime.errors import InputError
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.textfile import read_json_text
 
 _log = logging.getLogger("qwen_export")
 
 
-def infer_task(folders: Sequence[Path], tensors: Collection[str]) -> str:
+def infer_task(folders: Sequence[Path], tensors: Collection[str]) -> Task:
     path = folders[-1] / "config.json"
     architectures = [str(name) for name in read_json(path).get("architectures") or []]
     # An adapter may make a classifier of a model that generates.
     generates = len(folders) == 1 and any(name.endswith("ForCausalLM") for name in architectures)
     if SCORE in tensors and not generates:
-        return "rerank"
+        return Task.RERANK
     if task := saved_task(folders):
         return task
     if any(name.endswith("SequenceClassification") for name in architectures):
         raise InputError(f"{path}: names {architectures[0]}, but the checkpoint has no {SCORE}")
     if not any(name.endswith("Model") for name in architectures):
-        return "generate"
+        return Task.GENERATE
     tokenizer = _saved_tokenizer(folders)
     if HEAD not in tensors or (tokenizer and tokenizer.encode("a").sequence_ids[-1:] == [None]):
-        return "embed"
+        return Task.EMBED
     _log.warning("%s: has no head of its own, so this may be an embedding model; if so, pass --task embed", path)
-    return "generate"
+    return Task.GENERATE
 
 
 def answer_ids(folders: Sequence[Path]) -> list[int]:
@@ -54,10 +54,10 @@ def answer_ids(folders: Sequence[Path]) -> list[int]:
 
 
 def with_task(
-    metadata: Metadata, folders: Sequence[Path], task: str, tokenizer: Tokenizer | None, template_is_given: bool
+    metadata: Metadata, folders: Sequence[Path], task: Task, tokenizer: Tokenizer | None, template_is_given: bool
 ) -> Metadata:
     """It may change the tokenizer."""
-    if task == "generate":
+    if task == Task.GENERATE:
         return replace(metadata, end_ids=[], truncation_side="right")
     if tokenizer is None:
         raise InputError(f"{folders[0] / 'tokenizer.json'}: missing, and a model cannot {task} without it")
@@ -80,7 +80,7 @@ def with_task(
         default_prompt=saved.default_prompt,
         max_positions=min(metadata.max_positions, saved.max_length or metadata.max_positions),
     )
-    if task == "embed":
+    if task == Task.EMBED:
         metadata = for_embedder(metadata, folders, saved, template_is_given)
     else:
         metadata = for_reranker(metadata, folders, saved, template_is_given, tokenizer)

@@ -31,14 +31,14 @@ from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
 from qwen_export.verify.vectors import make_vectors
 from qwen_runtime.backend import library
-from qwen_runtime.backend.base import Backend, Floats, check_finite
+from qwen_runtime.backend.base import Floats, Runner, check_finite
 from qwen_runtime.backend.cuda import cuda_installed
-from qwen_runtime.backend.native import NativeBackend
+from qwen_runtime.backend.native import NativeRunner
 from qwen_runtime.backend.native_session import NativeSession, pages_for
-from qwen_runtime.backend.session import Session
-from qwen_runtime.backend.stock import StockBackend
+from qwen_runtime.backend.stock import StockRunner
+from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.errors import NoGpuError
-from qwen_runtime.format.contract import LOGITS, Metadata
+from qwen_runtime.format.contract import LOGITS, Metadata, Task
 
 Figures = dict[str, Any]
 
@@ -64,7 +64,7 @@ class Gate:
         self._to_original = Comparison(float_ops, len(self._ids))
         self._comparable = len(self._ids)  # positions, before any tie that a graph broke the other way
         self._rounding_steps = 0.0
-        self._is_rescored = config.task == "generate" and recipe.head_bits is not None
+        self._is_rescored = config.task == Task.GENERATE and recipe.head_bits is not None
         self._worst_rounded = limits.WORST_MIXTURE_TOLERANCE if config.experts else limits.WORST_KERNEL_TOLERANCE
 
     def follow(self, transformed: Stage, rounded: Stage) -> None:
@@ -83,11 +83,11 @@ class Gate:
             figures["exact_error"], logits = self._check_graph(path, metadata, verbose)
         elif verbose:
             self._check_graph(path, metadata, verbose)
-        backend, figures["ran_on"] = _open(path, metadata, streamed=self._ops.config.experts is not None)
-        if backend is not None:
-            positions, logits = run_probe(backend, self._ids)
-            metadata = replace(metadata, test_vectors=make_vectors(backend, metadata))
-            del backend
+        runner, figures["ran_on"] = _open(path, metadata, streamed=self._ops.config.experts is not None)
+        if runner is not None:
+            positions, logits = run_probe(runner, self._ids)
+            metadata = replace(metadata, test_vectors=make_vectors(runner, metadata))
+            del runner
             if self._exact and not worst_error(logits, self._expected_at(positions)) <= limits.EXACT_TOLERANCE:
                 self._check_graph(path, metadata, verbose=False)  # to name the layer, if one is at fault
                 kept = [index for index, position in enumerate(positions) if position < self._comparable]
@@ -121,7 +121,7 @@ class Gate:
         session = NativeSession(
             path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1), states=4, streamed=True
         )
-        positions, logits = run_probe(NativeBackend(session, slots=2), self._ids)
+        positions, logits = run_probe(NativeRunner(session, slots=2), self._ids)
         figures |= self._check_kernels(positions, logits, "the native kernels") | self._check_loss(logits)
         return cache_type, figures | {"cache_type": cache_type}
 
@@ -223,13 +223,13 @@ def _against_embedding(outputs: dict[str, Tensor], stage: str) -> Tensor:
     return outputs[stage] @ outputs["embedding"].T
 
 
-def _open(path: Path, metadata: Metadata, streamed: bool) -> tuple[Backend | None, str | None]:
-    """A backend on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
+def _open(path: Path, metadata: Metadata, streamed: bool) -> tuple[Runner | None, str | None]:
+    """A runner on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
     if metadata.device == "cuda" and cuda_installed():
         try:
-            return StockBackend(Session(path, metadata, device="cuda", capture=True), max_slots=2), "cuda"
+            return StockRunner(StockSession(path, metadata, device="cuda", capture=True), slots=2), "cuda"
         except NoGpuError as error:
             say(str(error))
     if metadata.cache_type == "bfloat16":
         return None, None
-    return StockBackend(Session(path, metadata, streamed=streamed), max_slots=2), "cpu"
+    return StockRunner(StockSession(path, metadata, streamed=streamed), slots=2), "cpu"

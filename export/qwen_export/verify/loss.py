@@ -4,13 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.verify.quality import divergence
+from qwen_runtime.format.contract import Task
 
 
-def loss_figures(task: str, original: Tensor, outputs: Tensor) -> dict[str, float]:
+def loss_figures(task: Task, original: Tensor, outputs: Tensor) -> dict[str, float]:
     """Over all positions."""
-    if task == "embed":
+    if task == Task.EMBED:
         return {"cosine": float(F.cosine_similarity(original.double(), outputs.double()).mean())}
-    if task == "rerank":
+    if task == Task.RERANK:
         kl, _ = divergence(F.pad(original, (1, 0)), F.pad(outputs, (1, 0)))
         return {"kl": float(kl.mean()), "score_error": float((original.sigmoid() - outputs.sigmoid()).abs().max())}
     kl, agrees = divergence(original, outputs)

@@ -14,6 +14,7 @@ from qwen_export.model.config import DeltaNet, Experts
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.task import answer_ids
 from qwen_runtime.backend.base import check_finite
+from qwen_runtime.format.contract import Task
 
 _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
 
@@ -43,9 +44,9 @@ def run_original(checkpoint: Checkpoint, ids: list[int]) -> Original:
 
 def _head(checkpoint: Checkpoint, x: Tensor) -> Tensor:
     config = checkpoint.config
-    if config.task == "embed":
+    if config.task == Task.EMBED:
         return x
-    if config.task == "rerank":
+    if config.task == Task.RERANK:
         is_classifier = "score.weight" in checkpoint.entries
         rows = (
             checkpoint.read("score.weight")
@@ -135,7 +136,7 @@ def _mlp(layer: _Module, x: Tensor, name: str) -> Tensor:
 
 def _experts(layer: _Module, x: Tensor, experts: Experts) -> Tensor:
     chances = layer.linear(x, "mlp.gate").softmax(-1)
-    shares = chances * (chances.argsort(descending=True).argsort() < experts.active)
+    shares = chances.where(chances.argsort(descending=True).argsort() < experts.active, 0)
     shares /= shares.sum(-1, keepdim=True) if experts.normalized else 1
     total = torch.zeros_like(x)
     for number, own in enumerate(shares.T):

@@ -12,7 +12,7 @@ from qwen_export.verify import limits
 from qwen_export.verify.errors import refuse
 from qwen_export.verify.original import Original, run_original
 from qwen_export.verify.trained import pairs_found
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 
 _GUESSES = 5
 _FEWEST_TOKENS = 64
@@ -51,7 +51,7 @@ def tokens_predicted(ids: list[int], logits: Tensor) -> float:
 
 
 def _why_not(checkpoint: Checkpoint, metadata: Metadata, original: Original) -> str | None:
-    if checkpoint.config.task != "generate":
+    if checkpoint.config.task != Task.GENERATE:
         return f"a model that is made to {checkpoint.config.task} need not predict text"
     if not metadata.tokenizer:
         return "there is no tokenizer"
@@ -65,6 +65,6 @@ def _why_not(checkpoint: Checkpoint, metadata: Metadata, original: Original) -> 
 
 
 def _base_predicts(adapted: Checkpoint, ids: list[int]) -> bool:
-    base = Checkpoint(str(adapted.folder), task="generate")
+    base = Checkpoint(str(adapted.folder), task=Task.GENERATE)
     ids = [token for token in ids if token < base.config.vocab_size]  # an adapter may add tokens
     return tokens_predicted(ids, run_original(base, ids).logits) >= limits.LEAST_PREDICTED

@@ -3,7 +3,8 @@
 import numpy as np
 from tokenizers import Tokenizer
 
-from qwen_runtime.backend.base import Backend, Floats, Sequence, Span
+from qwen_runtime.backend.base import Floats, Kind, Runner, Span
+from qwen_runtime.cache.base import Claim
 from qwen_runtime.format.contract import Metadata
 
 _CACHED_STEPS = 8
@@ -25,7 +26,16 @@ def probe_ids(metadata: Metadata) -> list[int]:
     return [token % metadata.vocab_size for token in ids[:count]]
 
 
-def run_probe(backend: Backend, ids: list[int]) -> tuple[list[int], Floats]:
+def feed(runner: Runner, chunks: dict[Claim, list[int]]) -> list[Floats]:
+    """One step. The logits after every token of each chunk."""
+    spans = [Span(Kind.PROMPT, runner.cache.place(claim), tokens, len(tokens)) for claim, tokens in chunks.items()]
+    outputs = runner.forward(spans) if spans else []
+    for claim, tokens in chunks.items():
+        runner.cache.commit(claim, tokens)
+    return [np.array([row.logits() for row in output]) for output in outputs]
+
+
+def run_probe(runner: Runner, ids: list[int]) -> tuple[list[int], Floats]:
     """Positions, and the logits there: first every position in order, then the earlier ones again.
 
     One sequence takes a prefill, a second chunk on top of it, and single steps. A second, which is not as far on,
@@ -34,22 +44,20 @@ def run_probe(backend: Backend, ids: list[int]) -> tuple[list[int], Floats]:
     count = len(ids)
     first_step = max(count // 2, count - _CACHED_STEPS)
     second_chunk, behind = first_step * 3 // 4, first_step // 2
-    leader, follower = (backend.open(ids, count, reuse=0) for _ in range(2))
+    leader, follower = (runner.cache.open(ids, count) for _ in range(2))
     assert leader is not None and follower is not None
-    rows: dict[Sequence, list[Floats]] = {leader: [], follower: []}
+    rows: dict[Claim, list[Floats]] = {leader: [], follower: []}
 
-    def step(*ends: tuple[Sequence, int]) -> None:
-        feeds = [(sequence, ids[len(sequence.cached) : end]) for sequence, end in ends]
-        spans = [Span(sequence, len(sequence.cached), tokens, len(tokens)) for sequence, tokens in feeds if tokens]
-        for span, logits in zip(spans, backend.forward(spans) if spans else [], strict=True):
-            rows[span.sequence].append(logits.copy())
-            backend.commit(span.sequence, span.tokens)
+    def step(*ends: tuple[Claim, int]) -> None:
+        chunks = {claim: ids[len(claim.tokens) : end] for claim, end in ends if end > len(claim.tokens)}
+        for claim, logits in zip(chunks, feed(runner, chunks), strict=True):
+            rows[claim].append(logits)
 
     step((leader, second_chunk))
     step((leader, first_step), (follower, behind))
     for done in range(1, count - first_step + 1):
         step((leader, first_step + done), (follower, behind + done))
-    positions = [*range(count), *range(len(follower.cached))]
-    for sequence in rows:
-        backend.close(sequence, forget=True)
+    positions = [*range(count), *range(len(follower.tokens))]
+    for claim in rows:
+        runner.cache.close(claim)
     return positions, np.concatenate(rows[leader] + rows[follower])

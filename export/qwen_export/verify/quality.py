@@ -13,7 +13,7 @@ from qwen_export.progress import progress
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_runtime.backend.base import Floats
 from qwen_runtime.errors import InputError
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 
 
 def divergence(original: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +31,7 @@ def cut_windows(ids: list[int], size: int, count: int) -> Tensor:
 
 def original_logits(source: str, windows: Tensor, export: Metadata) -> Iterator[Tensor]:
     """The checkpoint's float32 logits, window by window, with one layer in memory at a time."""
-    checkpoint = Checkpoint(source, task="generate")
+    checkpoint = Checkpoint(source, task=Task.GENERATE)
     config = checkpoint.config
     for name in ("layers", "hidden_size", "kv_heads", "head_dim", "vocab_size"):
         if (theirs := getattr(config, name)) != (ours := getattr(export, name)):

@@ -1,4 +1,4 @@
-"""Stream weights into the data file, in the layout that the graph's operators read."""
+"""Residual weights into the data file, in the layout that the graph's operators read."""
 
 import hashlib
 from collections.abc import Callable, Sequence

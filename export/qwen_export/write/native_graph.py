@@ -13,6 +13,7 @@ from qwen_export.recipe import Recipe
 from qwen_export.write.datafile import Extent, Stored, as_weight
 from qwen_export.write.graph import IR_VERSION, OPSET
 from qwen_runtime.format import contract
+from qwen_runtime.format.contract import Task
 
 _LARGEST_HEAD = 512
 
@@ -53,7 +54,7 @@ def build_native_graph(
         past = [states if config.delta_net_at(layer) else pages for layer in range(config.layers)]
     Qwen(config, ops).forward(weights, ids, place, past)
 
-    outputs = ops.nodes[-1].outputs[: None if config.task == "generate" else 1]
+    outputs = ops.nodes[-1].outputs[: None if config.task == Task.GENERATE else 1]
     for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=False):
         value.name, value.dtype = name, types.INT32 if name == contract.SHORTLIST_IDS else types.FLOAT
     opsets = {"": OPSET, contract.NATIVE_DOMAIN: 1}

@@ -9,7 +9,7 @@ from qwen_export.quantize.plan import TABLE_BITS
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_runtime.errors import InputError
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 
 LIMIT = 2**31
 _GRAPH_BYTES_PER_LAYER = 2**15
@@ -42,7 +42,7 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
     hidden, entries = config.hidden_size, (layer_table(config, layer).items() for layer in range(config.layers))
     layers = sum(size_of(name, entry.shape) for table in entries for name, entry in table)
     tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
-    coarse_bits = recipe.head_bits if config.task == "generate" else None
+    coarse_bits = recipe.head_bits if config.task == Task.GENERATE else None
     if coarse_bits:
         tables += matrix(config.vocab_size, hidden, 4 if coarse_bits == 4 else 8)
     if recipe.rotated:  # the final gain becomes a matrix

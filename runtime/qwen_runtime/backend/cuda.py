@@ -15,7 +15,7 @@ _COMPUTE_CAPABILITY_MAJOR = 75  # a CUdevice_attribute
 _AMPERE = 8
 
 
-class Driver(NamedTuple):
+class CudaDriver(NamedTuple):
     cuda: int  # the newest major version that it runs
     generation: int  # the first GPU's major compute capability
 
@@ -49,7 +49,7 @@ def provider(cache_type: str, capture: bool) -> tuple[str, dict[str, Any]]:
     return PROVIDER, options
 
 
-def read_driver() -> Driver | None:
+def read_driver() -> CudaDriver | None:
     try:
         library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -61,7 +61,7 @@ def read_driver() -> Driver | None:
         or library.cuDeviceGet(ctypes.byref(device), 0)
         or library.cuDeviceGetAttribute(ctypes.byref(generation), _COMPUTE_CAPABILITY_MAJOR, device)
     )
-    return None if failed else Driver(version.value // 1000, generation.value)
+    return None if failed else CudaDriver(version.value // 1000, generation.value)
 
 
 def check_on_gpu(session: Any) -> None:

@@ -11,8 +11,8 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from qwen_runtime.backend import library
-from qwen_runtime.backend.cache import untouched_pool
-from qwen_runtime.backend.session_options import session_options
+from qwen_runtime.backend.buffers import untouched_pool
+from qwen_runtime.backend.session import Session
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
 from qwen_runtime.format.contract import PAGE_TOKENS, Metadata
@@ -34,12 +34,13 @@ def page_bytes(metadata: Metadata, cache_type: str) -> int:
     return len(metadata.attention_layers) * metadata.kv_heads * (tile + grids)
 
 
-class NativeSession:
-    """Before the `states` is a blank one.
+class NativeSession(Session):
+    """`exact` keeps activations from being rounded, at three times the work.
 
-    `exact` keeps activations from being rounded, at three times the work. `streamed` repacks a layer's experts at each
-    use, so that a mixture of any size fits in memory.
+    `streamed` repacks a layer's experts at each use, so that a mixture of any size fits in memory.
     """
+
+    page_tokens = PAGE_TOKENS
 
     def __init__(
         self,
@@ -55,9 +56,8 @@ class NativeSession:
         shares_cores: bool = False,
         profile_prefix: Path | None = None,
     ) -> None:
-        self.metadata, self.cache_type = metadata, cache_type
-        options = session_options(threads, profile_prefix, shares_cores)
-        self.threads: int = options.intra_op_num_threads
+        super().__init__(metadata, cache_type, states, threads, profile_prefix)
+        options = self._session_options(shares_cores)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
         entries = {"cache_type": cache_type, "instruction_set": library.instruction_set(), "exact": str(int(exact))}
         for key, value in (entries | {"weights_are_mapped": "1", "streamed": str(int(streamed))}).items():
@@ -68,7 +68,7 @@ class NativeSession:
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot load the native graph: {error}") from error
-        self.pool = untouched_pool(pages, page_bytes(metadata, cache_type))
+        self.page_count, self.pool = pages, untouched_pool(pages, page_bytes(metadata, cache_type))
         self.states = untouched_pool(1 + states, 4 * metadata.state_floats).view(np.float32)
         weights = np.frombuffer(map_file(path.parent / metadata.data_file if metadata.data_file else path), np.uint8)
         # These share their arrays' memory.
@@ -80,7 +80,6 @@ class NativeSession:
             self._feeds[contract.STATES] = ort.OrtValue.ortvalue_from_numpy(self.states)
         self._options = ort.RunOptions()
         self._options.log_severity_level = 4
-        self.busy_seconds = 0.0  # spent inside ONNX Runtime
         self.run([0], [(0, 1, 1, 0)], [0], [(0, 1)])  # the operators repack their weights in their first call
 
     def run(
@@ -105,5 +104,9 @@ class NativeSession:
         self.busy_seconds += time.perf_counter() - started
         return results
 
-    def end_profiling(self) -> Path:
-        return Path(self._session.end_profiling())
+    def copy_page(self, source: int, target: int) -> None:
+        self.pool[target] = self.pool[source]
+
+    @property
+    def _key_value_bytes(self) -> int:
+        return self.pool.nbytes

@@ -1,6 +1,6 @@
 """How much a native step may hold, from what recent steps have cost on this machine."""
 
-from qwen_runtime.backend.base import Pace
+from qwen_runtime.backend.base import Kind, Pace, Span
 
 PREFILL_CHUNK = 256
 _LEAST_CHUNK = 4
@@ -28,6 +28,11 @@ class Pacer:
     def __init__(self) -> None:
         self._plain: dict[int, float] = {}  # the seconds of a step that only decodes, by its number of sequences
         self._prompt_token, self._guess = _Rate(), _Rate()
+
+    def observe_step(self, seconds: float, spans: list[Span]) -> None:
+        decoding = sum(span.kind is not Kind.PROMPT for span in spans)
+        guesses = sum(len(span.tokens) - 1 for span in spans if span.kind is Kind.GUESSES)
+        self.observe(seconds, decoding, guesses, sum(len(span.tokens) for span in spans) - decoding - guesses)
 
     def observe(self, seconds: float, decoding: int, guesses: int, prompt_tokens: int) -> None:
         if prompt_tokens >= _LEAST_CHUNK:

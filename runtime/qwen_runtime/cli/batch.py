@@ -12,7 +12,10 @@ from qwen_runtime.cli.batch_input import FileFeed, Line, PipeFeed, Record, read_
 from qwen_runtime.cli.resume import EarlierResults
 from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import InputError, QwenOnnxError
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.prepare.reading import make_embeddings, make_relevances
 from qwen_runtime.result import result_of
 
 MAX_LINE_CHARACTERS = 2**23
@@ -75,10 +78,10 @@ def _start(model: LoadedModel, line: Line, options: Mapping[str, Any]) -> Starte
     # Null means not given: a table that is saved as JSON Lines has every column in every line.
     fields = {name: value for name, value in line.fields.items() if value is not None and name != "id"}
     try:
-        if model.metadata.task == "generate":
+        if model.metadata.task == Task.GENERATE:
             started = _generating(model, record, {**options, **fields})
         else:
-            started = (_embedding if model.metadata.task == "embed" else _reranking)(model, record, fields)
+            started = (_embedding if model.metadata.task == Task.EMBED else _reranking)(model, record, fields)
     except Exception as error:  # even one that no check foresaw must not cost the other lines
         return StartedLine(record | _failure(error))
     for work in started.works:
@@ -96,14 +99,14 @@ def _failure(error: BaseException) -> Record:
 
 
 def _generating(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
-    request = model.request(_take_one(fields, "prompt", "messages"), fields)
-    return StartedLine(record, [request], lambda: dataclasses.asdict(result_of(request, request.pieces)))
+    request = make_request(model, _take_one(fields, "prompt", "messages"), fields)
+    return StartedLine(record, [request], lambda: dataclasses.asdict(result_of(request, request.transcript.pieces)))
 
 
 def _embedding(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
     given = _take_one(fields, "text", "input", "prompt")
     _check_known(fields, "instruction", "dimensions", "prompt_name", "truncate")
-    [embedding] = model.embeddings([given], **fields)
+    [embedding] = make_embeddings(model, [given], **fields)
     return StartedLine(
         record, [embedding], lambda: {"embedding": embedding.vector.tolist(), "tokens": embedding.prompt_tokens}
     )
@@ -112,13 +115,15 @@ def _embedding(model: LoadedModel, record: Record, fields: Record) -> StartedLin
 def _reranking(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
     query, documents = _take_one(fields, "query"), _take_one(fields, "documents")
     _check_known(fields, "instruction", "truncate")
-    relevances = model.relevances(query, documents, **fields)
+    relevances = make_relevances(model, query, documents, **fields)
     return StartedLine(record, relevances, lambda: {"scores": [relevance.score for relevance in relevances]})
 
 
 def _take_one(fields: Record, *names: str) -> Any:
     if len(given := fields.keys() & names) != 1:
-        raise InputError("a line needs " + "either " * (len(names) > 1) + " or ".join(f'"{name}"' for name in names))
+        raise InputError(
+            ("a line needs either " if len(names) > 1 else "a line needs ") + " or ".join(f'"{name}"' for name in names)
+        )
     return fields.pop(given.pop())
 
 

@@ -13,11 +13,13 @@ import click
 import numpy as np
 import psutil
 
-from qwen_runtime.backend.base import Backend, Span
+from qwen_runtime.backend.base import Kind, Runner, Span
+from qwen_runtime.backend.loading import Loading
 from qwen_runtime.cli.common import Command, Integers, loads_model, model_option, topic
 from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.generation import make_request
 
 _PROFILED_STEPS = 8
 
@@ -37,8 +39,8 @@ def _command(model: Path, depths: list[int] | None, new_tokens: int, runs: int, 
     if min(new_tokens, runs, *(depths or [])) < 1:
         raise InputError("--depths, --new-tokens and --runs must be 1 or more")
     started = time.perf_counter()
-    loaded = LoadedModel(model, **loading)
-    report: dict[str, Any] = {"load_seconds": time.perf_counter() - started, "threads": loaded.engine.backend.threads}
+    loaded = LoadedModel(model, Loading(**loading))
+    report: dict[str, Any] = {"load_seconds": time.perf_counter() - started, "threads": loaded.info.threads}
     report |= {"kernels": loaded.info.kernels, "cache_type": loaded.info.cache_type}
     room = loaded.context - new_tokens - 1
     depths = depths or sorted({max(1, min(depth, room)) for depth in (16, 512)})
@@ -58,8 +60,8 @@ def _command(model: Path, depths: list[int] | None, new_tokens: int, runs: int, 
     report["peak_memory_bytes"] = peak_memory()
     with tempfile.TemporaryDirectory() as folder:
         loading["cuda_graph"] = False  # a replayed step has no operators to time
-        profiled = LoadedModel(model, **loading, profile_prefix=Path(folder, "profile"))
-        report["operators"] = _profile(profiled.engine.backend, min(depths[-1], 512), min(_PROFILED_STEPS, new_tokens))
+        profiled = LoadedModel(model, Loading(**loading, profile_prefix=Path(folder, "profile")))
+        report["operators"] = _profile(profiled.engine.runner, min(depths[-1], 512), min(_PROFILED_STEPS, new_tokens))
     print(json.dumps(report) if as_json else _table(report))
 
 
@@ -68,8 +70,10 @@ main = _command.run
 
 def _measure(model: LoadedModel, prompt: list[int], steps: int) -> dict[str, float]:
     options = {"max_new_tokens": steps + 1, "ignore_eos": True, "speculate": False, "seed": 0}
-    request: Request = model.request(prompt, options | {"temperature": model.metadata.sampling.get("temperature") or 1})
-    busy = [model.engine.backend.busy_seconds for _ in model.pieces(request)]
+    request: Request = make_request(
+        model, prompt, options | {"temperature": model.metadata.sampling.get("temperature") or 1}
+    )
+    busy = [model.engine.runner.session.busy_seconds for _ in model.engine.pieces(request)]
     prefill, decode = request.first_token_at - request.started_at, request.last_token_at - request.first_token_at
     return {
         "first_token_seconds": prefill,
@@ -79,14 +83,14 @@ def _measure(model: LoadedModel, prompt: list[int], steps: int) -> dict[str, flo
     }
 
 
-def _profile(backend: Backend, depth: int, steps: int) -> dict[str, dict[str, float]]:
+def _profile(runner: Runner, depth: int, steps: int) -> dict[str, dict[str, float]]:
     """Milliseconds by operator, for one prefill and for a decode step after it."""
-    sequence = backend.open([0] * (depth + steps), depth + steps, reuse=0)
-    assert sequence is not None
-    backend.forward([Span(sequence, 0, [0] * depth, 1)])
-    for step in range(steps):
-        backend.forward([Span(sequence, depth + step, [0], 1)])
-    events = json.loads(backend.end_profiling().read_bytes())
+    claim = runner.cache.open([0] * (depth + steps), depth + steps)
+    assert claim is not None
+    for kind, tokens in [(Kind.PROMPT, [0] * depth), *[(Kind.DECODE, [0])] * steps]:
+        runner.forward([Span(kind, runner.cache.place(claim), tokens, 1)])
+        runner.cache.commit(claim, tokens)
+    events = json.loads(runner.session.end_profiling().read_bytes())
     starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
     prefill_from, decoding_from = starts[-steps - 1], starts[-steps]
     prefill, decode = Counter[str](), Counter[str]()

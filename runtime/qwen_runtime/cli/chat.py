@@ -11,7 +11,9 @@ import click
 from qwen_runtime.cli.progress import pieces_with_progress
 from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import ContextFullError, InputError
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.generation import make_request
 
 HISTORY_VARIABLE = "QWEN_ONNX_HISTORY"
 _HELP = f"""\
@@ -24,7 +26,7 @@ Ctrl-C   stop an answer
 
 
 def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
-    model.check_task("generate")
+    model.check_task(Task.GENERATE)
     if not model.metadata.chat_template:
         raise InputError("this model has no chat template, so it cannot chat; give --prompt")
     _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves. /help says more.")
@@ -39,7 +41,7 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
         elif line:
             question = {"role": "user", "content": line}
             try:
-                request = model.request([*history, question], options)
+                request = make_request(model, [*history, question], options)
             except ContextFullError as error:
                 _note(f"The context is full: {error}. Send less, /clear to start over, or restart with more --context.")
             except InputError as error:

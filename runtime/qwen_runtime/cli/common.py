@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 
+from qwen_runtime.backend.loading import KERNELS
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import CACHE_TYPES
 
@@ -112,7 +113,7 @@ class Integers(click.ParamType):  # type: ignore[type-arg]  # generic only from 
             self.fail(f"{value!r:.60} is not a list of whole numbers", param, ctx)
 
 
-class JsonObject(click.ParamType):  # type: ignore[type-arg]
+class JsonArgument(click.ParamType):  # type: ignore[type-arg]
     name = "json"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, Any]:
@@ -129,7 +130,7 @@ _LOADING_OPTIONS = [
     model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture the decode step on CUDA; default: on"),
     model_option(
         "--kernels",
-        type=click.Choice(["auto", "native", "stock"]),
+        type=click.Choice(KERNELS),
         default="auto",
         help="default: auto, which is native where they can run",
     ),

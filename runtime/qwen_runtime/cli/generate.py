@@ -12,14 +12,14 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from qwen_runtime.backend.choose import DEFAULT_SLOTS
+from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.cli.batch import run_batch
 from qwen_runtime.cli.chat import run_chat
 from qwen_runtime.cli.common import (
     PATH,
     Command,
     Integers,
-    JsonObject,
+    JsonArgument,
     loads_model,
     model_option,
     refuse_together,
@@ -29,9 +29,11 @@ from qwen_runtime.cli.progress import pieces_with_progress
 from qwen_runtime.cli.resume import earlier_results
 from qwen_runtime.engine.grammar import MAX_GRAMMAR_CHARACTERS
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import Task
 from qwen_runtime.format.textfile import read_json_text, read_text
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import DEFAULT_NEW_TOKENS, Options
+from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, Prompt
 
@@ -54,7 +56,7 @@ _output = topic("Output")
 @_prompt("--think/--no-think", default=None, help="turn Qwen3's thinking on or off")
 @_prompt("--thinking-budget", type=int, metavar="N", help="close the think block after this many tokens")
 @_prompt("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
-@_prompt("--chat-template-kwargs", type=JsonObject(), metavar="JSON", help="more variables for the template")
+@_prompt("--chat-template-kwargs", type=JsonArgument(), metavar="JSON", help="more variables for the template")
 @_prompt("--allow-control-tokens", is_flag=True, help="read <|im_end|> and the like in a message as real tokens")
 @_sampling("--temperature", type=float, metavar="T", help="0 is greedy")
 @_sampling("--top-k", type=int, metavar="K", help="0 is off")
@@ -63,7 +65,7 @@ _output = topic("Output")
 @_sampling("--repetition-penalty", type=float, metavar="R", help="1 is off")
 @_sampling("--presence-penalty", type=float, metavar="P", help="0 is off")
 @_sampling("--frequency-penalty", type=float, metavar="P", help="0 is off")
-@_sampling("--logit-bias", type=JsonObject(), metavar="JSON", help="by token id, from -100 to 100")
+@_sampling("--logit-bias", type=JsonArgument(), metavar="JSON", help="by token id, from -100 to 100")
 @_sampling("--seed", type=int, metavar="S")
 @_output("--max-new-tokens", type=int, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
 @_output("--min-tokens", type=int, metavar="N", help="do not stop before this many")
@@ -92,7 +94,8 @@ def _command(
         raise click.UsageError("--resume needs --batch")
     option_names = {item.name for item in dataclasses.fields(Options)}
     options = {name: value for name, value in flags.items() if name in option_names}
-    loading = {name: value for name, value in flags.items() if name not in option_names}
+    template = flags.pop("chat_template")
+    loading = Loading(**{name: value for name, value in flags.items() if name not in option_names})
     if schema_file is not None:
         options["json_schema"] = _read_schema(schema_file)
     Options.resolve({}, options)  # refuse a bad value before the model loads
@@ -100,25 +103,25 @@ def _command(
         _mention_unread_input(prompt_file, schema_file)
     if batch is not None:
         with earlier_results(resume) as earlier:
-            loaded = LoadedModel(model, **loading)
-            if loaded.metadata.task != "generate":
+            loaded = LoadedModel(model, loading, template)
+            if loaded.metadata.task != Task.GENERATE:
                 _refuse_given({*option_names, "schema_file"}, loaded.metadata.task)
             return run_batch(loaded, batch, options, earlier)
     given: Prompt | None = prompt if prompt_ids is None else prompt_ids
     if given is None and prompt_file is None and sys.stdin.isatty():
         if options["raw"] or as_json:
             raise InputError("--raw and --json need a prompt; they do not apply to a chat")
-        return run_chat(LoadedModel(model, **loading), options)
+        return run_chat(LoadedModel(model, loading, template), options)
     if given is None:
         given = _read_prompt(prompt_file)
-    return _answer(LoadedModel(model, **loading), given, options, as_json)
+    return _answer(LoadedModel(model, loading, template), given, options, as_json)
 
 
 main = _command.run
 
 
 def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json: bool) -> int:
-    request = model.request(prompt, options)
+    request = make_request(model, prompt, options)
     pieces = []
     for piece in pieces_with_progress(model, request):
         pieces.append(piece)
@@ -131,7 +134,7 @@ def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json
     return 0
 
 
-def _refuse_given(names: set[str], task: str) -> None:
+def _refuse_given(names: set[str], task: Task) -> None:
     context = click.get_current_context()
     for flag in context.command.params:
         if flag.name in names and context.get_parameter_source(flag.name) is not ParameterSource.DEFAULT:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from qwen_runtime.cli.common import PATH, Command
-from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.integrity import StoredWeights
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
 
@@ -51,8 +51,8 @@ def _facts(metadata: Metadata, graph_bytes: int) -> dict[str, Any]:
         "recurrent_layers": len(metadata.recurrent_layers),
         "tokenizer": bool(metadata.tokenizer),
         "chat_template": bool(metadata.chat_template),
-        **(own("stop_ids", "sampling") if metadata.task == "generate" else {}),
-        **(own("pooling", "prompts") if metadata.task == "embed" else {}),
+        **(own("stop_ids", "sampling") if metadata.task == Task.GENERATE else {}),
+        **(own("pooling", "prompts") if metadata.task == Task.EMBED else {}),
         **own("origin", "verification"),
     }
 

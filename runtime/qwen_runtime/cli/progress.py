@@ -4,7 +4,8 @@ import sys
 from collections.abc import Generator
 from contextlib import closing
 
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.loaded import LoadedModel
 
 _LONG_PROMPT = 512  # tokens
@@ -12,7 +13,7 @@ _LONG_PROMPT = 512  # tokens
 
 def pieces_with_progress(model: LoadedModel, request: Request) -> Generator[Piece, None, None]:
     if request.prompt_tokens < _LONG_PROMPT or not sys.stderr.isatty():
-        yield from model.pieces(request)
+        yield from model.engine.pieces(request)
         return
     from tqdm import tqdm  # a short prompt should not wait for this import
 
@@ -21,7 +22,7 @@ def pieces_with_progress(model: LoadedModel, request: Request) -> Generator[Piec
         def show() -> None:
             bar.update(request.computed_tokens - bar.n)
 
-        with closing(model.pieces(request, show)) as pieces:
+        with closing(model.engine.pieces(request, show)) as pieces:
             for piece in pieces:
                 bar.close()
                 yield piece

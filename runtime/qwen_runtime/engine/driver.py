@@ -5,9 +5,15 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from qwen_runtime.engine.loop import Engine
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.engine import Engine
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.engine.work import Work
+from qwen_runtime.errors import QwenOnnxError
+
+
+def _have_ended(works: Sequence[Work]) -> bool:
+    return all(work.finish_reason for work in reversed(works))  # the last is the least likely to
 
 
 class _Listener:
@@ -15,17 +21,21 @@ class _Listener:
         self.engine, self.works, self._has_news = engine, works, has_news
         self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
         self._event = asyncio.Event()
+        self.was_cut_short = False
 
     async def news(self) -> None:
+        self._task = asyncio.current_task()  # a stream may be handed from one task to another
         await self._event.wait()
         self._event.clear()
+        if self.was_cut_short:
+            raise QwenOnnxError("this stream's request ended when the task that was reading it was cancelled")
 
     def is_abandoned(self) -> bool:
         """A task that is cancelled between two reads of a stream does not close it."""
         return self._loop.is_closed() or (self._task is not None and self._task.cancelled())
 
     def is_done(self) -> bool:
-        return all(work.finish_reason for work in self.works)
+        return _have_ended(self.works)
 
     def wake(self) -> None:
         if self._has_news():
@@ -41,7 +51,7 @@ class Driver:
         self._thread: threading.Thread | None = None
 
     async def finish(self, engine: Engine, works: Sequence[Work]) -> None:
-        with self._listening(_Listener(engine, works, lambda: all(work.finish_reason for work in works))) as listener:
+        with self._listening(_Listener(engine, works, lambda: _have_ended(works))) as listener:
             await listener.news()
         if error := next((work.error for work in works if work.error), None):
             raise error
@@ -50,17 +60,20 @@ class Driver:
         self, engine: Engine, requests: Sequence[Request]
     ) -> AsyncGenerator[tuple[int, list[Piece], bool], None]:
         """Yields a request's index, its new pieces, and whether they are its last."""
-        unfinished = dict(enumerate(requests))
+        unfinished, given = dict(enumerate(requests)), [0] * len(requests)
 
         def has_news() -> bool:
-            return any(request.pieces or request.finish_reason for request in requests)
+            return any(
+                each.finish_reason or len(each.transcript.pieces) > n for each, n in zip(requests, given, strict=True)
+            )
 
         with self._listening(_Listener(engine, requests, has_news)) as listener:
             while unfinished:
                 await listener.news()
                 for index, request in list(unfinished.items()):
                     last = request.finish_reason is not None  # read before the pieces, as it is set after them
-                    fresh = [request.pieces.popleft() for _ in range(len(request.pieces))]
+                    fresh = request.transcript.pieces[given[index] :]
+                    given[index] += len(fresh)
                     if request.error is not None:
                         raise request.error
                     if last:
@@ -100,6 +113,7 @@ class Driver:
                 listeners = list(self._listeners)
                 for listener in listeners:
                     if listener.is_abandoned():
+                        listener.was_cut_short = not listener.is_done()
                         self._drop(listener)
                 busy = {listener.engine for listener in listeners if not listener.is_done()}
                 for listener in listeners:  # after that, so that none can end unheard
@@ -110,10 +124,10 @@ class Driver:
                     return
             for engine in busy | left:
                 try:
+                    if engine in left:
+                        engine.sweep()
                     if engine in busy:
                         engine.step()
-                    else:
-                        engine.sweep()
                 except Exception as error:
                     for work in (work for each in listeners if each.engine is engine for work in each.works):
                         work.fail(error)

@@ -13,7 +13,7 @@ from qwen_runtime.text.calls import CALL_END, CALL_START, CallStyle, functions_o
 from qwen_runtime.text.parser import THINK_END, THINK_START
 
 MAX_REGEX_CHARACTERS = 2**18
-MAX_GRAMMAR_CHARACTERS = 2**21
+MAX_GRAMMAR_CHARACTERS = 2**22
 
 
 def reply_grammar(options: Options, style: CallStyle, thinking: bool, loose: Collection[str] = ()) -> str:

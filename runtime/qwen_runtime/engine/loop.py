@@ -1,143 +1,113 @@
 """The one generation loop: schedule, propose, forward, sample, commit."""
 
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from qwen_runtime.backend.base import Backend, Floats, Span
-from qwen_runtime.backend.watch import WeightsWatch
-from qwen_runtime.engine.scheduler import Feed, Scheduler
+from qwen_runtime.backend.base import Kind, Output, Runner, Span
+from qwen_runtime.engine.proposer import Proposer
+from qwen_runtime.engine.scheduler import Running, Scheduler
 from qwen_runtime.engine.work import Work
-from qwen_runtime.errors import QwenOnnxError
-
-CLOSED = "this model is closed; load it again"
 
 
-class Engine:
-    """Has no thread of its own: whichever caller is waiting for a token steps the whole batch."""
+class _Feed(NamedTuple):
+    """One work's part of a step."""
 
-    def __init__(self, backend: Backend, max_slots: int, watch: WeightsWatch | None = None) -> None:
-        self.backend, self.watch = backend, watch
-        self.scheduler = Scheduler(backend, max_slots)
+    running: Running
+    span: Span
+    draft: list[int]  # the span's last tokens
+
+
+class Loop:
+    """For one thread at a time. `using_weights` is entered around each forward pass."""
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, proposer: Proposer, using_weights: AbstractContextManager[None]
+    ) -> None:
         self.steps = 0
-        self._closed = False
-        self._turn = threading.Condition()
-        self._owner: int | None = None  # the thread that has the backend
-        self._process = os.getpid()
-
-    def check_process(self) -> None:
-        """A forked child has none of the threads that were using the model."""
-        if self._process == os.getpid():
-            return
-        jobs = self.scheduler.running_requests()
-        if self._owner is not None or any(not request.finish_reason for request in [*jobs, *self.scheduler.waiting]):
-            raise QwenOnnxError(
-                "this process was forked while the model was generating; load a Model after the fork, "
-                "or start processes with multiprocessing's spawn"
-            )
-        self._process, self._turn = os.getpid(), threading.Condition()
-
-    def submit(self, request: Work) -> None:
-        if request.finish_reason is None:
-            self.scheduler.waiting.append(request)
-        if self._closed:
-            request.fail(QwenOnnxError(CLOSED))
-
-    def cancel(self, request: Work) -> None:
-        request.cancel()
-        if self._process == os.getpid():
-            with self._turn:
-                if self._owner is None:
-                    self._rest_if_idle()
-
-    def run_until(self, ready: Callable[[], object]) -> None:
-        self.check_process()
-        while not ready():
-            try:
-                with self._turn:
-                    # Another thread's step may bring what this one waits for.
-                    self._turn.wait_for(lambda: self._owner is None or ready())
-                    if ready():
-                        return
-                    self._owner = threading.get_ident()
-                self._step()
-            finally:
-                self._give_way()
+        self._runner, self._cache, self._scheduler = runner, runner.cache, scheduler
+        self._proposer, self._using_weights = proposer, using_weights
+        self._proposing: set[Work] = set()
+        self._is_torn = False
 
     def step(self) -> None:
-        """Return after one more, whichever thread takes it."""
-        steps = self.steps
-        self.run_until(lambda: self.steps > steps)
-
-    def preallocate(self) -> None:
-        with self._exclusive():
-            self.backend.preallocate()
+        """A failure ends the works that it touched, and no others."""
+        self._wholly(self._step)
 
     def sweep(self) -> None:
-        """Free the places of cancelled requests, without a step."""
-        with self._exclusive():
-            self.scheduler.release_finished()
-            for request in [request for request in list(self.scheduler.waiting) if request.finish_reason]:
-                self.scheduler.waiting.remove(request)
+        """Free the places of cancelled works, without a step."""
+        self._wholly(self._release)
+        self._scheduler.drop_finished_waiting()
 
-    def close(self) -> None:
-        """Fail every request, now and later. Returns once no step is running."""
-        self._closed = True
-        if self._process != os.getpid():
-            return
-        for _ in range(2):  # the first time ends the callers' loops; the second finds what a step was moving
-            for request in [*self.scheduler.waiting, *self.scheduler.running_requests()]:
-                request.fail(QwenOnnxError(CLOSED))
-            self.sweep()
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        self.check_process()
-        try:
-            with self._turn:
-                self._turn.wait_for(lambda: self._owner is None)
-                self._owner = threading.get_ident()
-            yield
-        finally:
-            self._give_way()
-
-    def _give_way(self) -> None:
-        if self._owner == threading.get_ident():
-            with self._turn:
-                self._rest_if_idle()
-                self._owner = None
-                self._turn.notify_all()
-
-    def _rest_if_idle(self) -> None:
-        if self.watch and all(request.finish_reason for request in self.scheduler.running_requests()):
-            self.watch.rest()
+    def _wholly(self, change: Callable[[], None]) -> None:
+        """Ctrl-C can land anywhere. What it leaves half done is mended here, before anything relies on it."""
+        if self._is_torn:
+            self._scheduler.recover()
+            self._release()
+        self._is_torn = True
+        change()
+        self._is_torn = False
 
     def _step(self) -> None:
-        """A failure ends the requests that it touched, and no others."""
-        feeds = self.scheduler.plan()
+        self._scheduler.schedule()
+        feeds = self._feeds()
         try:
-            outputs = self._forward([feed.span() for feed in feeds]) if feeds else []
+            with self._using_weights:
+                outputs = self._runner.forward([feed.span for feed in feeds]) if feeds else []
         except Exception as error:
             for feed in feeds:
-                feed.job.request.fail(error)
+                feed.running.work.fail(error)
         else:
-            for feed, logits in zip(feeds, outputs, strict=True):
+            for feed, output in zip(feeds, outputs, strict=True):
                 try:
-                    self._commit(feed, logits)
+                    self._commit(feed, output)
                 except Exception as error:
-                    feed.job.request.fail(error)
-        self.scheduler.release_finished()
+                    feed.running.work.fail(error)
+        self._release()
         self.steps += 1
 
-    def _forward(self, spans: list[Span]) -> list[Floats]:
-        with self.watch or nullcontext():
-            return self.backend.forward(spans)
+    def _feeds(self) -> list[_Feed]:
+        decoding = [each for each in self._scheduler.running if not each.is_reading]
+        pace = self._runner.pace(len(decoding))
+        drafts = self._propose(decoding, pace.draft_cost)
+        feeds = []
+        for each in decoding:
+            draft = drafts.get(each, [])
+            feeds.append(self._feed(each, Kind.GUESSES if draft else Kind.DECODE, each.missing, draft))
+        for each, chunk in self._scheduler.prompt_chunks(pace):
+            feeds.append(self._feed(each, Kind.PROMPT, chunk, []))
+        return feeds
 
-    def _commit(self, feed: Feed, rows: Floats) -> None:
-        request, sequence = feed.job.request, feed.job.sequence
-        accepted = request.take(rows, feed.draft, partial(self.backend.shortlist, sequence))
-        # Last, so that after a Ctrl-C above, these tokens are just fed again.
-        self.backend.commit(sequence, feed.tokens + feed.draft[:accepted])
-        request.computed_tokens = len(sequence.cached)
+    def _feed(self, running: Running, kind: Kind, sure: list[int], draft: list[int]) -> _Feed:
+        place, tokens = self._cache.place(running.claim), sure + draft
+        rows = max(0, place.start + len(tokens) - running.work.next_row)
+        return _Feed(running, Span(kind, place, tokens, rows, running.work.wants), draft)
+
+    def _propose(self, decoding: list[Running], cost: float) -> dict[Running, list[int]]:
+        """Not for a recurrent state that is catching up after a wrong draft, or it might never."""
+        asked = [each for each in decoding if each.work.speculates and len(each.missing) == 1]
+        for each in asked:
+            if each.work not in self._proposing:
+                self._proposing.add(each.work)
+                self._proposer.open(each.work)
+        drafts = {}
+        for each, guesses in zip(asked, self._proposer.propose([each.work for each in asked], cost), strict=True):
+            length = len(each.work.tokens)
+            draft = guesses[: each.work.max_length - length - 1]
+            if draft and self._cache.grow(each.claim, length + len(draft)):
+                drafts[each] = draft
+        return drafts
+
+    def _commit(self, feed: _Feed, output: Output) -> None:
+        work, claim = feed.running.work, feed.running.claim
+        accepted = work.take(output, feed.draft)
+        self._cache.commit(claim, feed.span.tokens, unwanted=len(feed.draft) - accepted)
+        work.computed_tokens = len(claim.tokens)
+        if work in self._proposing:
+            self._proposer.commit(work)
+
+    def _release(self) -> None:
+        self._scheduler.release_finished()
+        for work in self._proposing - {each.work for each in self._scheduler.running}:
+            self._proposer.close(work)
+            self._proposing.remove(work)

@@ -2,11 +2,11 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
-from qwen_runtime.backend.base import Floats, Shortlist, check_finite
+from qwen_runtime.backend.base import Floats, Output, check_finite
 from qwen_runtime.engine.sampling import Alternatives, likeliest, log_softmax
 from qwen_runtime.engine.work import Work
 
@@ -14,9 +14,9 @@ from qwen_runtime.engine.work import Work
 class Reading(Work):
     """Wants the output at every position from `first` on."""
 
-    def __init__(self, tokens: list[int], first: int) -> None:
-        super().__init__(tokens, len(tokens))
-        self._next_row = first
+    def __init__(self, tokens: list[int], first: int, marks: Sequence[int] = ()) -> None:
+        super().__init__(tokens, len(tokens), marks)
+        self._first = self._next_row = first
         if first == len(tokens):
             self.finish_reason = "stop"
 
@@ -24,45 +24,46 @@ class Reading(Work):
     def next_row(self) -> int:
         return self._next_row
 
-    def take(self, rows: Floats, draft: list[int], shortlist_of: Callable[[int], Shortlist | None]) -> int:
-        for row in rows:
-            check_finite(row)
-            self._read(row)
+    def take(self, output: Output, draft: list[int]) -> int:
+        for row in output:
+            check_finite(logits := row.logits())
+            self._read(logits, self._next_row - self._first)
             self._next_row += 1
         if self._next_row == len(self.tokens):
             self.finish_reason = self.finish_reason or "stop"
         return 0
 
+    def recover(self) -> None:
+        self._next_row = self._first
+
     @abstractmethod
-    def _read(self, row: Floats) -> None:
-        """The output at next_row."""
+    def _read(self, row: Floats, index: int) -> None:
+        """The rows come in order, but may start again from the first."""
 
 
 class AllLogits(Reading):
-    stays_cached = False
-
     def __init__(self, tokens: list[int], width: int) -> None:
         super().__init__(tokens, 0)
-        self.logits = np.empty((len(tokens), width), np.float32)
+        self.logits, self.reusable = np.empty((len(tokens), width), np.float32), 0
 
-    def _read(self, row: Floats) -> None:
-        self.logits[self.next_row] = row
+    def _read(self, row: Floats, index: int) -> None:
+        self.logits[index] = row
 
 
 class Scoring(Reading):
     """The logprob of each token after the first `given`. It keeps no logits, so a long text costs no more memory."""
 
     def __init__(self, tokens: list[int], given: int, sampled_ids: int, alternatives: int = 0) -> None:
-        super().__init__(tokens[:-1], given - 1)
+        super().__init__(tokens[:-1], given - 1, marks=[given - 2])  # stock kernels resume with two tokens at least
         self.whole, self._sampled_ids, self._count = tokens, sampled_ids, alternatives
         self.logprobs: list[float] = []
         self.alternatives: list[Alternatives] = []
 
-    def _read(self, row: Floats) -> None:
+    def _read(self, row: Floats, index: int) -> None:
         token = self.whole[self.next_row + 1]
         logprobs = log_softmax(row[: self._sampled_ids] if token < self._sampled_ids else row)
-        self.logprobs.append(float(logprobs[token]))
-        self.alternatives.append(likeliest(logprobs, self._count))
+        self.logprobs[index:] = [float(logprobs[token])]
+        self.alternatives[index:] = [likeliest(logprobs, self._count)]
 
 
 class Embedding(Reading):
@@ -74,8 +75,8 @@ class Embedding(Reading):
     def vector(self) -> Floats:
         return (self._sum / (np.linalg.norm(self._sum) or 1)).astype(np.float32)
 
-    def _read(self, row: Floats) -> None:
-        self._sum += row[: len(self._sum)]
+    def _read(self, row: Floats, index: int) -> None:
+        self._sum = (self._sum if index else np.zeros_like(self._sum)) + row[: len(self._sum)]
 
 
 class Relevance(Reading):
@@ -83,6 +84,6 @@ class Relevance(Reading):
         super().__init__(tokens, len(tokens) - 1)
         self.score, self._activation = math.nan, activation
 
-    def _read(self, row: Floats) -> None:
+    def _read(self, row: Floats, index: int) -> None:
         logit = float(row[0])
         self.score = logit if self._activation == "none" else math.exp(-np.logaddexp(0, -logit))  # cannot overflow

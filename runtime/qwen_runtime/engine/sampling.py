@@ -41,7 +41,8 @@ class Sampler:
     """One request's penalties and random generator."""
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
-        self._options = options
+        self.draws = 0  # of random numbers
+        self._options, self._is_greedy = options, options.temperature < _LEAST_TEMPERATURE
         self._random = np.random.default_rng(options.seed)
         bias = options.logit_bias
         self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None
@@ -50,23 +51,32 @@ class Sampler:
         self._times = array("f", bytes(4 * len(self._seen)))
         self._places = {token: place for place, token in enumerate(self._seen)}
 
-    def sample(self, logits: Floats, shortlist: Shortlist | None = None) -> int:
-        """Choose the next token and count it for the penalties. May overwrite the logits."""
-        greedy = self._options.temperature < _LEAST_TEMPERATURE
+    def sample(self, logits: Floats) -> int:
+        """May overwrite the logits."""
         if self._bias is not None:
             logits[self._bias[0]] += self._bias[1]
-            shortlist = None
-        if shortlist and (best := self._best_of(shortlist, 1 if greedy else self._options.top_k, len(logits))):
-            token = best[0][0] if greedy else self._draw_among(best)
-        else:
-            self.penalize(logits)
-            token = int(logits.argmax()) if greedy else self._draw(logits)
+        self.penalize(logits)
+        return int(logits.argmax()) if self._is_greedy else self._draw(logits)
+
+    def sample_shortlist(self, shortlist: Shortlist, vocabulary: int) -> int | None:
+        """None if it takes the whole row to tell."""
+        if self._bias is not None:
+            return None
+        if not (best := self._best_of(shortlist, 1 if self._is_greedy else self._options.top_k, vocabulary)):
+            return None
+        return best[0][0] if self._is_greedy else self._draw_among(best)
+
+    def skip_to(self, draws: int) -> None:
+        while self.draws < draws:
+            self._uniform()
+
+    def count(self, token: int) -> None:
+        """For the penalties."""
         if token not in self._places:
             self._places[token] = len(self._seen)
             self._seen.append(token)
             self._times.append(0)
         self._times[self._places[token]] += 1
-        return token
 
     def penalize(self, logits: Floats) -> None:
         options = self._options
@@ -98,6 +108,10 @@ class Sampler:
         if weight < self._options.min_p:
             return False
         return top_p == 1 or float(_above(weights, weight).sum()) < top_p * total
+
+    def _uniform(self) -> float:
+        self.draws += 1
+        return self._random.random()
 
     def _best_of(self, shortlist: Shortlist, count: int, vocabulary: int) -> list[Scored]:
         """The best `count` after penalties, and any that tie with the last. Empty if others may be as good."""
@@ -133,7 +147,7 @@ class Sampler:
         running = list(accumulate(weights))
         last_in_nucleus = bisect_left(running, options.top_p * running[-1])
         kept = bisect_right(weights, -max(weights[last_in_nucleus], options.min_p), key=neg)
-        return best[bisect_right(running, self._random.random() * running[kept - 1])][0]
+        return best[bisect_right(running, self._uniform() * running[kept - 1])][0]
 
     def _draw(self, logits: Floats) -> int:
         ids, weights = self.weigh(logits)
@@ -147,7 +161,7 @@ class Sampler:
         """An index with probability in proportion to its weight: first a group, then a member."""
         if len(weights) <= _GROUP:
             running = list(accumulate(weights.tolist()))
-            return bisect_right(running, self._random.random() * running[-1])
+            return bisect_right(running, self._uniform() * running[-1])
         start = _GROUP * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
         return start + self._pick(weights[start : start + _GROUP])
 

@@ -2,17 +2,20 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from qwen_runtime.backend.base import Floats, Shortlist
+from qwen_runtime.backend.base import Output, Want
 
 
 class Work(ABC):
-    stays_cached = True  # for later requests, once it has ended
+    wants = Want.LOGITS
+    speculates = False
 
-    def __init__(self, tokens: list[int], max_length: int) -> None:
+    def __init__(self, tokens: list[int], max_length: int, marks: Sequence[int] = ()) -> None:
         self.tokens, self.max_length = list(tokens), max_length
         self.prompt_tokens = len(tokens)
+        self.marks = marks  # lengths at which later work is likely to part from it
+        self.reusable = max_length  # how many of its tokens are worth keeping in the cache, once it has ended
         self.cached_tokens = self.computed_tokens = 0  # at its start, and by now
         self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last output
         self.error: BaseException | None = None
@@ -25,12 +28,12 @@ class Work(ABC):
         """The first position whose output it still needs. Those before may come from the cache."""
 
     @abstractmethod
-    def take(self, rows: Floats, draft: list[int], shortlist_of: Callable[[int], Shortlist | None]) -> int:
-        """Use the outputs from next_row on, which may be overwritten. Returns how much of the draft was right."""
+    def take(self, output: Output, draft: list[int]) -> int:
+        """Use the rows from next_row on. Returns how much of the draft was right."""
 
-    def draft(self, cost: float) -> list[int]:
-        """Guesses at the tokens after the last one, as far as they are worth their cost. None is a plain step."""
-        return []
+    @abstractmethod
+    def recover(self) -> None:
+        """An exception may have cut `take` short, at any point."""
 
     def start(self, cached_tokens: int) -> None:
         if not self._started:  # resuming is no new start

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from typing import Any, get_origin
 
 FORMAT_VERSION = 3  # the highest. Each file takes the lowest that it can: see Metadata.format_version.
@@ -24,6 +25,12 @@ SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND = "shortlist_ids", "shortlist_l
 NATIVE_OUTPUTS = [LOGITS, SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND]
 PAGE_TOKENS = 32
 CACHE_TYPES = ("fp32", "fp16", "int8")
+
+
+class Task(StrEnum):
+    GENERATE = "generate"
+    EMBED = "embed"
+    RERANK = "rerank"
 
 
 def past_names(layers: int, recurrent: Collection[int] = ()) -> list[str]:
@@ -50,7 +57,7 @@ class Metadata:
     vocab_size: int
     max_positions: int
     hidden_size: int = 0
-    task: str = "generate"  # or embed, or rerank
+    task: Task = Task.GENERATE
     pooling: str = "last"  # or mean
     prompts: dict[str, str] = field(default_factory=dict)  # an embedder's by name, or the parts of a reranker's
     default_prompt: str = ""  # a name
@@ -95,17 +102,22 @@ class Metadata:
         """The lowest whose readers would not misread the file."""
         if self.dimensions or self.input_format or self.activation != "sigmoid" or self.truncation_side != "right":
             return 3
-        return 2 if self.recurrent_layers or self.task != "generate" else 1
+        return 2 if self.recurrent_layers or self.task != Task.GENERATE else 1
 
     @property
     def output_size(self) -> int:
         """The width of the logits, which for an embedder are its last hidden state."""
-        return {"embed": self.hidden_size, "rerank": 1}.get(self.task, self.vocab_size)
+        return {Task.EMBED: self.hidden_size, Task.RERANK: 1}.get(self.task, self.vocab_size)
 
     @property
     def embedding_size(self) -> int:
         """Unless the caller asks for another."""
         return self.dimensions or self.hidden_size
+
+    @property
+    def stock_cache_type(self) -> str:
+        """cache_type, which hosts read as the name of a tensor type, in the spelling of every other cache type."""
+        return {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}[self.cache_type]
 
     @property
     def attention_layers(self) -> list[int]:
@@ -125,7 +137,7 @@ class Metadata:
         entries = {VERSION_KEY: str(self.format_version)}
         for item in fields(self):
             value = getattr(self, item.name)
-            entries[KEY_PREFIX + item.name] = value if item.type is str else json.dumps(value)
+            entries[KEY_PREFIX + item.name] = str(value) if item.type in (str, Task) else json.dumps(value)
         return entries
 
     @classmethod
@@ -133,7 +145,7 @@ class Metadata:
         values: dict[str, Any] = {}
         for item in fields(cls):
             if (text := entries.get(KEY_PREFIX + item.name)) is not None:
-                values[item.name] = value = text if item.type is str else json.loads(text)
+                values[item.name] = value = item.type(text) if item.type in (str, Task) else json.loads(text)
                 if type(value) is not (get_origin(item.type) or item.type):
                     raise ValueError(f"{item.name} has the wrong type")
         metadata = cls(**values)

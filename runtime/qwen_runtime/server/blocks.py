@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.server.call import Call, event, new_id
 from qwen_runtime.server.fields import Json
 from qwen_runtime.text.reply import ToolCall, deltas_of

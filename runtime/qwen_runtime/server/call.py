@@ -5,15 +5,17 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.engine.work import Work
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.fields import Json
 from qwen_runtime.server.problems import Problem
 
 
 class Call(ABC):
-    task: str | None = "generate"  # of the model that answers, if none is named
+    task: Task | None = Task.GENERATE  # of the model that answers, if none is named
     streamed = False
     places = 1  # that it takes in the queue
     readings: Sequence[Work] = ()  # these run first

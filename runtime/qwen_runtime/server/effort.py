@@ -1,5 +1,6 @@
 """An effort of reasoning: a word for the template, and a budget after which the think block is closed."""
 
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.server.fields import Json
@@ -26,7 +27,7 @@ def with_budget(options: Json, effort: Effort | None, model: LoadedModel, prompt
     """A share of the room that the prompt leaves. A budget in the options stands, unless it would take it all."""
     if effort is None or effort == "none":
         return options
-    model.check_task("generate")
+    model.check_task(Task.GENERATE)
     asked = Options.resolve({}, options)
     room = min(asked.max_new_tokens, model.context - len(model.encoder.encode(prompt, asked)))
     most, share = _BUDGETS.get(effort, (room, _HIGHEST_SHARE))

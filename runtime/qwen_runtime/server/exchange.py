@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.server.call import Call
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.request_log import SUMMARY

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from qwen_runtime.engine.loop import Engine
+from qwen_runtime.engine.engine import Engine
 from qwen_runtime.engine.request import Request
 from qwen_runtime.engine.work import Work
 
@@ -19,7 +19,7 @@ class Metrics:
         self._first_token = Histogram("qwen_onnx_first_token_seconds", "From arrival to first token", registry=registry)
         schedulers = [engine.scheduler for engine in engines]
         for name, description, read in [
-            ("running", "Requests in a slot", lambda: sum(each.running for each in schedulers)),
+            ("running", "Requests in a slot", lambda: sum(len(each.running) for each in schedulers)),
             ("waiting", "Requests in the queue", lambda: sum(len(each.waiting) for each in schedulers)),
             (
                 "put_back",
@@ -29,7 +29,7 @@ class Metrics:
             (
                 "cache_bytes",
                 "The most that the cache may take",
-                lambda: sum(each.backend.cache_bytes for each in engines),
+                lambda: sum(each.runner.session.cache_bytes for each in engines),
             ),
         ]:
             Gauge(f"qwen_onnx_{name}", description, registry=registry).set_function(read)

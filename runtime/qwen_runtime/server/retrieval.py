@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qwen_runtime.engine.readings import Embedding, Relevance
-from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.engine.work import Work
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.reading import make_embeddings, make_relevances
 from qwen_runtime.server.call import Call, new_id
 from qwen_runtime.server.fields import Body, Count, Json, Strict, refusal
 
@@ -46,7 +48,7 @@ class RerankBody(_RetrievalBody):
 
 
 class EmbeddingsCall(Call):
-    task = "embed"
+    task = Task.EMBED
     readings: Sequence[Embedding]
 
     def __init__(self, body: EmbeddingsBody) -> None:
@@ -58,7 +60,7 @@ class EmbeddingsCall(Call):
         texts = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
         if not 1 <= len(texts) <= MAX_TEXTS:
             raise refusal("input", f"there are {len(texts)} texts; send from 1 to {MAX_TEXTS}")
-        self.readings = model.embeddings(texts, body.instruction, body.dimensions, body.prompt_name, body.cut)
+        self.readings = make_embeddings(model, texts, body.instruction, body.dimensions, body.prompt_name, body.cut)
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         packed = self._body.encoding_format == "base64"
@@ -69,7 +71,7 @@ class EmbeddingsCall(Call):
 
 
 class RerankCall(Call):
-    task = "rerank"
+    task = Task.RERANK
     readings: Sequence[Relevance]
 
     def __init__(self, body: RerankBody) -> None:
@@ -78,7 +80,7 @@ class RerankCall(Call):
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         self._name = name
-        self.readings = model.relevances(self._body.query, self._texts, self._body.instruction, self._body.cut)
+        self.readings = make_relevances(model, self._body.query, self._texts, self._body.instruction, self._body.cut)
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         results = []

@@ -1,9 +1,11 @@
 """What all requests share: the models, the queue and the thread that steps them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from qwen_runtime.engine.driver import Driver
+from qwen_runtime.format.contract import Task
 from qwen_runtime.format.modelfile import find_graph, read_metadata
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.metrics import Metrics
@@ -21,7 +23,7 @@ class Service:
         self.admitted = 0
         self.preparers = ThreadPoolExecutor(self.limit)  # so that no request waits for another's preparation
 
-    def choose(self, name: str | None, task: str | None = None) -> str:
+    def choose(self, name: str | None, task: Task | None = None) -> str:
         """A lone model answers to any name, unless it was given one."""
         if name is None or not (self._several or self.settings.model_name):
             fitting = [own for own, model in self.models.items() if model.metadata.task == task]
@@ -37,7 +39,7 @@ class Service:
     def describe(self) -> str:
         return "serving " + "; ".join(
             f"{name}: {self.settings.slots} slots of {model.context} tokens, "
-            f"{model.engine.backend.cache_bytes >> 20} MiB of cache, {model.info.kernels} kernels"
+            f"{model.engine.runner.session.cache_bytes >> 20} MiB of cache, {model.info.kernels} kernels"
             for name, model in self.models.items()
         )
 
@@ -51,18 +53,7 @@ class Service:
         context = DEFAULT_CONTEXT if settings.context is None else settings.context
         if settings.context is None or self._several:
             context = min(context, metadata.max_positions)
-        model = LoadedModel(
-            path,
-            settings.chat_template if metadata.task == "generate" else None,
-            threads=settings.threads,
-            device=settings.device,
-            context=context,
-            slots=settings.slots,
-            cuda_graph=settings.cuda_graph,
-            kernels=settings.kernels,
-            cache_type=settings.cache_type,
-            cache_bytes=settings.cache_bytes,
-            shares_cores=self._several,
-        )
+        asked = replace(settings, context=context, models=len(settings.paths))
+        model = LoadedModel(path, asked, settings.chat_template if metadata.task == Task.GENERATE else None)
         model.engine.preallocate()
         return model

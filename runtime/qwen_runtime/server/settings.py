@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qwen_runtime.backend.choose import DEFAULT_SLOTS
+from qwen_runtime.backend.loading import Loading
 from qwen_runtime.errors import InputError
 
 API_KEY_VARIABLE = "QWEN_ONNX_API_KEY"
@@ -14,20 +14,12 @@ DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Loading):
     model: Path | str | Sequence[Path | str]
     model_name: str | Sequence[str] | None = None  # one for each
-    device: str | None = None
-    threads: int | None = None
-    cuda_graph: bool = True
-    context: int | None = None
-    slots: int = DEFAULT_SLOTS
     max_queue: int = 64
     max_body_bytes: int = 2**22
     api_key: str | None = None
-    kernels: str = "auto"
-    cache_type: str | None = None
-    cache_bytes: int | None = None
     stall_seconds: int = 30
     cors_origin: str | Sequence[str] = ()
     chat_template: Path | str | None = None

@@ -1,7 +1,9 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes, which evaluation harnesses look for."""
 
-from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.transcript import Piece
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.reading import tokenize
 from qwen_runtime.server.call import Call
 from qwen_runtime.server.fields import Body, Json, Whole, check_prompt_ending, refusal
 
@@ -48,9 +50,9 @@ def _tokenize(model: LoadedModel, body: TokenizeBody) -> list[int]:
     if body.messages is not None and body.prompt is None:
         check_prompt_ending(body.add_generation_prompt, body.continue_final_message)
         options = body.model_dump(include={"tools", "chat_template_kwargs", "continue_final_message"})
-        return model.tokenize(body.messages, options)
+        return tokenize(model, body.messages, options)
     if body.prompt is None or body.messages is not None:
         raise refusal("prompt", "give either prompt or messages")
     if body.add_special_tokens is False or not body.prompt:
         return model.encoder.with_context(None).tokenize(body.prompt)
-    return model.tokenize(body.prompt, {"raw": model.metadata.task != "embed"})
+    return tokenize(model, body.prompt, {"raw": model.metadata.task != Task.EMBED})

@@ -35,7 +35,7 @@ class Style:
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer | None) -> None:
         self._metadata = metadata
         self.added = added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
-        templates = metadata.chat_template + metadata.tool_chat_template
+        templates = metadata.chat_template + metadata.tool_chat_template + metadata.input_template
         # Tokens that give a conversation its structure. Other added tokens are just words.
         self.control = {
             token.content: number

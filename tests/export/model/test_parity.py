@@ -20,7 +20,7 @@ from eager import eager_logits
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_runtime import Model
-from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format.modelfile import read_metadata
 
 IDS = some_ids(37)
@@ -50,7 +50,7 @@ def test_half_precision_checkpoints(tmp_path, dtype):
 
 
 def test_only_the_wanted_logits_are_computed(tiny, model):
-    session = Session(tiny, read_metadata(tiny))
+    session = StockSession(tiny, read_metadata(tiny))
     session.reserve(1, 64)
     assert_close(session.forward(0, [IDS], [0], keep=3)[0], model.logits(IDS)[-3:])
 

@@ -13,8 +13,8 @@ from mutations import dropped_bias
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model, QwenOnnxError
 from qwen_runtime.backend import cuda
-from qwen_runtime.backend.cuda import Driver, cuda_installed
-from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.cuda import CudaDriver, cuda_installed
+from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format.modelfile import read_metadata
 
 pytestmark = pytest.mark.skipif(cuda_installed(), reason="these tests are for the CPU build of ONNX Runtime")
@@ -41,7 +41,7 @@ def pretend_gpu(monkeypatch, driver=(13, 9), version="1.32.0"):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Skip loading CUDA DLLs"))
     monkeypatch.setattr(onnxruntime, "__version__", version)
-    monkeypatch.setattr("qwen_runtime.backend.cuda.read_driver", lambda: driver and Driver(*driver))
+    monkeypatch.setattr("qwen_runtime.backend.cuda.read_driver", lambda: driver and CudaDriver(*driver))
 
 
 @pytest.mark.parametrize("flags", [CUDA, FP16, INT4, INT8_FP16], ids=" ".join)
@@ -79,7 +79,7 @@ def test_half_precision_numbers_on_the_cpu_provider(checkpoint_of, export_of, fl
 
 
 def test_captured_steps_keep_their_addresses_and_widths_and_can_be_repeated(tiny, model):
-    session = Session(tiny, read_metadata(tiny), capture=True)
+    session = StockSession(tiny, read_metadata(tiny), capture=True)
     session.reserve(1, 64)
     session.forward(0, [IDS[:8]], [0])
     layouts, expected = set(), model.logits(IDS)
@@ -183,7 +183,7 @@ def test_a_cache_that_the_device_cannot_hold_gets_the_remedy(model, monkeypatch)
 
 
 def test_captures_stay_on_one_thread_and_are_bounded_in_number(tiny, monkeypatch):
-    session, runs = Session(tiny, read_metadata(tiny), capture=True), set()
+    session, runs = StockSession(tiny, read_metadata(tiny), capture=True), set()
     run = session._session.run_with_iobinding
 
     def spy(binding, options):

@@ -7,7 +7,7 @@ import pytest
 
 from checkpoints import some_ids
 from qwen_runtime import Model, QwenOnnxError
-from qwen_runtime.backend.cache import cache_bytes
+from qwen_runtime.backend.buffers import cache_bytes
 from qwen_runtime.backend.stock import SHARED_PREFILL_CHUNK
 from scripted import finish, spy_on_steps, start
 
@@ -100,7 +100,7 @@ def test_two_open_streams_in_one_thread_with_one_slot(tiny):
 def test_a_failing_request_harms_no_other(tiny, model):
     good, bad = (start(model, some_ids(4, seed), max_new_tokens=20, ignore_eos=True) for seed in (0, 1))
     model._loaded.engine.run_until(lambda: len(bad.generated) > 2)
-    for buffer in model._loaded.engine.backend.session._cache._buffers:
+    for buffer in model._loaded.engine.runner.session._cache._buffers:
         buffer.numpy()[1] = 0x7FC00000  # NaN
     assert (
         finish(model, good, bad)[0] == Model(tiny).generate(some_ids(4), max_new_tokens=20, ignore_eos=True).token_ids
@@ -113,7 +113,7 @@ def test_a_failing_request_harms_no_other(tiny, model):
 def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
     model = Model(tiny, context=64)
     monkeypatch.setattr(
-        "qwen_runtime.backend.session.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64)
+        "qwen_runtime.backend.stock_session.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64)
     )
     steps, requests = (
         spy_on_steps(model),
@@ -124,7 +124,7 @@ def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
 
 
 def test_a_cancel_in_the_middle_of_a_step_keeps_the_cache(model):
-    session, prompt = model._loaded.engine.backend.session, some_ids(32)
+    session, prompt = model._loaded.engine.runner.session, some_ids(32)
     request, forward = start(model, prompt, ignore_eos=True), session.forward
     model._loaded.engine.step()
     session.forward = lambda *arguments: (request.cancel(), forward(*arguments))[1]

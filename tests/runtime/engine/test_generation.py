@@ -9,8 +9,8 @@ import pytest
 from checkpoints import TOKENIZER_SIZE, TURN_END, assert_close, edit_tensors, export, make_checkpoint, some_ids
 from qwen_runtime import InputError, Model
 from qwen_runtime.backend.machine import usable_cores, usable_memory
-from qwen_runtime.backend.session import Session
 from qwen_runtime.backend.stock import PREFILL_CHUNK
+from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format.modelfile import read_metadata
 from scripted import script, spy_on_steps
 
@@ -68,7 +68,7 @@ def test_cache_and_rope_follow_the_need_not_the_maximum(tmp_path, tiny):
     out = export(folder, tmp_path / "out.onnx")
     model = Model(out)
     model.generate("hi", max_new_tokens=8)
-    assert model._loaded.engine.backend.session._cache.capacity == 256
+    assert model._loaded.engine.runner.session._cache.capacity == 256
     assert read_metadata(out).data_bytes == read_metadata(tiny).data_bytes
     assert out.stat().st_size < tiny.stat().st_size + 100
 
@@ -82,7 +82,7 @@ def test_a_long_prompt_is_chunked_with_logits_for_one_position(model):
 
 
 def test_the_cache_is_written_in_place_and_survives_growth(tiny, model):
-    ids, session = some_ids(12), Session(tiny, read_metadata(tiny))
+    ids, session = some_ids(12), StockSession(tiny, read_metadata(tiny))
     session.reserve(1, 8)
     buffer = session._cache._buffers[0].numpy()
     session.forward(0, [ids[:7]], [0])

@@ -8,6 +8,7 @@ import pytest
 
 from qwen_runtime import InputError, Model
 from qwen_runtime.engine import trial
+from qwen_runtime.prepare.generation import make_requests
 from recommended import tiny as tiny
 from schemas import SCHEMA, chain_of_references
 from scripted import script
@@ -81,7 +82,7 @@ def test_a_schema_is_compiled_once_for_all_choices_and_later_requests(tiny, monk
     monkeypatch.setattr(trial, "faults_of", lambda grammars: tried.append(grammars) or faults_of(grammars))
     loaded = Model(tiny)._loaded
     for _ in range(2):
-        assert len(loaded.requests("hi", {"json_schema": SCHEMA}, 8)) == 8
+        assert len(make_requests(loaded, "hi", {"json_schema": SCHEMA}, 8)) == 8
     assert len(tried) == loaded.grammars._compiled.cache_info().misses == 1
 
 

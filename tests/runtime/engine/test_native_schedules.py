@@ -13,7 +13,7 @@ from qwen_runtime.backend.base import Pace
 from qwen_runtime.backend.native_session import page_bytes
 from qwen_runtime.engine.request import Request
 from qwen_runtime.format.modelfile import read_metadata
-from scripted import draft_from, engine_of, finish, spy_on_steps, start
+from scripted import assert_nothing_is_held, draft_from, engine_of, finish, spy_on_steps, start
 
 PRECISIONS = {"int8": ["int8"], "int4": ["int4", "--no-calibration"]}
 STEMS = [some_ids(300), some_ids(40) + some_ids(260, 1), some_ids(10, 2) * 30]  # two share a start, and one repeats
@@ -59,9 +59,9 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
     states = 8 * 4 * read_metadata(path).state_floats
     seen, advance = {}, Request.advance
 
-    def recording(request, logits, shortlist):
-        seen.setdefault(request, []).append(logits.copy())
-        return advance(request, logits, shortlist)
+    def recording(request, row):
+        seen.setdefault(request, []).append(row.logits().copy())
+        return advance(request, row)
 
     monkeypatch.setattr(Request, "advance", recording)
 
@@ -77,20 +77,19 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
     def check(schedule, pages, slots, threads, chunk):
         model, requests, answers = load(cache_bytes=pages * page + states, slots=slots, threads=threads), [], []
         engine, steps = engine_of(model), spy_on_steps(model)
-        engine.backend.pace = lambda decoding: Pace(chunk, chunk, draft_cost=0.1)
+        engine.runner.pace = lambda decoding: Pace(chunk, chunk, draft_cost=0.1)
         for seed, each in enumerate(schedule):
             options = each.sampling | {"max_new_tokens": each.new_tokens, "seed": seed, "ignore_eos": True}
             answers.append(solo.generate(each.prompt, speculate=False, **options).token_ids)
             requests.append(start(model, each.prompt, **options))
             if each.drafts:
-                draft_from(requests[-1], answers[-1], *each.drafts)
+                draft_from(model, requests[-1], answers[-1], *each.drafts)
             for _ in range(each.steps_after):
                 engine.step()
             if each.cancels is not None:
                 requests[each.cancels % len(requests)].cancel()
         finish(model, *requests)
-        engine.step()
-        assert engine.backend._pool.available == engine.backend._pool.size  # none has leaked
+        assert_nothing_is_held(model)
 
         for request, answer in zip(requests, answers, strict=True):
             assert request.finish_reason in ("length", "cancelled")

@@ -21,9 +21,9 @@ def path(request, export_of):
 def assert_like_solo(path, monkeypatch):
     seen, advance = {}, Request.advance
 
-    def recording(request, logits, *rest):
-        seen.setdefault(request, []).append(logits.copy())
-        return advance(request, logits, *rest)
+    def recording(request, row):
+        seen.setdefault(request, []).append(row.logits()[:TOKENIZER_SIZE].copy())
+        return advance(request, row)
 
     def check(request):
         solo = Model(path, kernels="stock").logits(request.tokens[:-1])[request.prompt_tokens - 1 :, :TOKENIZER_SIZE]

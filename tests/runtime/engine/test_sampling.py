@@ -76,7 +76,7 @@ def test_draws_from_a_shortlist_follow_it_too_and_read_no_other_logit(filters):
     logits, draws, counts = -np.sort(random_logits(1500, 1)), 3000, np.zeros(1500)
     for seed in range(draws):
         options = Options(temperature=0.7, top_k=12, seed=seed, **filters)
-        counts[Sampler(options, PROMPT).sample(np.full_like(logits, np.nan), shortlist_of(logits, 30))] += 1
+        counts[Sampler(options, PROMPT).sample_shortlist(shortlist_of(logits, 30), len(logits))] += 1
     expected = their_distribution(logits, options) * draws
     assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()
 
@@ -91,9 +91,11 @@ def test_draws_from_a_shortlist_follow_it_too_and_read_no_other_logit(filters):
     ),
 )
 def test_a_shortlist_never_changes_a_greedy_choice(seed, options):
-    logits, (short, full) = random_logits(60, seed), (Sampler(options, PROMPT) for _ in range(2))
+    logits, sampler = random_logits(60, seed), Sampler(options, PROMPT)
     for _ in range(30):  # the last ten ids are past the tokenizer
-        assert short.sample(logits[:50].copy(), shortlist_of(logits, 6)) == full.sample(logits[:50].copy())
+        token = sampler.sample(logits[:50].copy())
+        assert sampler.sample_shortlist(shortlist_of(logits, 6), 50) in (token, None)
+        sampler.count(token)
 
 
 @pytest.mark.parametrize("k", [1, 20, 700, 151000])
@@ -104,7 +106,9 @@ def test_top_k_of_a_full_vocabulary(k):
 
 def test_the_repetition_penalty_applies_under_greedy_decoding():
     sampler = Sampler(Options(repetition_penalty=2.0), [0])
-    assert [sampler.sample(np.array([3, 2, 1.9, -1], np.float32)) for _ in range(3)] == [1, 2, 0]
+    for expected in (1, 2, 0):
+        assert sampler.sample(np.array([3, 2, 1.9, -1], np.float32)) == expected
+        sampler.count(expected)
 
 
 @pytest.mark.parametrize(

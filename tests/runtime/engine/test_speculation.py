@@ -3,7 +3,7 @@
 import pytest
 
 from checkpoints import some_ids
-from qwen_runtime.engine.drafting import Drafter
+from qwen_runtime.engine.lookup import Drafter
 from scripted import script, spy_on_steps
 
 PASSAGE = "The quick brown fox jumps over the lazy dog, while five boxing wizards watch from a hill."
@@ -38,21 +38,19 @@ def test_an_end_inside_an_accepted_draft(model, options, text):
 
 
 def test_drafts_back_off_when_they_miss_and_come_back_when_they_would_hit():
-    tokens = []
-    drafter = Drafter(tokens)
+    drafter = Drafter([])
 
     def drafted_during(more):
         total = 0
         for token in more:
-            tokens.append(token)
-            drafter.observe()
-            total += len(drafter.propose(99, 0.45))
+            drafter.observe(token)
+            total += len(drafter.propose(0.45))
         return total
 
     def misled_by(ends):
         for end in ends:
             drafted_during([end, 1, 2, 3, 4])
-        return bool(drafter.propose(99, 0.45))
+        return bool(drafter.propose(0.45))
 
     assert misled_by([100, 101])
     assert not misled_by([102, 103])

@@ -6,6 +6,7 @@ from checkpoints import some_ids
 from qwen_runtime import InputError, Model
 from qwen_runtime.format.modelfile import read_metadata
 from scripted import draft_from, engine_of, finish, spy_on_steps, start
+from templates import model_with
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -33,7 +34,7 @@ def test_right_and_wrong_drafts(path):
     model, prompt = Model(path), some_ids(30)
     expected, steps = solo(path, prompt, 40), spy_on_steps(model)
     request = start(model, prompt, max_new_tokens=40, **GREEDY)
-    draft_from(request, expected, length=3, wrong_every=7)
+    draft_from(model, request, expected, length=3, wrong_every=7)
     assert finish(model, request) == [expected]
     assert sum(step.rows > 1 for step in steps) > 5
     assert len(steps) < 40
@@ -61,6 +62,40 @@ def test_snapshots_stay_within_the_budget(path):
     model, prompts = Model(path, cache_bytes=32 * state), [some_ids(20, seed) for seed in range(7)]
     requests = [start(model, prompt, max_new_tokens=5, **GREEDY) for prompt in prompts]
     assert finish(model, *requests) == [solo(path, prompt, 5) for prompt in prompts]
-    assert engine_of(model).backend.cache_bytes <= 32 * state
+    assert engine_of(model).runner.session.cache_bytes <= 32 * state
     with pytest.raises(InputError, match="recurrent state alone"):
         Model(path, cache_bytes=state)
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_a_prompt_is_read_once_for_all_the_endings_that_are_scored(path, slots):
+    model, prompt, endings = Model(path, slots=slots), some_ids(300), [[1], [2, 3], [4, 5, 6], [7]]
+    steps = spy_on_steps(model)
+    scores = model.score(prompt, endings)
+    assert sum(step.new for step in steps) < 300 + 4 * 4
+    assert scores == pytest.approx([Model(path).score(prompt, [ending])[0] for ending in endings], abs=1e-4)
+
+
+# As Qwen3.5's does, it shows the thinking of the turns since the last question, and of no others.
+FORGETFUL = (
+    "{% set seen = namespace(question=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set seen.question = loop.index %}{% endif %}{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and loop.index > seen.question %}<think>\n\n</think>\n\n{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n"
+)
+
+
+@pytest.mark.parametrize(("slots", "tool_steps"), [(8, 18), (1, 3)])
+def test_a_new_question_after_a_tool_loop_starts_from_the_old_one(path, monkeypatch, slots, tool_steps):
+    model = model_with(monkeypatch, path, {"slots": slots}, chat_template=FORGETFUL)
+    messages = [{"role": "user", "content": "Read all of this. " * 15}]
+    asked = model.generate(messages, max_new_tokens=3, **GREEDY).prompt_tokens
+    for step in range(tool_steps):
+        messages += [{"role": "assistant", "content": f"call {step}"}, {"role": "tool", "content": f"result {step}"}]
+        result = model.generate(messages, max_new_tokens=3, **GREEDY)
+        assert result.prompt_tokens - result.cached_tokens < 70
+    messages += [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "And now?"}]
+    result = model.generate(messages, max_new_tokens=5, **GREEDY)
+    assert result.cached_tokens >= asked - 6
+    assert result.token_ids == solo(path, model.tokenize(messages), 5)

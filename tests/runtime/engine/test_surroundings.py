@@ -39,11 +39,28 @@ def in_child():
 
 model.generate("hi", max_new_tokens=2)
 in_child()
-backend, inside = model._loaded.engine.backend, threading.Event()
-backend.forward = lambda spans: (inside.set(), threading.Event().wait())
+runner, inside = model._loaded.engine.runner, threading.Event()
+runner.forward = lambda spans: (inside.set(), threading.Event().wait())
 threading.Thread(target=model.generate, args=["hi"], daemon=True).start()
 inside.wait()
 in_child()
+"""
+INHERITING = """
+import gc, os, signal, sys
+from qwen_runtime import Model
+model = Model(sys.argv[1], threads=2)
+model.generate("hi", max_new_tokens=2)
+for drops in (True, False):
+    if os.fork() == 0:
+        signal.alarm(40)
+        own = Model(sys.argv[1], threads=2)
+        if drops:
+            model.close()
+            del model
+            gc.collect()
+        print(own.generate("hi", regex="yes").text, flush=True)
+        sys.exit()
+    print(os.wait()[1], flush=True)
 """
 
 
@@ -121,3 +138,7 @@ def test_a_forked_child_generates_unless_a_request_was_running(path):
     idle, busy = run(FORKING, path).splitlines()
     assert idle == "yes"
     assert "load a Model after the fork" in busy
+
+
+def test_a_forked_child_can_drop_an_inherited_model_or_exit_with_it(path):
+    assert run(INHERITING, path).split() == ["yes", "0", "yes", "0"]

@@ -70,7 +70,7 @@ def test_the_clients_stream_helper_takes_several_choices(server):
     ],
 )
 def test_logprobs_spell_what_is_shown(tiny, monkeypatch, route, reply, shown, stream):
-    monkeypatch.setattr("qwen_runtime.engine.loop.Engine.preallocate", lambda engine: script(engine, [reply]))
+    monkeypatch.setattr("qwen_runtime.engine.engine.Engine.preallocate", lambda engine: script(engine, [reply]))
     chat = "chat" in route
     body = {"messages": HI, "tools": TOOLS, "logprobs": True} if chat else {"prompt": "hi", "logprobs": 1}
     with TestClient(create_app(Settings(tiny))) as http:

@@ -96,7 +96,7 @@ def test_response_format_and_a_forced_tool(server):
 def test_thinking_and_tool_calls_stream_as_fields(tiny, monkeypatch):
     answer = f"<think>hm</think>Ok{CALL}{CALL}"
     monkeypatch.setattr(
-        "qwen_runtime.engine.loop.Engine.preallocate",
+        "qwen_runtime.engine.engine.Engine.preallocate",
         lambda engine: script(engine, [answer]),
     )
     with TestClient(create_app(Settings(tiny))) as http:

@@ -6,6 +6,7 @@ import pytest
 
 from checkpoints import export
 from qwen_runtime import InputError, Model
+from qwen_runtime.server.service import Service
 from qwen_runtime.server.settings import Settings
 from servers import in_process, serve
 
@@ -68,3 +69,11 @@ def test_a_generator_an_embedder_and_a_reranker_share_a_port(tiny, export_of, re
             client.embeddings.create(model="embed", input="a" * 3000)
         cut = client.embeddings.create(model="embed", input="a" * 3000, extra_body={"truncate_prompt_tokens": 9})
         assert cut.usage.prompt_tokens == 9
+
+
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+def test_several_models_share_one_budget_of_memory(export_of, monkeypatch, kernels):
+    memory, paths = 24 << 20, [export_of(family, "--precision", "int8") for family in ("qwen3", "qwen2", "qwen3_5")]
+    monkeypatch.setattr("qwen_runtime.backend.choose.usable_memory", lambda: memory)
+    service = Service(Settings(paths, model_name=["a", "b", "c"], kernels=kernels, slots=32))
+    assert memory / 4 < sum(model.engine.runner.session.cache_bytes for model in service.models.values()) <= memory / 2

@@ -21,7 +21,7 @@ UNIT_EPSILON = 1e-6  # in the length of a DeltaNet query or key
 Weights = Mapping[str, Weight]
 
 
-class Stream(NamedTuple):
+class Residual(NamedTuple):
     """The residual stream, with its latest addition left pending so that it fuses with the next norm."""
 
     residual: Tensor
@@ -69,17 +69,21 @@ class Ops:
         self.rope_type = rope_type
         self.frequencies = config.rope.frequencies(config.rotary_dim)
 
-    def norm(self, stream: Stream, gain: Weight) -> tuple[Tensor, Tensor]:
+    def norm(self, stream: Residual, gain: Weight) -> tuple[Tensor, Tensor]:
         """The stream's norm, and the stream with its update added."""
         if stream.update is None:
             return self.rms_norm(stream.residual, gain), stream.residual
         return self.add_rms_norm(stream.residual, stream.update, gain)
 
-    def normed_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+    def normed_linear(
+        self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
+    ) -> tuple[Tensor, Tensor]:
         hidden, residual = self.norm(stream, gain)
         return self.linear(hidden, weight, bias), residual
 
-    def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+    def gated_linear(
+        self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
+    ) -> tuple[Tensor, Tensor]:
         """The first half of the outputs gates the second."""
         both, residual = self.normed_linear(stream, gain, weight, bias)
         return self.gate_halves(both), residual
@@ -111,7 +115,7 @@ class Ops:
         )
         return self.merge_last(self.rms_norm(heads, w["delta_norm"])) * self.silu(gate), State(conv, recurrent)
 
-    def mixture(self, experts: Experts, stream: Stream, w: Weights) -> tuple[Tensor, Tensor]:
+    def mixture(self, experts: Experts, stream: Residual, w: Weights) -> tuple[Tensor, Tensor]:
         """The experts' update to the stream, and the stream."""
         hidden, residual = self.norm(stream, w["mlp_norm"])
         update = self.routed(experts, hidden, self.linear(hidden, w["router"]), w)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import RESCORED_TOKENS, Ops, Past, Place, Stream, Weights, dense
+from qwen_export.model.ops.base import RESCORED_TOKENS, Ops, Past, Place, Residual, Weights, dense
 from qwen_export.model.ops.portable import LABEL_PREFIX
 from qwen_export.model.weights import Packed, Transposed, Weight
 from qwen_runtime.format import contract
@@ -65,7 +65,7 @@ class NativeOps(Ops):
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
         return self._emit("Embed", [ids], **self._matrix(table))[0]
 
-    def norm(self, stream: Stream, gain: Weight) -> tuple[Tensor, Tensor]:
+    def norm(self, stream: Residual, gain: Weight) -> tuple[Tensor, Tensor]:
         normed, total = self._emit("AddNorm", [*stream], 2, columns=self.config.hidden_size, **self._norm(gain))
         return normed, total
 
@@ -75,10 +75,14 @@ class NativeOps(Ops):
             return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offset(weight))[0]
         return self._emit("Product", [x], bias=self._offset(bias), **self._matrix(weight))[0]
 
-    def normed_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+    def normed_linear(
+        self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
+    ) -> tuple[Tensor, Tensor]:
         return self._normed_product(stream, gain, weight, bias, gated=False)
 
-    def gated_linear(self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None) -> tuple[Tensor, Tensor]:
+    def gated_linear(
+        self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
+    ) -> tuple[Tensor, Tensor]:
         return self._normed_product(stream, gain, weight, bias, gated=True)
 
     def normed_attention(
@@ -113,7 +117,7 @@ class NativeOps(Ops):
         attributes = sizes | offsets | place_in_pool | self._norm(w["delta_norm"])
         return self._emit("DeltaNet", [mixed, place.spans, past.table, past.states], **attributes)[0], past
 
-    def mixture(self, experts: Experts, stream: Stream, w: Weights) -> tuple[Tensor, Tensor]:
+    def mixture(self, experts: Experts, stream: Residual, w: Weights) -> tuple[Tensor, Tensor]:
         hidden, residual = self.norm(stream, w["mlp_norm"])
         shared = (
             self.linear(self.gated_linear(stream, w["mlp_norm"], w["gate_up"], None)[0], w["down"])
@@ -150,7 +154,7 @@ class NativeOps(Ops):
         return x
 
     def _normed_product(
-        self, stream: Stream, gain: Weight, weight: Weight, bias: Weight | None, gated: bool
+        self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None, gated: bool
     ) -> tuple[Tensor, Tensor]:
         attributes = self._norm(gain) | self._matrix(weight)
         y, total = self._emit("NormedProduct", [*stream], 2, gated=int(gated), bias=self._offset(bias), **attributes)

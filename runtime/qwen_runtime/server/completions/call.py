@@ -4,10 +4,13 @@ import time
 from collections.abc import Iterator
 
 from qwen_runtime.engine.readings import Scoring
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.errors import ContextFullError
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
+from qwen_runtime.prepare.generation import make_requests
 from qwen_runtime.server.call import Call, event, new_id
 from qwen_runtime.server.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from qwen_runtime.server.completions.choices import ChatChoice, Choice, EchoChoice
@@ -30,7 +33,7 @@ class ChoicesCall(Call):
         self._extra: Json = {"usage": None} if body.stream_options and body.stream_options.include_usage else {}
 
     def prepare(self, model: LoadedModel, name: str) -> None:
-        model.check_task("generate")
+        model.check_task(Task.GENERATE)
         body, options, kind = self._body, self._body.options(), self._kind
         self._envelope = {
             "id": new_id(f"{kind.id_prefix}-"),
@@ -68,7 +71,7 @@ class ChoicesCall(Call):
         if asked == 0:  # then the prompt may fill the context
             ids = model.encoder.with_context(model.context + 1).encode(prompt, Options.resolve({}, options))
         else:
-            self.requests += (made := model.requests(prompt, options, self._per_prompt))
+            self.requests += (made := make_requests(model, prompt, options, self._per_prompt))
             requests, ids = [*made], made[0].tokens
         if asked and len(ids) + asked > model.context:
             raise ContextFullError(f"{len(ids)} prompt + {asked} new tokens exceed the context of {model.context}")
@@ -94,5 +97,7 @@ class ChoicesCall(Call):
             "completion_tokens": generated,
             "total_tokens": self._prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": sum(each.thinking_tokens for each in self.requests)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(each.transcript.thinking_tokens for each in self.requests)
+            },
         }

@@ -4,7 +4,8 @@ import codecs
 import json
 
 from qwen_runtime.engine.readings import Scoring
-from qwen_runtime.engine.request import Piece, Request
+from qwen_runtime.engine.request import Request
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.call import new_id
 from qwen_runtime.server.completions.logprobs import Entry, Speller

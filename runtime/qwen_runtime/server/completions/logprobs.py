@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from qwen_runtime.engine.request import Piece
 from qwen_runtime.engine.sampling import Alternatives
+from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.text.parser import Part
 

@@ -3,8 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from qwen_runtime.engine.request import Piece
+from qwen_runtime.engine.transcript import Piece
+from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.prepare.reading import tokenize
 from qwen_runtime.server.blocks import Block, BlockCall
 from qwen_runtime.server.call import Call, new_id
 from qwen_runtime.server.fields import Json
@@ -20,8 +23,8 @@ class CountCall(Call):
         self._body = body
 
     def prepare(self, model: LoadedModel, name: str) -> None:
-        model.check_task("generate")
-        self._count = len(model.tokenize(self._body.conversation(), self._body.options(model)))
+        model.check_task(Task.GENERATE)
+        self._count = len(tokenize(model, self._body.conversation(), self._body.options(model)))
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         return {"input_tokens": self._count}
@@ -34,7 +37,7 @@ class MessagesCall(BlockCall):
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         body = self._body
-        self.requests = [model.request(body.conversation(), body.options(model))]
+        self.requests = [make_request(model, body.conversation(), body.options(model))]
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": name}
 
     def opening(self) -> Iterator[str]:
@@ -71,11 +74,11 @@ class MessagesCall(BlockCall):
             reason = (
                 "max_tokens" if len(request.generated) == self._body.max_tokens else "model_context_window_exceeded"
             )
-        elif request.reply.stop_string:
+        elif request.transcript.stop_string:
             reason = "stop_sequence"
         else:
             reason = "tool_use" if any(block.call for block in self.blocks) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": request.reply.stop_string or None}
+        return {"stop_reason": reason, "stop_sequence": request.transcript.stop_string or None}
 
     def _usage(self) -> Json:
         return {"input_tokens": self.requests[0].prompt_tokens, "output_tokens": len(self.requests[0].generated)}

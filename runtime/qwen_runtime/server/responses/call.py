@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.server.blocks import Block, BlockCall
 from qwen_runtime.server.call import new_id
 from qwen_runtime.server.effort import with_budget, with_effort
@@ -37,7 +38,7 @@ class ResponsesCall(BlockCall):
         messages, effort = with_one_system_message(messages), body.reasoning.effort if body.reasoning else None
         options = body.options() | {"max_new_tokens": body.max_output_tokens or model.context}
         options = with_budget(with_effort(options, effort, model), effort, model, messages)
-        self.requests = [model.request(messages, options)]
+        self.requests = [make_request(model, messages, options)]
 
         given = body.model_dump(by_alias=True, exclude_none=True, exclude={"input"})
         self._response: Json = {
@@ -110,7 +111,7 @@ class ResponsesCall(BlockCall):
                 "input_tokens": request.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": request.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": len(request.generated),
-                "output_tokens_details": {"reasoning_tokens": request.thinking_tokens},
+                "output_tokens_details": {"reasoning_tokens": request.transcript.thinking_tokens},
                 "total_tokens": len(request.tokens),
             },
         }

@@ -1,4 +1,4 @@
-"""The preallocated KV buffers, on any device."""
+"""The preallocated memory of keys, values and recurrent states."""
 
 import math
 import mmap
@@ -35,10 +35,10 @@ class KVCache:
         self._element, storage = _ELEMENTS[metadata.cache_type]
         self._slot_shape = (metadata.kv_heads, capacity, metadata.head_dim)
         self._slot_bytes = cache_bytes(metadata, 1, capacity) // (2 * len(metadata.attention_layers))
-        self._filled = [0] * slots
+        self.filled = [0] * slots  # how much of each is worth copying when the shape changes
         self._buffers: list[Any] = []
-        kept = [min(length, capacity) for length in previous._filled[:slots]] if previous else []
-        self._filled[: len(kept)] = kept
+        kept = [min(length, capacity) for length in previous.filled[:slots]] if previous else []
+        self.filled[: len(kept)] = kept
         for index in range(2 * len(metadata.attention_layers)):
             host = _untouched_zeros((slots, *self._slot_shape), storage)
             if previous is not None:
@@ -59,11 +59,7 @@ class KVCache:
         for buffer in self._buffers:
             shared = buffer.numpy()  # a view, on the CPU
             shared[target, :, :length] = shared[source, :, :length]
-        self._filled[target] = length
-
-    def note_lengths(self, first_slot: int, lengths: list[int]) -> None:
-        """Record how much of each slot is worth copying when the cache changes shape."""
-        self._filled[first_slot : first_slot + len(lengths)] = lengths
+        self.filled[target] = length
 
 
 class StateBuffers:

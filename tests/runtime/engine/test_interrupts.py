@@ -1,0 +1,122 @@
+"""A step happens wholly or not at all, wherever Ctrl-C lands."""
+
+import functools
+import itertools
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import qwen_runtime
+from checkpoints import some_ids
+from qwen_runtime import Model
+from qwen_runtime.backend.native_session import page_bytes
+from qwen_runtime.engine.lookup import PromptLookup
+from qwen_runtime.engine.readings import Embedding, Scoring
+from qwen_runtime.format.modelfile import read_metadata
+from scripted import assert_nothing_is_held, engine_of, finish, start
+
+OURS = str(Path(qwen_runtime.__file__).parent)
+SAMPLED = {"temperature": 0.9, "top_k": 9, "repetition_penalty": 1.2, "seed": 1, "ignore_eos": True, "logprobs": 1}
+LINE_STRIDE = 9
+HISTORY = some_ids(61)
+ASKED = [
+    (HISTORY, SAMPLED | {"max_new_tokens": 7, "stop": "never"}),
+    (HISTORY[:40] + some_ids(22, 1), {"max_new_tokens": 6, "regex": "[a-z]+", "temperature": 1, "seed": 2}),
+    (some_ids(30, 2), {"max_new_tokens": 5, "temperature": 0, "ignore_eos": True}),
+]
+
+
+@contextmanager
+def watching(on_event):
+    """Each entry to a function, and each line of ours, by its place."""
+
+    def trace(frame, event, _):
+        code = frame.f_code
+        if code.co_filename == __file__:
+            return None
+        if event in ("call", "line"):
+            caller = frame.f_back.f_code.co_qualname if event == "call" else ""
+            on_event((code.co_filename, frame.f_lineno, event, caller))
+        # Python takes no signal between a `with` block's end and the release of its lock, though it traces a line.
+        return trace if code.co_filename.startswith(OURS) and not code.co_filename.endswith("turns.py") else None
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+def submit_all(model):
+    readings = [Scoring(HISTORY + some_ids(4, 3), len(HISTORY), 256), Embedding(some_ids(5, 4), "mean", 8)]
+    requests = [start(model, prompt, **options) for prompt, options in ASKED]
+    for reading in readings:
+        engine_of(model).submit(reading)
+    return [*requests, *readings]
+
+
+def results(works):
+    *requests, scoring, embedding = works
+    assert [work.error for work in works] == [None] * len(works)
+    said = [[(piece.token, piece.text) for piece in request.transcript.pieces] for request in requests]
+    figures = [piece.logprob for piece in requests[0].transcript.pieces] + scoring.logprobs + embedding.vector.tolist()
+    return said, figures
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one may land in a finalizer
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch, family, precision):
+    path = export_of(family, "--precision", precision) if precision == "int8" else export_of(family)
+    metadata = read_metadata(path)
+    # So few pages that requests are put back.
+    budget = (
+        {"cache_bytes": 6 * page_bytes(metadata, "fp16") + 32 * metadata.state_floats} if precision == "int8" else {}
+    )
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, works, cost: [work.tokens[-2:] for work in works])
+    model = Model(path, threads=1, slots=3, **budget)
+    engine = engine_of(model)
+
+    def run(on_event):
+        # As after a load, so that each run takes the same steps.
+        engine.__init__(type(engine.runner)(engine.runner.session, 3), 3, engine.watch)
+        works = submit_all(model)
+        done = functools.partial(all_done, works)
+        try:
+            with watching(on_event):
+                engine.run_until(done)
+        except KeyboardInterrupt:
+            engine.run_until(done)
+        return results(works)
+
+    run(lambda place: None)  # what happens only once is not of a step
+    places = []
+    said, figures = run(places.append)
+    later = [*HISTORY, *(token for token, _ in said[0]), 1, 2]
+    cold = Model(path, threads=1).generate(later, max_new_tokens=3, **SAMPLED).token_ids
+    # Each place the first time that it is reached, and the last.
+    moments = sorted({*{p: n for n, p in enumerate(places)}.values(), *map(places.index, set(places))})
+    entries = [moment for moment in moments if places[moment][2] == "call"]
+    lines = [moment for moment in moments if places[moment][2] == "line"]
+    assert len(entries) > 200
+    for moment in entries + lines[::LINE_STRIDE]:
+        clock = itertools.count()
+
+        def interrupt(place, moment=moment, clock=clock):
+            if next(clock) == moment:
+                raise KeyboardInterrupt
+
+        said_now, figures_now = run(interrupt)
+        assert said_now == said, places[moment]
+        assert figures_now == pytest.approx(figures, abs=0 if model.info.kernels == "native" else 1e-4), places[moment]
+        assert finish(model, start(model, later, max_new_tokens=3, **SAMPLED)) == [cold], places[moment]
+        assert_nothing_is_held(model)
+
+
+def all_done(works):
+    for work in works:  # noqa: SIM110  (a generator would be a place to interrupt)
+        if not work.finish_reason:
+            return False
+    return True
