@@ -31,9 +31,10 @@ class StockRunner(Runner):
             tokens = [singles[slot].tokens if slot in singles else [] for slot in run]
             starts = [singles[slot].place.start if slot in singles else 0 for slot in run]
             logits.update(zip(run, self.session.forward(run.start, tokens, starts), strict=True))
-        for slot, (_, place, chunk, rows, _) in by_slot.items():
+        for slot, span in by_slot.items():
             if slot not in singles:
-                logits[slot] = self.session.forward(slot, [chunk], [place.start], max(rows, 1), place.states)[0]
+                place, rows = span.place, max(span.rows, 1)
+                logits[slot] = self.session.forward(slot, [span.tokens], [place.start], rows, place.states)[0]
         return [output_of(logits[slot][: span.rows]) for slot, span in by_slot.items()]
 
 

@@ -108,6 +108,10 @@ class StockSession(Session):
         assert self._cache is not None and self.device == "cpu"
         self._cache.copy_prefix(source, target, length)
 
+    def trim(self, slot: int, length: int) -> None:
+        assert self._cache is not None
+        self._cache.filled[slot] = length
+
     def forward(
         self,
         first_slot: int,

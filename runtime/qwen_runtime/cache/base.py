@@ -90,8 +90,6 @@ class Pool(ABC):
 class Keeper(ABC):
     """Looks after one kind of state that sequences have beside their keys and values."""
 
-    can_cut = False  # whether it can keep the start of a span without the rest
-
     @property
     @abstractmethod
     def is_full(self) -> bool: ...

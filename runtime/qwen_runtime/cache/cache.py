@@ -19,9 +19,8 @@ class Cache:
         claim = Claim(self._salt, max_length, sorted(marks))
 
         def resumable(length: int) -> int:
-            for keeper in self._keepers:
-                length = keeper.resumable(claim, tokens, length)
-            return length
+            least = min((keeper.resumable(claim, tokens, length) for keeper in self._keepers), default=length)
+            return length if least == length else resumable(least)
 
         if (found := self.pool.open(claim, tokens, reuse, resumable)) is None:
             return None
@@ -41,8 +40,8 @@ class Cache:
         return place
 
     def commit(self, claim: Claim, span: list[int], unwanted: int = 0) -> None:
-        """Keep its last span, but for some tokens at the end. A state that cannot be cut then keeps none of it."""
-        if unwanted and not all(keeper.can_cut for keeper in self._keepers):
+        """Keep its last span, but for some tokens at the end. A keeper's state cannot be cut, so then none is kept."""
+        if unwanted and self._keepers:
             return
         tokens = span[: len(span) - unwanted]
         self.pool.commit(claim, tokens)

@@ -28,6 +28,8 @@ class SlotStore(Protocol):
 
     def copy_prefix(self, source: int, target: int, length: int) -> None: ...
 
+    def trim(self, slot: int, length: int) -> None: ...
+
 
 @dataclass(eq=False)
 class _Slot(Page):
@@ -74,6 +76,7 @@ class SlotPool(Pool):
         slot = self._slots[claim.pages[0].number]
         slot.users, slot.closed_at = 0, next(self._clock)
         del slot.tokens[keep:]
+        self._store.trim(slot.number, len(slot.tokens))
 
     def recover(self) -> None:
         self._reshape(*self._store.shape)

@@ -47,13 +47,14 @@ class Engine:
         for work in works:
             work.cancel()
         if self._process == os.getpid():
-            self._turns.attempt(self._rest_if_idle, wait=False)
+            self._rest_if_idle()
 
     def run_until(self, ready: Callable[[], object]) -> None:
         """Another thread's step may bring what this one waits for."""
         self.check_process()
         while not ready():
-            self._turns.attempt(self._step)
+            self._turns.attempt(self._loop.step)
+            self._rest_if_idle()
 
     def step(self) -> None:
         """Return after one more, whichever thread takes it."""
@@ -109,15 +110,12 @@ class Engine:
                 work.fail(QwenOnnxError(CLOSED))
             self.sweep()
 
-    def _step(self) -> None:
-        self._loop.step()
-        self._rest_if_idle()
-
     def _alone(self, action: Callable[[], None]) -> None:
         self.check_process()
         self._turns.take(action)
-        self._turns.attempt(self._rest_if_idle, wait=False)
+        self._rest_if_idle()
 
     def _rest_if_idle(self) -> None:
+        """Called after each turn, so whoever has the turn now will call it too."""
         if self.watch and all(each.work.finish_reason for each in self.scheduler.running):
-            self.watch.rest()
+            self._turns.attempt(self.watch.rest, wait=False)

@@ -51,18 +51,11 @@ class Loop:
     def _step(self) -> None:
         self._scheduler.schedule()
         feeds = self._feeds()
-        try:
-            with self._using_weights:
-                outputs = self._runner.forward([feed.span for feed in feeds]) if feeds else []
-        except Exception as error:
-            for feed in feeds:
-                feed.running.work.fail(error)
-        else:
-            for feed, output in zip(feeds, outputs, strict=True):
-                try:
-                    self._commit(feed, output)
-                except Exception as error:
-                    feed.running.work.fail(error)
+        self._is_torn = False  # a forward pass changes nothing that is relied on, so it can just be run again
+        outputs = self._forward(feeds) if feeds else []
+        self._is_torn = True
+        for feed, output in zip(feeds, outputs, strict=False):
+            self._commit(feed, output)
         self._release()
         self.steps += 1
 
@@ -98,9 +91,21 @@ class Loop:
                 drafts[each] = draft
         return drafts
 
+    def _forward(self, feeds: list[_Feed]) -> list[Output]:
+        try:
+            with self._using_weights:
+                return self._runner.forward([feed.span for feed in feeds])
+        except Exception as error:
+            for feed in feeds:
+                feed.running.work.fail(error)
+            return []
+
     def _commit(self, feed: _Feed, output: Output) -> None:
         work, claim = feed.running.work, feed.running.claim
-        accepted = work.take(output, feed.draft)
+        try:
+            accepted = work.take(output, feed.draft)
+        except Exception as error:
+            return work.fail(error)
         self._cache.commit(claim, feed.span.tokens, unwanted=len(feed.draft) - accepted)
         work.computed_tokens = len(claim.tokens)
         if work in self._proposing:

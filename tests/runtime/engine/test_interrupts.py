@@ -5,6 +5,7 @@ import itertools
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,10 +13,11 @@ import qwen_runtime
 from checkpoints import some_ids
 from qwen_runtime import Model
 from qwen_runtime.backend.native_session import page_bytes
+from qwen_runtime.cache.snapshots import Snapshots
 from qwen_runtime.engine.lookup import PromptLookup
 from qwen_runtime.engine.readings import Embedding, Scoring
 from qwen_runtime.format.modelfile import read_metadata
-from scripted import assert_nothing_is_held, engine_of, finish, start
+from scripted import assert_nothing_is_held, engine_of, finish, spy_on_steps, start
 
 OURS = str(Path(qwen_runtime.__file__).parent)
 SAMPLED = {"temperature": 0.9, "top_k": 9, "repetition_penalty": 1.2, "seed": 1, "ignore_eos": True, "logprobs": 1}
@@ -120,3 +122,28 @@ def all_done(works):
         if not work.finish_reason:
             return False
     return True
+
+
+@pytest.mark.parametrize("flags", [(), ("--precision", "int8")])
+def test_an_ordinary_exception_in_the_caches_commit_poisons_nothing(export_of, monkeypatch, flags):
+    path = export_of("qwen3_5", *flags)
+    model = Model(path)
+    request = start(model, HISTORY, max_new_tokens=3, ignore_eos=True)
+    engine_of(model).run_until(lambda: len(request.generated) == 2)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(Snapshots, "commit", Mock(side_effect=TimeoutError))  # as from a handler of SIGALRM
+        finish(model, request)
+    later = [*request.tokens, 1, 2]
+    assert model.score(later, [[3]]) == pytest.approx(Model(path).score(later, [[3]]), abs=1e-4)
+
+
+def test_an_interrupted_forward_pass_costs_another_stream_nothing(export_of, monkeypatch):
+    model = Model(export_of("qwen3_5", "--precision", "int8"))
+    request = start(model, HISTORY, max_new_tokens=30, ignore_eos=True, speculate=False)
+    engine_of(model).run_until(lambda: len(request.generated) == 20)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine_of(model).runner, "forward", Mock(side_effect=KeyboardInterrupt))
+        model.generate("hi")
+    steps = spy_on_steps(model)
+    finish(model, request)
+    assert [step.new for step in steps] == [1] * 10
