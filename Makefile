@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp lint-js test-kernels test-install test-interop test-hosts test-cuda
+.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-install test-interop test-hosts test-cuda
 
 # pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
@@ -53,6 +53,12 @@ test-kernels: $(READY)
 	cmake -S runtime/native -B build/arm -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DQWEN_TESTS=ON
 	cmake --build build/arm --parallel 2
 	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/compare_kernels neon_dot
+
+# For example: make bench-kernels SET=avx2 ONLY='int4.*rows=256'
+bench-kernels:
+	cmake -S runtime/native -B build/bench -DQWEN_TESTS=ON
+	cmake --build build/bench --parallel 2 --target bench_kernels
+	build/bench/bench_kernels $(or $(SET),best) '$(ONLY)'
 
 test-install: $(READY)
 	.ci/check-install $(BIN)/python
