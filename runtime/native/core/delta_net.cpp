@@ -138,19 +138,17 @@ void DeltaNet::RunValueHead(const Kernels& kernels, const Piece& piece, Index he
   }
   for (Index column = 0; column < size; column += strip) {
     const Index at = spec_.history_floats() + (head * size + column) * depth;
-    for (Index token = 0; token < piece.tokens; ++token) {
-      float* values = v + token * size + column;  // each is replaced by what is read
-      kernels.delta_step({.from = token == 0 ? piece.from + at : piece.to + at,
-                          .to = piece.to + at,
-                          .query = q + token * depth,
-                          .key = k + token * depth,
-                          .value = values,
-                          .out = values,
-                          .depth = depth,
-                          .width = strip,
-                          .kept = kept[token],
-                          .strength = strengths[token]});
-    }
+    kernels.delta_step({.from = piece.from + at,
+                        .to = piece.to + at,
+                        .queries = q,
+                        .keys = k,
+                        .values = v + column,
+                        .kept = kept,
+                        .strengths = strengths,
+                        .tokens = piece.tokens,
+                        .depth = depth,
+                        .width = strip,
+                        .value_stride = size});
   }
   for (Index token = 0; token < piece.tokens; ++token, v += size) {
     const float* gates = InputAt(piece, token) + spec_.channels() + head * size;

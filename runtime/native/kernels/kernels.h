@@ -68,16 +68,16 @@ struct TileProduct {
   const void* next_b;  // fetched into the cache on the way
 };
 
-// One token of the gated delta rule, on a strip of a head's state: float[depth][width], where width is 16 or 32.
+// The gated delta rule, on a strip of a head's state: float[depth][width], where width is 16 or 32. For each token,
 //
-//   to = kept * from + key (x) strength * (value - key . kept * from)        out = query . to
+//   state = kept * state + key (x) strength * (value - key . kept * state)        value = query . state
 struct DeltaStep {
   const float* from;
-  float* to;  // may be the same
-  const float *query, *key, *value;
-  float* out;
-  Index depth, width;
-  float kept, strength;
+  float* to;                    // may be the same
+  const float *queries, *keys;  // [tokens][depth]
+  float* values;
+  const float *kept, *strengths;  // [tokens]
+  Index tokens, depth, width, value_stride;
 };
 
 struct Exponentials {

@@ -8,6 +8,37 @@ namespace qwen {
 constexpr Index kWordRowBytes = kPanelRows * kWordBytes;
 constexpr Index kPrefetchBytes = 4096;  // more than memory delivers to a core while one request is on its way
 
+static inline Index BlockBytes(const Panel& panel) {
+  return kPanelRows * panel.block * panel.bits / 8 + kPanelScaleBytes;
+}
+
+// The part-th four codes in each lane: of a word, or for 5 and 6 bits, of a group.
+template <int Width>
+static inline Ints FourCodes(const uint8_t* words, int part) {
+  const auto first = Load<Bits>(words);
+  if constexpr (Width == 8) return Ints(first ^ (kByteOffset * kEachByte));
+  if constexpr (Width == 4) return Ints((first >> (4 * part)) & kLowNibbles);
+  constexpr int kExtra = Width - 4;
+  const Bits low = Load<Bits>(words + (1 + part / 2) * kWordRowBytes) >> (part % 2 * 4);
+  const Bits high = part * kExtra <= 4 ? first << (4 - part * kExtra) : first >> (part * kExtra - 4);
+  return Ints((low & kLowNibbles) | (high & (kEachByte * ((1 << kExtra) - 1) << 4)));
+}
+
+template <int Width>
+static inline Ints ZerosAt(const Panel& panel, Index block, Index lane) {
+  const Ints zeros = panel.zeros != nullptr ? Widen(panel.zeros + block * kPanelRows + lane) : Splat(1 << (Width - 1));
+  return zeros - (Width == 8 ? kByteOffset : 0);
+}
+
+static inline Floats ScalesAt(const uint8_t* scales, Index lane) {
+  return ToFloats(Widen(reinterpret_cast<const int16_t*>(scales) + lane));
+}
+
+static inline Floats Finished(const Panel& panel, Floats totals, Index lane) {
+  return totals * Load<Floats>(panel.row_scales + lane) +
+         (panel.bias != nullptr ? Load<Floats>(panel.bias + lane) : Floats{});
+}
+
 // Runs ahead of the weights that are being read. When a panel takes several passes, each fetches its share of the next
 // panel, so that memory is busy during all of them.
 class Fetcher {
@@ -29,8 +60,6 @@ class Fetcher {
   }
 
  private:
-  static Index BlockBytes(const Panel& panel) { return kPanelRows * panel.block * panel.bits / 8 + kPanelScaleBytes; }
-
   const uint8_t* at_;
   Index word_step_, scale_step_;
 };
@@ -40,10 +69,7 @@ template <int Width, int Rows, int Vectors>
 static inline void AddWord(const uint8_t* word, const int8_t* codes, Index row_stride, Ints (&sums)[Rows][Vectors]) {
   QWEN_UNROLL for (int part = 0; part < 8 / Width; ++part) {
     Ints weights[Vectors];
-    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const auto packed = Load<Bits>(word + v * sizeof(Bits));
-      weights[v] = Ints(Width == 8 ? packed ^ (kByteOffset * kEachByte) : (packed >> (4 * part)) & kLowNibbles);
-    }
+    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = FourCodes<Width>(word + v * sizeof(Bits), part);
     QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
       const Ints four = Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes));
       QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -74,20 +100,11 @@ static inline void AddRuns(const uint8_t* words, Index count, const int8_t* code
   }
 }
 
-// Four 5- or 6-bit codes in each lane: the part-th four of a group.
-template <int Width>
-static inline Ints JoinedCodes(const uint8_t* group, int part) {
-  constexpr int kExtra = Width - 4;
-  const Bits low = Load<Bits>(group + (1 + part / 2) * kWordRowBytes) >> (part % 2 * 4), high = Load<Bits>(group);
-  const Bits moved = part * kExtra <= 4 ? high << (4 - part * kExtra) : high >> (part * kExtra - 4);
-  return Ints((low & kLowNibbles) | (moved & (kEachByte * ((1 << kExtra) - 1) << 4)));
-}
-
 template <int Width, int Rows, int Vectors>
 static inline void AddGroup(const uint8_t* group, const int8_t* codes, Index row_stride, Ints (&sums)[Rows][Vectors]) {
   QWEN_UNROLL for (int part = 0; part < 8 / (Width - 4); ++part) {
     Ints weights[Vectors];
-    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = JoinedCodes<Width>(group + v * sizeof(Bits), part);
+    QWEN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = FourCodes<Width>(group + v * sizeof(Bits), part);
     QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
       const Ints four = Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes));
       QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = DotNibbles(sums[r][v], weights[v], four);
@@ -111,7 +128,7 @@ static inline void AddGroups(const uint8_t* words, Index count, const int8_t* co
         Ints run[Rows] = {};
         QWEN_UNROLL for (int step = 0; step < kParts / 2; ++step) {
           const int part = half * kParts / 2 + step;
-          const Ints weights = JoinedCodes<Width>(words + v * sizeof(Bits), part);
+          const Ints weights = FourCodes<Width>(words + v * sizeof(Bits), part);
           QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
             run[r] = DotNibbles(run[r], weights, Splat(Load<int32_t>(codes + r * row_stride + part * kWordBytes)));
           }
@@ -140,7 +157,6 @@ static inline void AddBlock(const uint8_t* words, Index count, const int8_t* cod
 template <int Width, int Rows, int Vectors>
 static Fetcher MultiplyLanes(const Panel& panel, const Activations& activations, Fetcher fetcher, Index lane,
                              float* out, Index out_stride) {
-  constexpr int kOffset = Width == 8 ? kByteOffset : 0;
   const Index blocks = panel.columns / panel.block, words = panel.block * Width / (8 * kWordBytes);
   const Index row_stride = activations.terms * panel.columns, summary_stride = activations.terms * blocks;
   const int8_t* codes = activations.codes;
@@ -152,15 +168,14 @@ static Fetcher MultiplyLanes(const Panel& panel, const Activations& activations,
       // The sum of (code - zero) * activation starts from its second part.
       Ints sums[Rows][Vectors];
       QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Index at = block * kPanelRows + lane + Index{v} * kLanes;
-        const Ints zeros = (panel.zeros != nullptr ? Widen(panel.zeros + at) : Splat(1 << (Width - 1))) - kOffset;
+        const Ints zeros = ZerosAt<Width>(panel, block, lane + Index{v} * kLanes);
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = zeros * summaries[r * summary_stride].negated_sum;
       }
       AddBlock<Width>(data + lane * kWordBytes, words, codes, row_stride, fetcher, sums);
       data += words * kWordRowBytes;
       fetcher.PassScales();
       QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Floats scales = ToFloats(Widen(reinterpret_cast<const int16_t*>(data) + lane + Index{v} * kLanes));
+        const Floats scales = ScalesAt(data, lane + Index{v} * kLanes);
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
           totals[r][v] = Fma(ToFloats(sums[r][v]), scales * summaries[r * summary_stride].scale, totals[r][v]);
         }
@@ -169,9 +184,7 @@ static Fetcher MultiplyLanes(const Panel& panel, const Activations& activations,
     }
   }
   QWEN_UNROLL for (int v = 0; v < Vectors; ++v, lane += kLanes) {
-    const auto scales = Load<Floats>(panel.row_scales + lane);
-    const Floats bias = panel.bias != nullptr ? Load<Floats>(panel.bias + lane) : Floats{};
-    QWEN_UNROLL for (int r = 0; r < Rows; ++r) Store(totals[r][v] * scales + bias, out + r * out_stride + lane);
+    QWEN_UNROLL for (int r = 0; r < Rows; ++r) Store(Finished(panel, totals[r][v], lane), out + r * out_stride + lane);
   }
   return fetcher;
 }
@@ -193,7 +206,8 @@ static void MultiplyRows(const Panel& panel, Activations activations, Fetcher fe
   }
 }
 
-static void Multiply(const Panel& panel, const Activations& activations, Index rows, float* out, Index out_stride) {
+static void MultiplyPacked(const Panel& panel, const Activations& activations, Index rows, float* out,
+                           Index out_stride) {
   const auto passes_for = [](Index tile) {
     return tile == 0 ? 0 : kPanelRows / kLanes / TileVectors(static_cast<int>(tile), kPanelRows / kLanes);
   };

@@ -137,16 +137,21 @@ float RescaleQuery(const float* x, const uint16_t* scales, const uint16_t* centr
 }
 
 void StepDelta(const DeltaStep& s) {
-  for (Index column = 0; column < s.width; ++column) {
-    float known = 0, read = 0;
-    for (Index row = 0; row < s.depth; ++row) known = std::fma(s.key[row], s.from[row * s.width + column], known);
-    const float write = (s.value[column] - known * s.kept) * s.strength;
-    for (Index row = 0; row < s.depth; ++row) {
-      const Index at = row * s.width + column;
-      s.to[at] = std::fma(s.key[row], write, s.from[at] * s.kept);
-      read = std::fma(s.query[row], s.to[at], read);
+  for (Index token = 0; token < s.tokens; ++token) {
+    const float *from = token == 0 ? s.from : s.to, *query = s.queries + token * s.depth,
+                *key = s.keys + token * s.depth;
+    float* values = s.values + token * s.value_stride;
+    for (Index column = 0; column < s.width; ++column) {
+      float known = 0, read = 0;
+      for (Index row = 0; row < s.depth; ++row) known = std::fma(key[row], from[row * s.width + column], known);
+      const float write = (values[column] - known * s.kept[token]) * s.strengths[token];
+      for (Index row = 0; row < s.depth; ++row) {
+        const Index at = row * s.width + column;
+        s.to[at] = std::fma(key[row], write, from[at] * s.kept[token]);
+        read = std::fma(query[row], s.to[at], read);
+      }
+      values[column] = read;
     }
-    s.out[column] = read;
   }
 }
 

@@ -1,6 +1,7 @@
 // The table of one instruction set. This file is compiled once for each, with QWEN_TABLE and QWEN_NAME set.
+#include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
-#include "kernels/panel_product.h"
+#include "kernels/spread_product.h"
 #include "kernels/tile_product.h"
 #include "kernels/vector.h"
 
@@ -80,33 +81,6 @@ float RescaleQuery(const float* x, const uint16_t* scales, const uint16_t* centr
     sums = Fma(Load<Floats>(x + i), LoadBfloat16(centres + i), sums);
   }
   return SumOf(sums);
-}
-
-template <Index Width>
-void StepDeltaOf(const DeltaStep& given) {
-  constexpr Index kVectors = Width / kLanes;
-  const DeltaStep s = given;  // a copy, which the stores cannot change
-  Floats known[kVectors] = {}, writes[kVectors], read[kVectors] = {};
-  for (Index row = 0; row < s.depth; ++row) {
-    QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) {
-      known[v] = Fma(Splat(s.key[row]), Load<Floats>(s.from + row * Width + v * kLanes), known[v]);
-    }
-  }
-  QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) writes[v] =
-      (Load<Floats>(s.value + v * kLanes) - known[v] * s.kept) * s.strength;
-  for (Index row = 0; row < s.depth; ++row) {
-    const Floats key = Splat(s.key[row]), query = Splat(s.query[row]);
-    QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) {
-      const Floats next = Fma(key, writes[v], Load<Floats>(s.from + row * Width + v * kLanes) * s.kept);
-      Store(next, s.to + row * Width + v * kLanes);
-      read[v] = Fma(query, next, read[v]);
-    }
-  }
-  QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) Store(read[v], s.out + v * kLanes);
-}
-
-void StepDelta(const DeltaStep& step) {
-  (step.width == kWidestLanes ? StepDeltaOf<kWidestLanes> : StepDeltaOf<2 * kWidestLanes>)(step);
 }
 
 void SigmoidGate(const float* x, const float* gates, Index count, float* out) {

@@ -39,8 +39,10 @@ class Cases {
 
   Floats Multiply() {
     const Index widths[] = {4, 5, 6, 8}, bits = widths[Below(4)];
-    const Index block = std::max<Index>(Index{16} << Below(5), bits == 5 ? 32 : 16), blocks = 1 + Below(3);
-    const Index columns = block * blocks, rows = 1 + Below(35), terms = 1 + Below(2), stride = kPanelRows + Below(3);
+    const Index block = std::max<Index>(Index{16} << Below(5), bits == 5 ? 32 : 16);
+    const bool large = Below(12) == 0;  // enough for several slabs, and for several batches of rows
+    const Index blocks = 1 + Below(large ? 1100 / block : 3), rows = 1 + Below(large ? 200 : 35);
+    const Index columns = block * blocks, terms = 1 + Below(2), stride = kPanelRows + Below(3);
     // The largest codes times the largest activations are what would overflow a 16-bit sum.
     const bool extreme = Below(4) == 0;
     std::vector<uint8_t> data = Bytes(blocks * (kPanelRows * block * bits / 8 + kPanelScaleBytes), 256);
@@ -131,19 +133,20 @@ class Cases {
   }
 
   Floats StepDelta() {
-    const Index depth = 1 + Below(40), width = kWidestLanes * (1 + Below(2));
-    const Floats from = Normal(depth * width), x = Normal(2 * depth + width);
-    Floats out((depth + 1) * width);
+    const Index tokens = 1 + Below(4), depth = 1 + Below(40), width = kWidestLanes * (1 + Below(2));
+    const Floats from = Normal(depth * width), x = Normal(2 * tokens * (depth + 1));
+    Floats out = Normal((depth + 2 * tokens) * width);
     kernels_.delta_step({.from = from.data(),
                          .to = out.data(),
-                         .query = x.data(),
-                         .key = &x[depth],
-                         .value = &x[2 * depth],
-                         .out = &out[depth * width],
+                         .queries = x.data(),
+                         .keys = &x[tokens * depth],
+                         .values = &out[depth * width],
+                         .kept = &x[2 * tokens * depth],
+                         .strengths = &x[2 * tokens * depth + tokens],
+                         .tokens = tokens,
                          .depth = depth,
                          .width = width,
-                         .kept = x[0],
-                         .strength = x[1]});
+                         .value_stride = 2 * width});
     return out;
   }
 
