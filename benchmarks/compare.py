@@ -1,4 +1,7 @@
-"""Race us against onnxruntime-genai and llama.cpp on one checkpoint, in interleaved rounds on two threads (Linux)."""
+"""Race us against onnxruntime-genai and llama.cpp on one checkpoint, in interleaved rounds on two threads (Linux).
+
+QWEN_ONNX_INSTRUCTION_SET and QWEN_ONNX_LIBRARY reach our runtime and the release's alike.
+"""
 
 import argparse
 import json
@@ -79,6 +82,20 @@ class Race:
                 else:
                     workers[kind].ask("prefill", SHORT, STEPS + 3)
                     rates[kind].append(workers[kind].ask("decode", STEPS))
+        for worker in workers.values():
+            worker.close()
+
+    def against_release(self, rounds):
+        """In processes that are warm, and close together in time."""
+        workers = {kind: Worker(kind, self.models[kind], self.release) for kind in ("ours", "release")}
+        for index in range(rounds):
+            for name, command in {
+                "eight streams in total, tok/s": ("together", 8, STEPS),
+                f"warm prefill of {PROMPT}, tok/s": ("prefill", PROMPT, 1),
+            }.items():
+                for kind in filter(workers.get, self.in_turn(index)):
+                    time.sleep(PAUSE)
+                    self.samples[name][kind].append(workers[kind].ask(*command))
         for worker in workers.values():
             worker.close()
 
@@ -173,6 +190,8 @@ def main():
         race.fresh_processes(index)
         bandwidths.append(read_bandwidth())
     race.decode(3 * arguments.rounds)
+    if arguments.release:
+        race.against_release(2 * arguments.rounds + 1)
     for index in range(arguments.deep_rounds if arguments.depth else 0):
         race.at_depth(arguments.depth, index)
     samples = race.samples

@@ -11,6 +11,7 @@ from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 THREADS = 2
+PLAIN = {"temperature": 0, "repetition_penalty": 1, "speculate": False, "ignore_eos": True}
 
 
 class Ours:
@@ -32,8 +33,15 @@ class Ours:
         return result.decode_seconds
 
     def generate(self, ids, count):
-        options = {"temperature": 0, "repetition_penalty": 1, "speculate": False, "ignore_eos": True}
-        return self.model.generate(ids, max_new_tokens=count, **options)
+        return self.model.generate(ids, max_new_tokens=count, **PLAIN)
+
+    def together(self, count, steps):
+        """Reading a stream's first piece starts it, and reading any steps them all."""
+        streams = [self.model.stream(random_ids(1), max_new_tokens=steps, **PLAIN) for _ in range(count)]
+        for stream in streams:
+            next(stream, None)
+        for stream in streams:
+            list(stream)
 
 
 class Genai:
@@ -64,13 +72,21 @@ class Genai:
         return time.perf_counter() - started
 
 
+def random_ids(count):
+    return [random.randrange(1000, 40000) for _ in range(count)]
+
+
 def answer(contender, command, count=0, room=0):
     if command == "first_token":
         return contender.first_token("The capital of France is")
     if command == "decode":
         return count / contender.decode(count)
+    if command == "together":
+        started = time.perf_counter()
+        contender.together(count, room)
+        return count * room / (time.perf_counter() - started)
     if command == "prefill":
-        ids, started = [random.randrange(1000, 40000) for _ in range(count)], time.perf_counter()
+        ids, started = random_ids(count), time.perf_counter()
         contender.prefill(ids, room)
         return count / (time.perf_counter() - started)
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
