@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from qwen_runtime.backend.cores import performance_cores, useful_threads
+
 _CGROUP_ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CHOSEN_CORES = ContextVar("chosen_cores", default=0)
 
@@ -32,6 +34,14 @@ def usable_cores() -> int:
         limits.append(len(os.sched_getaffinity(0)))
     quotas = _cgroup_limits("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     return max(1, min([*limits, *(quota // period for quota, period in quotas)]))
+
+
+def default_threads(hidden_size: int) -> int:
+    """Every part of a step waits for its slowest thread, so efficiency cores are left out."""
+    if chosen := _CHOSEN_CORES.get():
+        return chosen
+    cores = usable_cores()
+    return min(cores, performance_cores() or cores, useful_threads(hidden_size) if hidden_size else cores)
 
 
 def usable_memory() -> int:

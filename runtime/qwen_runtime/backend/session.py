@@ -9,7 +9,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from qwen_runtime.backend.machine import usable_cores
+from qwen_runtime.backend.machine import default_threads
 from qwen_runtime.cache.base import Keeper, Pool
 from qwen_runtime.cache.cache import Cache
 from qwen_runtime.cache.snapshots import Snapshots
@@ -31,7 +31,8 @@ class Session(ABC):
     ) -> None:
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
             raise InputError(f"threads must be from 1 to {_MAX_THREADS}, not {threads}")
-        self.metadata, self.cache_type, self.threads = metadata, cache_type, threads or usable_cores()
+        self.metadata, self.cache_type = metadata, cache_type
+        self.threads = threads or default_threads(metadata.hidden_size)
         self.busy_seconds = 0.0  # spent inside ONNX Runtime
         self._state_count, self._profile_prefix = states, profile_prefix
         _sessions.add(self)
