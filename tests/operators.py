@@ -55,7 +55,7 @@ def random_matrix(rows, blocks, block, bits, zero_points=True):
     return Quantized(codes, torch.randn(rows, blocks) / 2**bits, zeros.to(torch.uint8), bits)
 
 
-def run(op, file, inputs, attributes, threads=2, **settings):
+def run(op, file, inputs, attributes, threads=2, host_threads=1, **settings):
     """Its outputs. An input that is an array is not copied, so the cache is written in place."""
     arrays = [np.frombuffer(bytes(file.data), np.uint8), *map(np.asarray, inputs)]
     feeds = {f"in{index}": array for index, array in enumerate(arrays)}
@@ -73,10 +73,10 @@ def run(op, file, inputs, attributes, threads=2, **settings):
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("qwen_onnx", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads, options.log_severity_level = host_threads, 4
     options.enable_cpu_mem_arena = False  # or ASan could not see a write past an output
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    for key, value in settings.items():
+    for key, value in ({"threads": threads} | settings).items():
         options.add_session_config_entry(f"qwen_onnx.{key}", str(value))
     options.register_custom_ops_library(str(library.path()))
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)

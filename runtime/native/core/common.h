@@ -1,6 +1,7 @@
 // What every operator is given, and how it refuses bad input.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <initializer_list>
 #include <stdexcept>
@@ -26,19 +27,27 @@ inline Index RoundUp(Index count, Index step) { return DivideUp(count, step) * s
 
 using Task = std::function<void(Index)>;
 
+struct Extent {
+  const uint8_t* data;
+  Index size;
+};
+
 struct Machine {
   const Kernels& kernels;
   // Runs task(0) to task(count - 1), in any order and on any threads. Neighbours mostly share a thread.
   std::function<void(Index count, const Task& task)> run;
+  // A hint that the next run reads these weights, each task a piece, in order.
+  std::function<void(Extent weights)> will_read = [](Extent /*weights*/) {};
 
-  // For cheap work on each row: a few rows are not worth waking a thread for.
+  // For about a microsecond of work on each row, which is also what it costs to fork and join.
   template <typename Work>
   void ForEachRow(Index rows, const Work& work) const {
-    constexpr Index kRowsPerTask = 16;
+    constexpr Index kMostRowsAlone = 2, kMostTasks = 256;
+    const Index tasks = rows <= kMostRowsAlone ? 1 : std::min(rows, kMostTasks);
     const auto task = [&](Index number) {
-      for (Index row = number * kRowsPerTask; row < rows && row < (number + 1) * kRowsPerTask; ++row) work(row);
+      for (Index row = rows * number / tasks, end = rows * (number + 1) / tasks; row < end; ++row) work(row);
     };
-    rows <= kRowsPerTask ? task(0) : run(DivideUp(rows, kRowsPerTask), task);
+    tasks == 1 ? task(0) : run(tasks, task);
   }
 };
 

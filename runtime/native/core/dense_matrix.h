@@ -27,6 +27,7 @@ class DenseMatrix {
   }
 
   void Multiply(const Machine& machine, const float* x, Index rows, float* out) const {
+    machine.will_read({buffer_.data(), CheckedBytes(inputs_, outputs_)});
     machine.run(outputs_ / kStrip, [&](Index strip) {
       machine.kernels.multiply_tile({.a = x,
                                      .b = Strip(strip),

@@ -182,6 +182,7 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
                   codes + row * row_codes, summaries + row * row_summaries);
   });
   const Index panels = panels_ / parts, width = outputs() / parts;
+  if (parts == 1) machine.will_read({buffer_.data(), panels_ * panel_bytes_});
   machine.run(static_cast<Index>(batches.size()) * panels, [&](Index task) {
     const Batch& batch = batches[task / panels];
     const Activations activations{codes + batch.first * row_codes, summaries + batch.first * row_summaries, terms};

@@ -16,7 +16,6 @@ struct Domain;
 struct KernelInfo;
 struct KernelContext;
 struct Value;
-struct TensorInfo;
 struct KeyValuePairs;
 struct Api;
 
@@ -57,21 +56,18 @@ struct CustomOp {
   X(CustomOpDomain_Add, 27, Status*, Domain*, const CustomOp*)                                                     \
   X(AddCustomOpDomain, 28, Status*, SessionOptions*, Domain*)                                                      \
   X(GetTensorMutableData, 51, Status*, const Value*, void**)                                                       \
-  X(GetDimensionsCount, 61, Status*, const TensorInfo*, size_t*)                                                   \
-  X(GetDimensions, 62, Status*, const TensorInfo*, int64_t*, size_t)                                               \
-  X(GetTensorTypeAndShape, 65, Status*, const Value*, TensorInfo**)                                                \
   X(KernelInfoGetAttribute_float, 85, Status*, const KernelInfo*, const char*, float*)                             \
   X(KernelInfoGetAttribute_int64, 86, Status*, const KernelInfo*, const char*, int64_t*)                           \
   X(KernelContext_GetInputCount, 88, Status*, const KernelContext*, size_t*)                                       \
   X(KernelContext_GetInput, 90, Status*, const KernelContext*, size_t, const Value**)                              \
   X(KernelContext_GetOutput, 91, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**)                 \
   X(ReleaseStatus, 93, void, Status*)                                                                              \
-  X(ReleaseTensorTypeAndShapeInfo, 99, void, TensorInfo*)                                                          \
   X(KernelInfoGetAttributeArray_float, 162, Status*, const KernelInfo*, const char*, float*, size_t*)              \
   X(KernelContext_ParallelFor, 274, Status*, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*) \
   X(GetKeyValue, 297, const char*, const KeyValuePairs*, const char*)                                              \
   X(ReleaseKeyValuePairs, 300, void, KeyValuePairs*)                                                               \
-  X(KernelInfo_GetConfigEntries, 391, Status*, const KernelInfo*, KeyValuePairs**)
+  X(KernelInfo_GetConfigEntries, 391, Status*, const KernelInfo*, KeyValuePairs**)                                 \
+  X(GetTensorElementTypeAndShapeDataReference, 414, Status*, const Value*, Type*, const int64_t**, size_t*)
 
 struct Functions {
   explicit Functions(const Api* api) : table(reinterpret_cast<void* const*>(api)) {}

@@ -46,7 +46,7 @@ struct Registered : ort::CustomOp {
     GetInputMemoryType = [](Op, size_t) { return ort::kDefaultMemory; };
     CreateKernelV2 = [](Op op, const ort::Api* table, const ort::KernelInfo* info, void** kernel) {
       const ort::Functions api(table);
-      return AsStatus(api, [&] { *kernel = new Kernel{api, Of(op).make(Node(api, info))}; });
+      return AsStatus(api, [&] { *kernel = new Kernel{api, Of(op).make(Node(api, info, Of(op).name))}; });
     };
     KernelComputeV2 = [](void* pointer, ort::KernelContext* context) {
       const Kernel& kernel = *static_cast<Kernel*>(pointer);

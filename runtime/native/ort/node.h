@@ -1,11 +1,14 @@
 // What an operator sees of ONNX Runtime: its node's attributes, and one call's tensors and threads. Failures throw.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "core/common.h"
+#include "core/recorder.h"
+#include "core/thread_pool.h"
 #include "ort/api.h"
 
 namespace qwen {
@@ -18,13 +21,18 @@ struct SessionSettings {
   Element cache_type;
   Index terms;  // of activations
   bool weights_are_mapped;
-  bool streamed;  // experts are repacked for each call, and not kept
+  bool streamed;                       // experts are repacked for each call, and not kept
+  Index threads;                       // of the library's own; with 0, it uses ONNX Runtime's
+  std::chrono::microseconds patience;  // of those, before they sleep
+  std::string record;                  // the Recorder's file, if any
 };
 
 class Node {
  public:
-  Node(const ort::Functions& api, const ort::KernelInfo* info) : api_(api), info_(info) {}
+  Node(const ort::Functions& api, const ort::KernelInfo* info, const char* type)
+      : api_(api), info_(info), type_(type) {}
 
+  [[nodiscard]] const char* type() const { return type_; }
   [[nodiscard]] Index Integer(const std::string& name) const;
   [[nodiscard]] float Real(const char* name) const;
   [[nodiscard]] std::vector<float> Reals(const char* name) const;
@@ -35,6 +43,7 @@ class Node {
 
   const ort::Functions& api_;
   const ort::KernelInfo* info_;
+  const char* type_;
 };
 
 // A matrix, or a vector as one column.
@@ -46,7 +55,9 @@ struct Tensor {
 
 class Call {
  public:
-  Call(const ort::Functions& api, ort::KernelContext* context, const Kernels& kernels);
+  // The pool and the recorder may be null.
+  Call(const ort::Functions& api, ort::KernelContext* context, const Kernels& kernels, ThreadPool* pool,
+       Recorder* recorder);
 
   [[nodiscard]] bool Has(size_t input) const { return Find(input) != nullptr; }
 
@@ -72,6 +83,7 @@ class Call {
 
   const ort::Functions& api_;
   ort::KernelContext* context_;
+  ThreadPool* pool_;
   Machine machine_;
 };
 

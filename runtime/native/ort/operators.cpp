@@ -267,8 +267,14 @@ class Head : public Operator {
 
 }  // namespace
 
+Operator::Operator(const Node& node) : settings_(node.Settings()) {
+  if (settings_.threads > 0) lender_.emplace(settings_.threads, settings_.patience);
+  if (!settings_.record.empty()) recorder_ = std::make_unique<Recorder>(settings_.record, node.type());
+}
+
 void Operator::Run(const ort::Functions& api, ort::KernelContext* context) {
-  const Call call(api, context, *settings_.kernels);
+  const PoolLender::Loan pool = lender_ ? lender_->Lend() : nullptr;
+  const Call call(api, context, *settings_.kernels, pool.get(), recorder_.get());
   if (const std::lock_guard lock(loading_); !loaded_) {
     Load(call);
     loaded_ = true;

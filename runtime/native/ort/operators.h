@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/memory.h"
+#include "core/pool_lender.h"
 #include "ort/node.h"
 
 namespace qwen {
@@ -12,7 +14,7 @@ namespace qwen {
 // One node of the graph. Its first input is the weights' file, and it keeps no state but what it reads from there.
 class Operator {
  public:
-  explicit Operator(const Node& node) : settings_(node.Settings()) {}
+  explicit Operator(const Node& node);
   virtual ~Operator() = default;
   Operator(const Operator&) = delete;
   Operator& operator=(const Operator&) = delete;
@@ -29,6 +31,8 @@ class Operator {
 
  private:
   SessionSettings settings_;
+  std::optional<PoolLender> lender_;
+  std::unique_ptr<Recorder> recorder_;
   std::mutex loading_;
   bool loaded_ = false;
 };

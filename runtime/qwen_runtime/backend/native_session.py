@@ -60,6 +60,7 @@ class NativeSession(Session):
         options = self._session_options(shares_cores)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
         entries = {"cache_type": cache_type, "instruction_set": library.instruction_set(), "exact": str(int(exact))}
+        entries["threads"] = str(self.threads)
         for key, value in (entries | {"weights_are_mapped": "1", "streamed": str(int(streamed))}).items():
             options.add_session_config_entry(contract.KEY_PREFIX + key, value)
         try:
