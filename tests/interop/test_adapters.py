@@ -209,7 +209,7 @@ def test_every_other_type_task_and_start_is_refused_by_name(tmp_path):
     literal = typing.get_args(typing.get_type_hints(peft.LoraConfig)["init_lora_weights"])[-1]
     starts = {*typing.get_args(literal), "lora_ga"} - set(lora_settings.PLAIN_STARTS)
     assert "pissa" in starts
-    tasks = {task.value for task in peft.TaskType} - {"CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"}
+    tasks = {task.value for task in peft.TaskType} - {"CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS", "SEQ_2_SEQ_LM"}
     types = {kind.value for kind in peft.PeftType} - {"LORA"}
     for key, values in {"peft_type": types, "task_type": tasks, "init_lora_weights": starts}.items():
         for value in values:

@@ -37,6 +37,8 @@ REFUSED = {
 }
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # the others change the base's weights
 _TASKS = {"CAUSAL_LM": Task.GENERATE, "FEATURE_EXTRACTION": Task.EMBED, "SEQ_CLS": Task.RERANK}
+_OTHER_HEADS = ("TOKEN_CLS", "QUESTION_ANS")
+_NOTES = ("_", "unsloth")  # how the keys begin that trainers add for themselves, and peft drops
 # Variants that differ from LoRA only while they train, and the tensors that they keep for it.
 _TRAINING_AIDS = {"velora_config": ".lora_velora_embed", "monteclora_config": ".lora_monteclora_sampler."}
 _UNSLOTH_EXPERTS = "unsloth_fused_expert_lora"
@@ -51,9 +53,7 @@ class LoraSettings:
             saved.refuse("init_lora_weights", "this changed the base's weights; save it again as plain LoRA")
         if saved.get("bias", "none") not in ("none", "all", "lora_only"):  # trained biases are saved whole
             saved.refuse("bias", "must be none, all or lora_only")
-        if saved.get("task_type") not in (None, *_TASKS):
-            saved.refuse("task_type", f"only {', '.join(_TASKS)} are supported")
-        self.task = _TASKS.get(saved.get("task_type"))
+        self.task = self._task()
         self._rank, self._ranks = saved.count("r", 8), self._by_module("rank_pattern")
         self._alpha, self._alphas = saved.positive("lora_alpha", 8), self._by_module("alpha_pattern")
         self._stabilized, self.dora = saved.flag("use_rslora"), saved.flag("use_dora")
@@ -96,6 +96,14 @@ class LoraSettings:
             )
         return bool(layout == "grouped_by_expert")
 
+    def _task(self) -> Task | None:
+        name = self.saved.get("task_type")
+        if name in _OTHER_HEADS:
+            self.saved.refuse("task_type", f"only {', '.join(_TASKS)} are supported")
+        if name not in (None, *_TASKS):  # such as SEQ_2_SEQ_LM, copied from a script for another model
+            _log.warning("%s: task_type is %.60r, which changes no weight, so it is left out", self.saved.origin, name)
+        return _TASKS.get(str(name))
+
     def _unsloth_layouts(self) -> dict[str, Any]:
         """By stack, and under no name for all of them."""
         try:
@@ -111,9 +119,11 @@ class LoraSettings:
         for key, value in self.saved.unread().items():
             if key in NO_EFFECT:
                 continue
-            if value is not False and value not in (None, "", [], {}):
+            if key.startswith(_NOTES):
+                _log.warning("%s: the key %s is not known; it is left out, as in peft", self.saved.origin, key)
+            elif value is not False and value not in (None, "", [], {}):
                 self.saved.refuse(key, REFUSED.get(key, _UNKNOWN))
-            if key not in REFUSED:
+            elif key not in REFUSED:
                 _log.warning("%s: the key %s is not known; it is not set, so it is left out", self.saved.origin, key)
 
     def _names(self, key: str) -> list[str]:

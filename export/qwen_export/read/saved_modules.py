@@ -34,6 +34,8 @@ _LOADING_ARGUMENTS = [
     "config_args",
     "config_kwargs",
 ]
+_WAYS_TO_LOAD = ["trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "device_map", "low_cpu_mem_usage"]
+_WAYS_TO_LOAD += ["use_safetensors", "use_cache", "use_fast", "padding_side"]
 _MEDIA = ["image", "audio", "video"]
 _BATCH_LAYOUT = ["padding", "padding_side", "pad_to_multiple_of", "return_tensors", "return_attention_mask"]
 
@@ -146,7 +148,7 @@ def _read_transformer(folders: Sequence[Path], saved: Saved) -> str:
         _refuse_others(modality)
     _refuse_others(modalities, *(key for key in modalities.unread() if {*key.split("+")} & {*_MEDIA}))
     for key in _LOADING_ARGUMENTS:
-        _refuse_others(_inner(entries, key), "trust_remote_code")
+        _refuse_others(_inner(entries, key), *_WAYS_TO_LOAD)
     for key in ("query_length", "document_length", "query_expansion", "tokenizer_name_or_path"):
         _expect(entries, key, None)
     saved.lower_case, saved.max_length = entries.flag("do_lower_case"), _length(entries, "max_seq_length")
@@ -225,10 +227,18 @@ def _activation(folders: Sequence[Path], settings: JsonObject, is_classifier: bo
         if not str(path).startswith("torch.") or name not in _ACTIVATIONS:
             entries.refuse(key, f"only torch's {' and '.join(_ACTIVATIONS)} are supported")
         # transformers leaves out id2label when there are two, and an adapter's head is not in the base's config.
-        if is_classifier and len(folders) == 1 and len(model.get("id2label", "01")) == 2:
+        labels = model.get("num_labels") or len(model.get("id2label", "01"))
+        if is_classifier and len(folders) == 1 and labels == 2:
             if name != "Identity":
                 entries.refuse(key, "the score of two labels is the softmax of their logits, so it must be Identity")
             return "sigmoid"
+        if name == "Identity":
+            _log.warning(
+                "%s: %s is Identity, so scores will be logits, as in sentence-transformers; "
+                "for scores from 0 to 1, set it to torch.nn.Sigmoid",
+                entries.origin,
+                key,
+            )
         return _ACTIVATIONS[name]
     return "sigmoid"
 

@@ -90,7 +90,9 @@ def _is_adapter(path: Path) -> bool:
     folder, names = _folder_of(path), (*ADAPTER_WEIGHTS, ADAPTER_CONFIG)
     if not any((folder / name).exists() for name in names):
         return False
-    return path.name in names or (path.suffix not in pickled.SUFFIXES and not model_files(folder))
+    # A trainer leaves pickles of its own state beside an adapter, so one counts as the model only if it is named.
+    has_model = path.suffix in pickled.SUFFIXES or any(file.suffix != ".bin" for file in model_files(folder))
+    return path.name in names or not has_model
 
 
 def _adapter_at(path: Path) -> Path:

@@ -59,7 +59,8 @@ def test_an_adapter_is_merged_from_either_format(adapter, checkpoint, tmp_path):
         ({"alpha_pattern": {"up_proj": float("nan")}}, "alpha_pattern"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern"),
         ({"an_option_of_tomorrow": True}, "an_option_of_tomorrow"),
-        ({"unsloth_option": 0}, "unsloth_option"),
+        ({"an_option_of_tomorrow": 0}, "an_option_of_tomorrow"),
+        ({"task_type": "TOKEN_CLS"}, "task_type"),
         ({"r": 5}, "own base"),
     ],
 )
@@ -91,6 +92,9 @@ def test_a_tensor_that_would_be_lost_is_refused_by_name(adapter, name):
     [
         *(({"an_option_of_tomorrow": value}, "an_option_of_tomorrow") for value in (None, False, [], {})),
         ({"task_type": "FEATURE_EXTRACTION"}, "--task embed"),
+        ({"task_type": "SEQ_2_SEQ_LM"}, "task_type"),
+        ({"unsloth_version": "2025.9.1"}, "unsloth_version"),
+        ({"_commit_hash": "abc"}, "_commit_hash"),
     ],
 )
 def test_a_setting_that_is_left_out_draws_a_notice(adapter, caplog, changes, words):
@@ -98,6 +102,12 @@ def test_a_setting_that_is_left_out_draws_a_notice(adapter, caplog, changes, wor
     Checkpoint(str(adapter))
     [record] = caplog.records
     assert words in record.message
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model_fsdp.bin"])
+def test_a_trainers_pickle_does_not_hide_the_adapter_beside_it(adapter, name):
+    torch.save(TENSORS, adapter / name)
+    assert Checkpoint(str(adapter)).adapter_folder == adapter
 
 
 def test_a_base_in_bitsandbytes_gets_the_remedy(adapter, checkpoint, checkpoint_of):

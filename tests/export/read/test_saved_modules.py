@@ -1,6 +1,7 @@
 """sentence-transformers' settings, in files of its form. tests/interop has the library write them, and compares."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -75,6 +76,28 @@ def test_a_reranker_with_its_own_template_prompt_and_activation(reranker, tmp_pa
         ids = ids_of("s: Find the law|Q: why?|d: so|<|im_start|>Fit?")
         logits = load_transformers(reranker)(torch.tensor([ids])).logits[0, -1]
     assert_close(Model(export(reranker, tmp_path / "out.onnx")).rerank("why?", [" so "]), [logits[9] - logits[7]])
+
+
+def test_scores_that_are_logits_draw_a_notice_with_the_remedy(reranker, caplog):
+    edit_json(reranker / "tokenizer_config.json", chat_template=QWEN_PAIR_TEMPLATE)
+    edit_json(reranker / SETTINGS, activation_fn="torch.nn.modules.linear.Identity")
+    assert assets(reranker).activation == "none"
+    assert "set it to torch.nn.Sigmoid" in caplog.text
+    edit_json(reranker / SETTINGS, activation_fn="torch.nn.Sigmoid")
+    assert assets(reranker).activation == "sigmoid"
+
+
+@pytest.mark.parametrize(("saved", "activation"), [("Identity", "none"), ("Sigmoid", "sigmoid")])
+def test_one_label_may_be_given_as_a_number(reranker_source, tmp_path, saved, activation):
+    folder, settings = shutil.copytree(reranker_source, tmp_path / "in"), {"activation_fn": f"torch.nn.{saved}"}
+    edit_json(folder / "config.json", drop=["id2label"], num_labels=1, sentence_transformers=settings)
+    assert assets(folder).activation == activation
+
+
+def test_arguments_for_loading_that_change_no_result_pass(embedder):
+    plain, model_args = assets(embedder), {"torch_dtype": "bfloat16", "attn_implementation": "flash_attention_2"}
+    edit_json(embedder / TRANSFORMER, model_args=model_args, tokenizer_args={"padding_side": "left"})
+    assert assets(embedder) == plain
 
 
 def test_qwens_own_template_needs_no_new_format(reranker):
