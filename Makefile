@@ -42,14 +42,17 @@ lint-cpp: $(ORT_CPP)
 lint-js: tests/hosts/node_modules
 	npm --prefix tests/hosts run --silent lint
 
-# Under ASan and UBSan, then for Arm. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+# Under ASan and UBSan, under TSan, then for Arm. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-kernels: $(READY)
-	cmake -S runtime/native -B build/sanitized -DCMAKE_BUILD_TYPE=None -DQWEN_TESTS=ON -DQWEN_SANITIZE=ON
-	cmake --build build/sanitized --parallel 2
+	cmake -S runtime/native -B build/sanitized -DCMAKE_BUILD_TYPE=None -DQWEN_TESTS=ON -DQWEN_SANITIZE=address,undefined
+	cmake --build build/sanitized --parallel 2 --target compare_kernels qwen_kernels
 	build/sanitized/compare_kernels
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 QWEN_ONNX_LIBRARY=$(abspath build/sanitized/libqwen_kernels.so) \
 		$(BIN)/pytest --capture=sys tests/native
+	cmake -S runtime/native -B build/threads -DCMAKE_BUILD_TYPE=None -DQWEN_TESTS=ON -DQWEN_SANITIZE=thread
+	cmake --build build/threads --parallel 2 --target compare_threads
+	build/threads/compare_threads
 	cmake -S runtime/native -B build/arm -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DQWEN_TESTS=ON
 	cmake --build build/arm --parallel 2
 	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/compare_kernels neon_dot

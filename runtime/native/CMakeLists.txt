@@ -3,7 +3,7 @@ project(qwen_onnx_kernels CXX)
 include(CheckCXXSourceCompiles)
 
 option(QWEN_TESTS "Build the tests of the kernels" OFF)
-option(QWEN_SANITIZE "Build with ASan and UBSan" OFF)
+set(QWEN_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,8 +21,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 says these of its own intrinsics
 endif()
 if(QWEN_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DQWEN_NO_UNROLL)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-O1 -g1 -fsanitize=${QWEN_SANITIZE} -fno-sanitize-recover=all -DQWEN_NO_UNROLL)
+  add_link_options(-fsanitize=${QWEN_SANITIZE})
 endif()
 
 add_library(kernels STATIC kernels/scalar.cpp kernels/select.cpp)
@@ -42,10 +42,12 @@ function(add_instruction_set name table macro)
   endif()
 endfunction()
 
-add_instruction_set(avx512_vnni kAvx512Vnni __AVX512VNNI__ -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
-add_instruction_set(avx_vnni kAvxVnni __AVXVNNI__ -mavx2 -mavxvnni -mfma -mf16c)
 add_instruction_set(avx2 kAvx2 __AVX2__ -mavx2 -mfma -mf16c)
 add_instruction_set(neon_dot kNeonDot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
+if(NOT QWEN_SANITIZE STREQUAL thread)  # for which one set is enough
+  add_instruction_set(avx512_vnni kAvx512Vnni __AVX512VNNI__ -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+  add_instruction_set(avx_vnni kAvxVnni __AVXVNNI__ -mavx2 -mavxvnni -mfma -mf16c)
+endif()
 
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
@@ -60,6 +62,8 @@ set_target_properties(qwen_kernels PROPERTIES SUFFIX .so)
 if(QWEN_TESTS)
   add_executable(compare_kernels tests/compare_kernels.cpp)
   target_link_libraries(compare_kernels PRIVATE kernels)
+  add_executable(compare_threads tests/compare_threads.cpp)
+  target_link_libraries(compare_threads PRIVATE core)
 
   add_executable(bench_kernels EXCLUDE_FROM_ALL tests/bench_kernels.cpp)
   target_link_libraries(bench_kernels PRIVATE core)
