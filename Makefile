@@ -6,6 +6,7 @@ GSON ?= /usr/share/java/gson.jar
 NATIVE := $(shell find runtime/native -type f -not -path '*/tests/*')
 CPP := $(shell find runtime/native examples/cpp -name '*.cpp' -o -name '*.h')
 ORT_HEADERS = $(dir $(shell find $(ORT_CPP)/include -name onnxruntime_c_api.h))
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 READY := $(VENV)/.ready
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 
@@ -55,7 +56,9 @@ test-kernels: $(READY)
 	build/threads/compare_threads
 	cmake -S runtime/native -B build/arm -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DQWEN_TESTS=ON
 	cmake --build build/arm --parallel 2
-	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/compare_kernels neon_dot
+	$(QEMU) -cpu max build/arm/compare_kernels neon_i8mm neon_dot
+	$(QEMU) -cpu max build/arm/compare_threads neon_i8mm
+	$(QEMU) -cpu neoverse-n1 build/arm/compare_threads neon_dot
 
 # For example: make bench-kernels SET=avx2 ONLY='int4.*rows=256'
 bench-kernels:

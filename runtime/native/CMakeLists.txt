@@ -27,12 +27,12 @@ endif()
 
 add_library(kernels STATIC kernels/scalar.cpp kernels/select.cpp)
 
-# The vector kernels once more, for one instruction set, if the compiler can target it.
-function(add_instruction_set name table macro)
+# Compiles `source` for one instruction set, if the compiler can target it.
+function(add_instruction_set name source table macro)
   string(JOIN " " CMAKE_REQUIRED_FLAGS ${ARGN})
   check_cxx_source_compiles("#ifndef ${macro}\n#error\n#endif\nint main() {}" can_target_${name})
   if(can_target_${name})
-    add_library(${name} OBJECT kernels/vectorized.cpp)
+    add_library(${name} OBJECT kernels/${source}.cpp)
     target_compile_options(${name} PRIVATE ${ARGN})
     target_compile_definitions(${name} PRIVATE QWEN_TABLE=${table} QWEN_NAME="${name}")
     string(TOUPPER ${name} upper)
@@ -42,11 +42,13 @@ function(add_instruction_set name table macro)
   endif()
 endfunction()
 
-add_instruction_set(avx2 kAvx2 __AVX2__ -mavx2 -mfma -mf16c)
-add_instruction_set(neon_dot kNeonDot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
+add_instruction_set(avx2 vectorized kAvx2 __AVX2__ -mavx2 -mfma -mf16c)
+add_instruction_set(neon_dot vectorized kNeonDot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
 if(NOT QWEN_SANITIZE STREQUAL thread)  # for which one set is enough
-  add_instruction_set(avx512_vnni kAvx512Vnni __AVX512VNNI__ -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
-  add_instruction_set(avx_vnni kAvxVnni __AVXVNNI__ -mavx2 -mavxvnni -mfma -mf16c)
+  add_instruction_set(avx512_vnni vectorized kAvx512Vnni __AVX512VNNI__
+                      -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+  add_instruction_set(avx_vnni vectorized kAvxVnni __AVXVNNI__ -mavx2 -mavxvnni -mfma -mf16c)
+  add_instruction_set(neon_i8mm neon_i8mm NeonI8mm __ARM_FEATURE_MATMUL_INT8 -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 find_package(Threads REQUIRED)

@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace qwen {
@@ -15,6 +17,21 @@ bool HasAvxVnni() {
   constexpr unsigned kLeaf = 7, kSubleaf = 1, kBit = 1U << 4;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid_count(kLeaf, kSubleaf, &eax, &ebx, &ecx, &edx) != 0 && (eax & kBit) != 0;
+}
+#endif
+
+#if defined(QWEN_HAS_NEON_I8MM)
+bool HasI8mm() {
+#if defined(__linux__)
+  constexpr unsigned long kBit = 1UL << 13;  // HWCAP2_I8MM, which older headers lack
+  return (getauxval(AT_HWCAP2) & kBit) != 0;
+#elif defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) == 0 && present != 0;
+#else
+  return false;
+#endif
 }
 #endif
 
@@ -40,6 +57,9 @@ std::vector<const Kernels*> UsableKernels() {
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) usable.push_back(&kNeonDot);
 #elif defined(QWEN_HAS_NEON_DOT) && defined(__APPLE__)
   usable.push_back(&kNeonDot);
+#endif
+#if defined(QWEN_HAS_NEON_I8MM)
+  if (!usable.empty() && HasI8mm()) usable.insert(usable.begin(), &NeonI8mm());  // it needs the dot product too
 #endif
   usable.push_back(&kScalar);
   return usable;

@@ -166,4 +166,12 @@ bool Check(const Kernels& kernels) {
 }  // namespace
 }  // namespace qwen
 
-int main() { return qwen::Check(*qwen::UsableKernels().front()) ? 0 : 1; }
+// Tests the set that this processor picks. An argument says which that must be.
+int main(int count, char** arguments) {
+  const qwen::Kernels& kernels = *qwen::UsableKernels().front();
+  if (count > 1 && std::strcmp(kernels.name, arguments[1]) != 0) {
+    std::printf("%s was picked, not %s\n", kernels.name, arguments[1]);
+    return 1;
+  }
+  return qwen::Check(kernels) ? 0 : 1;
+}

@@ -34,7 +34,12 @@ Index Repeat(Step step) {
 
 Index MultiplyIntegers() {
   const Ints four = Splat(unknown);
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  const auto eights = int8x16_t(four);
+  return 2 * kWordBytes * Repeat<Ints>([eights](Ints sum) { return vmmlaq_s32(sum, eights, eights); });
+#else
   return kWordBytes * Repeat<Ints>([four](Ints sum) { return DotNibbles(sum, sum, four); });
+#endif
 }
 
 Index MultiplyFloats() {
