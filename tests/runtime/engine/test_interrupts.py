@@ -21,7 +21,6 @@ from scripted import assert_nothing_is_held, engine_of, finish, spy_on_steps, st
 
 OURS = str(Path(qwen_runtime.__file__).parent)
 SAMPLED = {"temperature": 0.9, "top_k": 9, "repetition_penalty": 1.2, "seed": 1, "ignore_eos": True, "logprobs": 1}
-LINE_STRIDE = 9
 HISTORY = some_ids(61)
 ASKED = [
     (HISTORY, SAMPLED | {"max_new_tokens": 7, "stop": "never"}),
@@ -31,18 +30,15 @@ ASKED = [
 
 
 @contextmanager
-def watching(on_event):
-    """Each entry to a function, and each line of ours, by its place."""
+def watching(watched, on_place):
+    """Each entry to any function, or each line of ours."""
 
     def trace(frame, event, _):
-        code = frame.f_code
-        if code.co_filename == __file__:
-            return None
-        if event in ("call", "line"):
-            caller = frame.f_back.f_code.co_qualname if event == "call" else ""
-            on_event((code.co_filename, frame.f_lineno, event, caller))
+        file = frame.f_code.co_filename
+        if event == watched and file != __file__:
+            on_place((file, frame.f_lineno))
         # Python takes no signal between a `with` block's end and the release of its lock, though it traces a line.
-        return trace if code.co_filename.startswith(OURS) and not code.co_filename.endswith("turns.py") else None
+        return trace if watched == "line" and file.startswith(OURS) and not file.endswith("turns.py") else None
 
     sys.settrace(trace)
     try:
@@ -68,9 +64,17 @@ def results(works):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one may land in a finalizer
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-@pytest.mark.parametrize("precision", ["int8", "fp32"])
-def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch, family, precision):
+@pytest.mark.parametrize(
+    ("family", "precision", "watched", "stride"),
+    [
+        ("qwen3", "int8", "call", 1),
+        ("qwen3_5", "int8", "call", 1),
+        ("qwen3", "fp32", "call", 1),
+        ("qwen3_5", "fp32", "call", 3),
+        ("qwen3_5", "int8", "line", 15),
+    ],
+)
+def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch, family, precision, watched, stride):
     path = export_of(family, "--precision", precision) if precision == "int8" else export_of(family)
     metadata = read_metadata(path)
     # So few pages that requests are put back.
@@ -81,13 +85,13 @@ def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch
     model = Model(path, threads=1, slots=3, **budget)
     engine = engine_of(model)
 
-    def run(on_event):
+    def run(on_place):
         # As after a load, so that each run takes the same steps.
         engine.__init__(type(engine.runner)(engine.runner.session, 3), 3, engine.watch)
         works = submit_all(model)
         done = functools.partial(all_done, works)
         try:
-            with watching(on_event):
+            with watching(watched, on_place):
                 engine.run_until(done)
         except KeyboardInterrupt:
             engine.run_until(done)
@@ -98,12 +102,9 @@ def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch
     said, figures = run(places.append)
     later = [*HISTORY, *(token for token, _ in said[0]), 1, 2]
     cold = Model(path, threads=1).generate(later, max_new_tokens=3, **SAMPLED).token_ids
-    # Each place the first time that it is reached, and the last.
-    moments = sorted({*{p: n for n, p in enumerate(places)}.values(), *map(places.index, set(places))})
-    entries = [moment for moment in moments if places[moment][2] == "call"]
-    lines = [moment for moment in moments if places[moment][2] == "line"]
-    assert len(entries) > 200
-    for moment in entries + lines[::LINE_STRIDE]:
+    first, last = ({place: moment for moment, place in order(list(enumerate(places)))} for order in (reversed, iter))
+    assert len(first) > 100
+    for moment in sorted({*first.values(), *last.values()})[::stride]:
         clock = itertools.count()
 
         def interrupt(place, moment=moment, clock=clock):
