@@ -5,6 +5,7 @@
 
 #include "core/experts.h"
 #include "core/head.h"
+#include "core/thread_pool.h"
 #include "kernels/select.h"
 #include "tests/random_layers.h"
 
@@ -22,6 +23,17 @@ void RunScattered(Index count, const Task& task) {
     });
   }
   for (std::thread& thread : threads) thread.join();
+}
+
+// Each task gives up its core, or on a busy machine the caller would do them all before a worker woke.
+Machine OnPool(const Kernels& kernels, ThreadPool& pool) {
+  const auto run = [&pool](Index count, const Task& task) {
+    pool.Run(count, [&](Index number) {
+      std::this_thread::sleep_for(std::chrono::microseconds(1));
+      task(number);
+    });
+  };
+  return {kernels, run, [&pool](Extent weights) { pool.WillRead(weights); }};
 }
 
 void Append(Floats& all, const Floats& more) { all.insert(all.end(), more.begin(), more.end()); }
@@ -148,10 +160,11 @@ bool Check(const Kernels& kernels) {
                {"int8 attention", [](const Machine& machine) { return Attend(machine, Element::kInt8); }},
                {"DeltaNet", Recur},
                {"the head", Head}};
-  const Machine alone = OneThread(kernels), scattered{kernels, RunScattered};
+  ThreadPool pool(kThreads, std::chrono::microseconds(50));  // so that its threads both spin and sleep
+  const Machine alone = OneThread(kernels), scattered{kernels, RunScattered}, pooled = OnPool(kernels, pool);
   for (const auto& [name, run] : cases) {
     const Floats expected = run(alone);
-    if (run(scattered) == expected) continue;
+    if (run(scattered) == expected && run(pooled) == expected) continue;
     std::printf("%s: threads change the result of %s\n", kernels.name, name);
     return false;
   }
