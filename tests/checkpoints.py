@@ -89,6 +89,9 @@ def make_checkpoint(folder, family="qwen3", dtype=torch.float32, shard_size="1GB
         is_gain = "norm" in name and (not hasattr(config, "linear_num_key_heads") or "linear_attn" in name)
         mean = -2 if "A_log" in name else is_gain  # a state that fades slowly
         parameter.data.normal_(mean, 0.5 if "conv1d" in name else 0.2 if parameter.dim() == 1 else 0.1)
+    if family == "qwen3_5_moe":
+        # Else its layers drown the embedding, and one changed choice of expert can take an export to the gate's limit.
+        model.get_input_embeddings().weight.data *= 4
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}

@@ -59,7 +59,7 @@ def test_the_portable_graph_agrees(checkpoint_of, export_of, family):
         ("qwen3_next", "int4 --no-calibration", 0.3),
         ("qwen3_next", "int8 --graph portable", 0.005),
         ("qwen3_5", "int8", 0.005),
-        ("qwen3_5_moe", "int4", 0.2),
+        ("qwen3_5_moe", "int4", 0.1),
     ],
 )
 def test_quantized_exports_stay_close_on_every_kernel(checkpoint_of, export_of, family, flags, most_kl):
