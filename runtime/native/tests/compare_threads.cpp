@@ -85,7 +85,8 @@ Floats Mixture(const Machine& machine) {
 
 // Three sequences. The second goes on from the first one's two leading pages, in the very step that writes them.
 Floats Attend(const Machine& machine, Element element) {
-  constexpr int32_t kOwnPages = 20, kPages = 3 * kOwnPages, kHeadDim = 32, kKvHeads = 2;
+  constexpr int32_t kOwnPages = 20, kPages = 3 * kOwnPages;
+  constexpr Index kHeadDim = 32, kKvHeads = 2;
   const std::vector<Span> steps[] = {{{0, 70, 0, 0}, {64, 9, 0, kOwnPages}},
                                      {{70, 3, 0, 0}, {0, 530, 0, 2 * kOwnPages}},  // many chunks
                                      {{530, 40, 0, 2 * kOwnPages}},                // a few, over several segments
