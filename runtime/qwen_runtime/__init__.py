@@ -16,7 +16,8 @@ from qwen_runtime.model import Model
 from qwen_runtime.options import GenerateOptions
 from qwen_runtime.result import Result
 from qwen_runtime.streams import AsyncStream, Stream
-from qwen_runtime.text.reply import Delta, ToolCall
+from qwen_runtime.text.calls import ToolCall
+from qwen_runtime.text.reply import Delta
 
 __all__ = [
     "AsyncStream",

@@ -15,7 +15,7 @@ from qwen_runtime.backend.machine import return_freed_memory
 from qwen_runtime.engine.driver import Driver
 from qwen_runtime.engine.engine import CLOSED
 from qwen_runtime.engine.readings import AllLogits
-from qwen_runtime.engine.transcript import Piece
+from qwen_runtime.engine.transcript import Piece, deltas_in
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import Info, LoadedModel
@@ -25,7 +25,7 @@ from qwen_runtime.prepare.reading import make_embeddings, make_relevances, make_
 from qwen_runtime.result import Result, result_of
 from qwen_runtime.streams import AsyncStream, Stream
 from qwen_runtime.text.prompts import Prompt
-from qwen_runtime.text.reply import Delta, deltas_of
+from qwen_runtime.text.reply import Delta
 
 
 class Model:
@@ -67,7 +67,8 @@ class Model:
         """Answer a string, token ids or chat messages. The options mirror ort-generate's flags."""
         loaded = self._loaded
         request = make_request(loaded, prompt, options)
-        return result_of(request, list(loaded.engine.pieces(request)))
+        loaded.engine.finish([request])
+        return result_of(request)
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[str]:
         """The text of generate(), piece by piece, and then its `result`. Closing it cancels the request."""
@@ -75,7 +76,7 @@ class Model:
 
     def stream_fields(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[Delta]:
         """Like stream(), with the text parsed into reasoning, content and tool calls."""
-        return Stream(self._loaded, make_request(self._loaded, prompt, options), _deltas)
+        return Stream(self._loaded, make_request(self._loaded, prompt, options), deltas_in)
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Result:
         """generate() for asyncio. Cancelling the task ends the request within a step."""
@@ -88,7 +89,7 @@ class Model:
         return AsyncStream(self._loaded, self._driver, partial(make_request, self._loaded, prompt, options), _texts)
 
     def astream_fields(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[Delta]:
-        return AsyncStream(self._loaded, self._driver, partial(make_request, self._loaded, prompt, options), _deltas)
+        return AsyncStream(self._loaded, self._driver, partial(make_request, self._loaded, prompt, options), deltas_in)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[int]:
         """The ids that generate() would feed, even if they pass the context."""
@@ -165,7 +166,3 @@ class Model:
 
 def _texts(piece: Piece) -> list[str]:
     return [piece.text] if piece.text else []
-
-
-def _deltas(piece: Piece) -> Iterable[Delta]:
-    return deltas_of(piece.parts)

@@ -1,11 +1,10 @@
 """What a finished generation returns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qwen_runtime.engine.request import Request
-from qwen_runtime.engine.transcript import Piece
-from qwen_runtime.text.reply import ToolCall, deltas_of
+from qwen_runtime.engine.transcript import deltas_in
+from qwen_runtime.text.calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,10 @@ class Result:
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest ids at each, best first
 
 
-def result_of(request: Request, pieces: Sequence[Piece]) -> Result:
-    deltas = list(deltas_of(part for piece in pieces for part in piece.parts))
+def result_of(request: Request, count: int | None = None) -> Result:
+    """Of all its pieces, or of the first `count`."""
+    pieces = request.transcript.pieces[:count]
+    deltas = deltas_in(*pieces)
     scored = request.options.logprobs is not None
     return Result(
         text="".join(piece.text for piece in pieces),

@@ -13,41 +13,36 @@ from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.result import Result, result_of
 
 Item = TypeVar("Item")
+ItemsOf = Callable[[Piece], Iterable[Item]]
 
 
-class _Record:
-    """Kept apart from a stream, whose generator would otherwise refer to it and outlive its last user."""
-
-    def __init__(self) -> None:
-        self.pieces: list[Piece] = []
-        self.result: Result | None = None
-
-    def final(self) -> Result:
-        if self.result is None:
-            raise QwenOnnxError("a stream has a result only once it has been read to its end, or closed after a piece")
-        return self.result
-
-
-class Stream(Generator[Item, None, None]):
-    """Closing it cancels its request."""
-
-    def __init__(self, model: LoadedModel, request: Request, items_of: Callable[[Piece], Iterable[Item]]) -> None:
-        self._record = record = _Record()
-
-        def items() -> Generator[Item, None, None]:
-            try:
-                with closing(model.engine.pieces(request)) as pieces:
-                    for piece in pieces:
-                        record.pieces.append(piece)
-                        yield from items_of(piece)
-            finally:
-                record.result = result_of(request, record.pieces)
-
-        self._items = items()
+class _HasResult:
+    # A stream's generator is handed this list. If it referred to the stream, that would outlive its last user.
+    _results: list[Result]
 
     @property
     def result(self) -> Result:
-        return self._record.final()
+        if not self._results:
+            raise QwenOnnxError("a stream has a result only once it has been read to its end, or closed after a piece")
+        return self._results[0]
+
+
+class Stream(_HasResult, Generator[Item, None, None]):
+    """Closing it cancels its request."""
+
+    def __init__(self, model: LoadedModel, request: Request, items_of: ItemsOf[Item]) -> None:
+        def items(results: list[Result]) -> Generator[Item, None, None]:
+            read = 0  # the request may be further on
+            try:
+                with closing(model.engine.pieces(request)) as pieces:
+                    for piece in pieces:
+                        read += 1
+                        yield from items_of(piece)
+            finally:
+                results.append(result_of(request, read))
+
+        self._results = []
+        self._items = items(self._results)
 
     def send(self, value: None) -> Item:
         return self._items.send(value)
@@ -59,35 +54,26 @@ class Stream(Generator[Item, None, None]):
         self._items.close()
 
 
-class AsyncStream(AsyncGenerator[Item, None]):
+class AsyncStream(_HasResult, AsyncGenerator[Item, None]):
     """Closing it, or cancelling the task that reads it, cancels its request."""
 
     def __init__(
-        self,
-        model: LoadedModel,
-        driver: Driver,
-        prepare: Callable[[], Request],
-        items_of: Callable[[Piece], Iterable[Item]],
+        self, model: LoadedModel, driver: Driver, make: Callable[[], Request], items_of: ItemsOf[Item]
     ) -> None:
-        self._record = record = _Record()
-
-        async def items() -> AsyncGenerator[Item, None]:
-            request = await asyncio.to_thread(prepare)
+        async def items(results: list[Result]) -> AsyncGenerator[Item, None]:
+            request, read = await asyncio.to_thread(make), 0
             try:
                 async with aclosing(driver.pieces(model.engine, [request])) as news:
                     async for _, pieces, _ in news:
                         for piece in pieces:
-                            record.pieces.append(piece)
+                            read += 1
                             for item in items_of(piece):
                                 yield item
             finally:
-                record.result = result_of(request, record.pieces)
+                results.append(result_of(request, read))
 
-        self._items = items()
-
-    @property
-    def result(self) -> Result:
-        return self._record.final()
+        self._results = []
+        self._items = items(self._results)
 
     async def asend(self, value: None) -> Item:
         return await self._items.asend(value)

@@ -100,7 +100,7 @@ def _failure(error: BaseException) -> Record:
 
 def _generating(model: LoadedModel, record: Record, fields: Record) -> StartedLine:
     request = make_request(model, _take_one(fields, "prompt", "messages"), fields)
-    return StartedLine(record, [request], lambda: dataclasses.asdict(result_of(request, request.transcript.pieces)))
+    return StartedLine(record, [request], lambda: dataclasses.asdict(result_of(request)))
 
 
 def _embedding(model: LoadedModel, record: Record, fields: Record) -> StartedLine:

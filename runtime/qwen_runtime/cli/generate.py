@@ -122,12 +122,10 @@ main = _command.run
 
 def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json: bool) -> int:
     request = make_request(model, prompt, options)
-    pieces = []
     for piece in pieces_with_progress(model, request):
-        pieces.append(piece)
         if not as_json:
             print(piece.text if model.encoder.tokenizer else f"{piece.token} ", end="", flush=True)
-    result = result_of(request, pieces)
+    result = result_of(request)
     print(json.dumps(dataclasses.asdict(result)) if as_json else "", flush=True)
     if not as_json:
         print(_statistics(result, model.info), file=sys.stderr)

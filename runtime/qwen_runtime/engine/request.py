@@ -9,13 +9,13 @@ import numpy as np
 from qwen_runtime.backend.base import Floats, Output, Row, Want, check_finite
 from qwen_runtime.engine.constraint import Constraint
 from qwen_runtime.engine.sampling import Sampler, likeliest, log_softmax
-from qwen_runtime.engine.transcript import Choice, Transcript
+from qwen_runtime.engine.transcript import Chosen, Transcript
 from qwen_runtime.engine.work import Work
 from qwen_runtime.options import Options
 
 
 class Request(Work):
-    """A token exists once it is in `_choices`. All else follows from those, and `recover` works it out again."""
+    """A token exists once it is in `_chosen`. All else follows from those, and `recover` works it out again."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Request(Work):
         self.wants = Want.SHORTLIST if constraint is None else Want.LOGITS  # a shortlist is made before any mask
         self.first_token_at = self.last_token_at = self.started_at
         self._stop_ids, self._sampled_ids, self._unused_constraint = stop_ids, sampled_ids, constraint
-        self._choices: list[tuple[Choice, int]] = []  # each with how many random numbers had been drawn by then
+        self._chosen: list[tuple[Chosen, int]] = []  # each with how many random numbers had been drawn by then
         self._begin()
 
     @property
@@ -55,21 +55,21 @@ class Request(Work):
         return accepted
 
     def advance(self, row: Row) -> int:
-        choice = self._choose(row)
+        chosen = self._choose(row)
         self.last_token_at = time.perf_counter()
-        if not self._choices:
+        if not self._chosen:
             self.first_token_at = self.last_token_at
-        self._choices.append((choice, self._sampler.draws))
-        self._follow(choice)
-        return choice.token
+        self._chosen.append((chosen, self._sampler.draws))
+        self._follow(chosen)
+        return chosen.token
 
     def recover(self) -> None:
         del self.tokens[self.prompt_tokens :]
         self.transcript.rewind()
         self._begin()
-        for choice, draws in self._choices:
+        for chosen, draws in self._chosen:
             self._sampler.skip_to(draws)
-            self._follow(choice)
+            self._follow(chosen)
 
     @property
     def _may_stop(self) -> bool:
@@ -80,15 +80,15 @@ class Request(Work):
         self._constraint = self._unused_constraint and self._unused_constraint.copy()
         self._forced = self.transcript.due_tokens(self._constraint is not None)
 
-    def _choose(self, row: Row) -> Choice:
+    def _choose(self, row: Row) -> Chosen:
         if row.shortlist is None or math.isnan(row.shortlist.bound):
             check_finite(self._logits(row))
         wanted = self.options.logprobs
         logprobs = None if wanted is None else log_softmax(self._logits(row))  # before sampling overwrites them
         token = self._forced[0] if self._forced else self._sample(row)
         if logprobs is None:
-            return Choice(token)
-        return Choice(token, float(logprobs[token]), likeliest(logprobs, wanted or 0))
+            return Chosen(token)
+        return Chosen(token, float(logprobs[token]), likeliest(logprobs, wanted or 0))
 
     def _sample(self, row: Row) -> int:
         shortlist = row.shortlist if self._may_stop else None
@@ -105,8 +105,8 @@ class Request(Work):
     def _logits(self, row: Row) -> Floats:
         return row.logits()[: self._sampled_ids]
 
-    def _follow(self, choice: Choice) -> None:
-        token, may_stop = choice.token, self._may_stop
+    def _follow(self, chosen: Chosen) -> None:
+        token, may_stop = chosen.token, self._may_stop
         complete = self._constraint is not None and self._constraint.accept(token)
         if self._forced:
             del self._forced[0]
@@ -115,7 +115,7 @@ class Request(Work):
         self.tokens.append(token)
         is_stop_id = token in self._stop_ids
         ended = complete or is_stop_id or len(self.tokens) >= self.max_length
-        self.transcript.push(choice, silent=is_stop_id, last=ended, may_stop=may_stop)
+        self.transcript.push(chosen, silent=is_stop_id, last=ended, may_stop=may_stop)
         self._forced = self._forced or self.transcript.due_tokens(self._constraint is not None)
         if complete or is_stop_id or self.transcript.stop_string:
             self.finish_reason = "stop"

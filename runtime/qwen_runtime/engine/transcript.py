@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from qwen_runtime.engine.sampling import Alternatives
 from qwen_runtime.text.parser import Part
-from qwen_runtime.text.reply import Reply
+from qwen_runtime.text.reply import Delta, Reply, deltas_of
 
 _LONGEST_CHARACTER = 4  # in tokens
 
 
-class Choice(NamedTuple):
+class Chosen(NamedTuple):
     token: int
     logprob: float | None = None  # the model's own, before bias, penalties, constraint and temperature
     alternatives: Alternatives = ()
@@ -44,12 +44,12 @@ class Transcript:
         """It will be told its tokens again, from the first."""
         self._reply, self._told, self.thinking_tokens = self._new_reply(), 0, 0
 
-    def push(self, choice: Choice, silent: bool, last: bool, may_stop: bool) -> None:
+    def push(self, chosen: Chosen, silent: bool, last: bool, may_stop: bool) -> None:
         if self._reply.thinking:
             self.thinking_tokens += 1
-        text, parts = self._reply.push(None if silent else choice.token, last=last, may_stop=may_stop)
+        text, parts = self._reply.push(None if silent else chosen.token, last=last, may_stop=may_stop)
         if self._told == len(self.pieces):
-            self.pieces.append(Piece(*choice, text, parts, self._reply.decoded))
+            self.pieces.append(Piece(*chosen, text, parts, self._reply.decoded))
         self._told += 1
 
     def due_tokens(self, constrained: bool) -> list[int]:
@@ -59,3 +59,7 @@ class Transcript:
         # A character that is begun may end first. Only a constraint makes sure that it ever does.
         overdue = not constrained and self.thinking_tokens >= self._budget + _LONGEST_CHARACTER
         return list(self._thought_end) if self._reply.decoded is not None or overdue else []
+
+
+def deltas_in(*pieces: Piece) -> list[Delta]:
+    return list(deltas_of(part for piece in pieces for part in piece.parts))

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from qwen_runtime.engine.transcript import Piece
+from qwen_runtime.engine.transcript import Piece, deltas_in
 from qwen_runtime.server.call import Call, event, new_id
 from qwen_runtime.server.fields import Json
-from qwen_runtime.text.reply import ToolCall, deltas_of
+from qwen_runtime.text.calls import ToolCall
 
 
 @dataclass
@@ -27,8 +27,8 @@ class BlockCall(Call):
     def __init__(self) -> None:
         self.blocks: list[Block] = []
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
-        for _ in self._advance(pieces[0], last=True):
+    def whole(self) -> Json:
+        for _ in self._advance(self.requests[0].transcript.pieces, last=True):
             pass
         return self._answer()
 
@@ -39,7 +39,7 @@ class BlockCall(Call):
         return event(data, named=True)
 
     def _advance(self, pieces: list[Piece], last: bool) -> Iterator[Json]:
-        for delta in deltas_of(part for piece in pieces for part in piece.parts):
+        for delta in deltas_in(*pieces):
             kind = "call" if delta.tool_call else "reasoning" if delta.reasoning else "content"
             if kind == "call" or not self.blocks or self.blocks[-1].kind != kind:
                 yield from self._begin(Block(kind, len(self.blocks), delta.tool_call))

@@ -26,8 +26,8 @@ class Call(ABC):
         """Set the readings and requests. It runs off the event loop, so it may be slow."""
 
     @abstractmethod
-    def whole(self, pieces: list[list[Piece]]) -> Json:
-        """The answer that is not streamed, given all pieces of each request."""
+    def whole(self) -> Json:
+        """The answer that is not streamed, once all its work has ended."""
 
     def opening(self) -> Iterable[str]:
         """A stream's first events."""

@@ -8,7 +8,6 @@ from contextlib import aclosing, suppress
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.server.call import Call
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.request_log import SUMMARY
@@ -53,13 +52,12 @@ class Exchange(Response):
 
     async def _whole(self) -> Response:
         service, call = self._service, self._call
-        collected: list[list[Piece]] = [[] for _ in call.requests]
         async with aclosing(service.driver.pieces(self._model.engine, call.requests)) as news:
-            async for index, pieces, _ in news:
-                collected[index] += pieces
+            async for _ in news:  # unlike driver.finish, this ends at the first request that fails
+                pass
         # Off the event loop, since embeddings and logprobs make a lot of JSON.
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(service.preparers, lambda: JSONResponse(call.whole(collected)))
+        return await loop.run_in_executor(service.preparers, lambda: JSONResponse(call.whole()))
 
     async def _stream(self, send: Send) -> None:
         async def send_in_time(message: Message) -> None:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qwen_runtime.engine.readings import Embedding, Relevance
-from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.engine.work import Work
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
@@ -62,7 +61,7 @@ class EmbeddingsCall(Call):
             raise refusal("input", f"there are {len(texts)} texts; send from 1 to {MAX_TEXTS}")
         self.readings = make_embeddings(model, texts, body.instruction, body.dimensions, body.prompt_name, body.cut)
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
+    def whole(self) -> Json:
         packed = self._body.encoding_format == "base64"
         vectors = (reading.vector.astype("<f4") for reading in self.readings)
         values = (base64.b64encode(vector.tobytes()).decode() if packed else vector.tolist() for vector in vectors)
@@ -82,7 +81,7 @@ class RerankCall(Call):
         self._name = name
         self.readings = make_relevances(model, self._body.query, self._texts, self._body.instruction, self._body.cut)
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
+    def whole(self) -> Json:
         results = []
         for index, reading in sorted(enumerate(self.readings), key=lambda pair: -pair[1].score):
             shown = {} if self._body.return_documents is False else {"document": {"text": self._texts[index]}}

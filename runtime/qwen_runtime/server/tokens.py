@@ -1,6 +1,5 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes, which evaluation harnesses look for."""
 
-from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.reading import tokenize
@@ -35,7 +34,7 @@ class TokensCall(Call):
             ids = _tokenize(model, self._body)
             self._answer = {"tokens": ids, "count": len(ids), "max_model_len": model.context}
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
+    def whole(self) -> Json:
         return self._answer
 
 

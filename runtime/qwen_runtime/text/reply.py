@@ -7,8 +7,6 @@ from qwen_runtime.text.calls import ToolCall
 from qwen_runtime.text.parser import MARKERS, Part, ReplyParser
 from qwen_runtime.text.stream import StopFilter, TextStream
 
-__all__ = ["Delta", "Reply", "ToolCall", "deltas_of"]
-
 
 @dataclass(frozen=True)
 class Delta:

@@ -49,9 +49,8 @@ class ChoicesCall(Call):
         for prompt in self._prompts:
             self._add(model, prompt, options, asked)
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
-        choices = [choice.whole(pieces[choice.index] if pieces else []) for choice in self._choices]
-        return self._envelope | {"choices": choices, "usage": self._usage()}
+    def whole(self) -> Json:
+        return self._envelope | {"choices": [choice.whole() for choice in self._choices], "usage": self._usage()}
 
     def opening(self) -> Iterator[str]:
         for choice in self._choices:

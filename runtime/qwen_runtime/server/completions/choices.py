@@ -5,12 +5,11 @@ import json
 
 from qwen_runtime.engine.readings import Scoring
 from qwen_runtime.engine.request import Request
-from qwen_runtime.engine.transcript import Piece
+from qwen_runtime.engine.transcript import Piece, deltas_in
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.call import new_id
 from qwen_runtime.server.completions.logprobs import Entry, Speller
 from qwen_runtime.server.fields import Json
-from qwen_runtime.text.reply import deltas_of
 
 
 class Choice:
@@ -29,27 +28,21 @@ class Choice:
         return None
 
     def chunk(self, pieces: list[Piece], last: bool) -> Json:
-        return self._wrap(self._chunk_body(pieces), pieces, last)
-
-    def whole(self, pieces: list[Piece]) -> Json:
-        return self._wrap(self._whole_body(pieces), pieces, last=True)
-
-    def _chunk_body(self, pieces: list[Piece]) -> Json:
-        return {"text": "".join(piece.text for piece in pieces)}
-
-    def _whole_body(self, pieces: list[Piece]) -> Json:
-        return self._chunk_body(pieces)
-
-    def _finish_reason(self) -> str | None:
-        return self._request.finish_reason if self._request else "length"
-
-    def _wrap(self, body: Json, pieces: list[Piece], last: bool) -> Json:
         return {
             "index": self.index,
-            **body,
+            **self._body(pieces),
             "logprobs": self._logprobs(self._entries(self._speller, pieces, last)) if self._speller else None,
             "finish_reason": self._finish_reason() if last else None,
         }
+
+    def whole(self) -> Json:
+        return self.chunk(self._request.transcript.pieces if self._request else [], last=True)
+
+    def _body(self, pieces: list[Piece]) -> Json:
+        return {"text": "".join(piece.text for piece in pieces)}
+
+    def _finish_reason(self) -> str | None:
+        return self._request.finish_reason if self._request else "length"
 
     def _entries(self, speller: Speller, pieces: list[Piece], last: bool) -> list[Entry]:
         return list(speller.entries(pieces, last))
@@ -80,9 +73,9 @@ class EchoChoice(Choice):
         super().__init__(model, index, request, scoring is not None)
         self._prompt, self._scoring = prompt, scoring
 
-    def _chunk_body(self, pieces: list[Piece]) -> Json:
+    def _body(self, pieces: list[Piece]) -> Json:
         prompt, self._prompt = self._prompt, ""
-        return {"text": prompt + super()._chunk_body(pieces)["text"]}
+        return {"text": prompt + super()._body(pieces)["text"]}
 
     def _entries(self, speller: Speller, pieces: list[Piece], last: bool) -> list[Entry]:
         entries = [speller.entry(piece.token, piece.logprob, piece.alternatives) for piece in pieces]
@@ -97,17 +90,22 @@ class ChatChoice(Choice):
     """One request's part of a /v1/chat/completions answer."""
 
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, model: LoadedModel, index: int, request: Request | None, scored: bool) -> None:
-        super().__init__(model, index, request, scored)
-        self._calls = 0
+    _calls = 0  # that it has given so far
 
     def opening(self) -> Json | None:
         delta = {"role": "assistant", "content": ""}
         return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _chunk_body(self, pieces: list[Piece]) -> Json:
-        deltas = list(deltas_of(part for piece in pieces for part in piece.parts))
+    def whole(self) -> Json:
+        chunk = super().whole()
+        message = {"role": "assistant", "content": ""} | chunk.pop("delta")
+        for call in message.get("tool_calls", []):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return {"index": self.index, "message": message | {"refusal": None}} | chunk
+
+    def _body(self, pieces: list[Piece]) -> Json:
+        deltas = deltas_in(*pieces)
         calls = []
         for call in (delta.tool_call for delta in deltas if delta.tool_call):
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
@@ -119,13 +117,6 @@ class ChatChoice(Choice):
             "tool_calls": calls,
         }
         return {"delta": {name: value for name, value in fields.items() if value}}
-
-    def _whole_body(self, pieces: list[Piece]) -> Json:
-        message = {"role": "assistant", "content": ""} | self._chunk_body(pieces)["delta"]
-        for call in message.get("tool_calls", []):
-            del call["index"]
-            message["content"] = message["content"] or None
-        return {"message": message | {"refusal": None}}
 
     def _finish_reason(self) -> str | None:
         reason = super()._finish_reason()

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 
-from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.generation import make_request
@@ -26,7 +25,7 @@ class CountCall(Call):
         model.check_task(Task.GENERATE)
         self._count = len(tokenize(model, self._body.conversation(), self._body.options(model)))
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
+    def whole(self) -> Json:
         return {"input_tokens": self._count}
 
 
