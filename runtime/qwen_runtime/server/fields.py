@@ -1,12 +1,11 @@
 """What the protocols' request bodies share. A field that is not listed is refused, unless it is null."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from qwen_runtime.options import whole
-from qwen_runtime.server.problems import Problem
+from qwen_runtime.server.problems import refusal
 
 Json = dict[str, Any]
 Whole = Annotated[int, BeforeValidator(whole)]
@@ -46,30 +45,26 @@ class GeneratingBody(Body):
         return options | {"seed": None if self.seed is None else self.seed % 2**64}
 
 
-class Tool(Strict):
-    def definition(self) -> Json:
-        """Its name, description, parameters and strictness, under OpenAI's keys."""
-        raise NotImplementedError
+class OpenAiBody(GeneratingBody):
+    """What a chat completion and a response both take."""
+
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None  # beyond the API
+    store: bool | None = None
+    # Labels, and hints that change no result.
+    metadata: dict[str, str] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: Json | None = None
+    service_tier: str | None = None
 
 
-AnyTool = TypeVar("AnyTool", bound=Tool)
-
-
-class AllowedTools(Strict, Generic[AnyTool]):
-    mode: Literal["auto", "required"]
-    tools: list[AnyTool]
-
-
-def tool_options(tools: Sequence[Tool] | None, choice: str | Json | Tool | AllowedTools[Any] | None) -> Json:
-    """A tool is never chosen by its bare name, which may be that of a mode."""
-    functions = [tool.definition() for tool in tools or ()]
-    if isinstance(choice, AllowedTools):
-        names = [tool.definition().get("name") for tool in choice.tools]
-        functions, choice = [function for function in functions if function.get("name") in names], choice.mode
-    return {
-        "tools": [{"type": "function", "function": function} for function in functions] or None,
-        "tool_choice": {"name": choice.definition().get("name")} if isinstance(choice, Tool) else choice,
-    }
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    json_schema: Json | None = Field(alias="schema", default=None)
+    strict: bool | None = None  # a schema is always enforced
 
 
 def text_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "") -> str:
@@ -83,10 +78,6 @@ def text_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "
             raise refusal(place, f"only text is supported here, and this is {kind!r:.40}")
         texts.append(text)
     return separator.join(texts)
-
-
-def refusal(place: str, reason: str) -> Problem:
-    return Problem(400, f"{place}: {reason}", place.partition(".")[0])
 
 
 def with_one_system_message(messages: list[Json]) -> list[Json]:

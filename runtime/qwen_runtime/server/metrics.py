@@ -1,6 +1,6 @@
 """What /metrics reports."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -17,22 +17,14 @@ class Metrics:
         self._requests = Counter("qwen_onnx_requests", "Generations that ended", ["finish_reason"], registry=registry)
         self._tokens = Counter("qwen_onnx_tokens", "Tokens: prompt, cached or generated", ["kind"], registry=registry)
         self._first_token = Histogram("qwen_onnx_first_token_seconds", "From arrival to first token", registry=registry)
-        schedulers = [engine.scheduler for engine in engines]
-        for name, description, read in [
-            ("running", "Requests in a slot", lambda: sum(len(each.running) for each in schedulers)),
-            ("waiting", "Requests in the queue", lambda: sum(len(each.waiting) for each in schedulers)),
-            (
-                "put_back",
-                "Times that a full cache has paused a request",
-                lambda: sum(each.put_back for each in schedulers),
-            ),
-            (
-                "cache_bytes",
-                "The most that the cache may take",
-                lambda: sum(each.runner.session.cache_bytes for each in engines),
-            ),
-        ]:
-            Gauge(f"qwen_onnx_{name}", description, registry=registry).set_function(read)
+
+        def total(name: str, description: str, read: Callable[[Engine], int]) -> None:
+            Gauge(f"qwen_onnx_{name}", description, registry=registry).set_function(lambda: sum(map(read, engines)))
+
+        total("running", "Requests in a slot", lambda engine: len(engine.scheduler.running))
+        total("waiting", "Requests in the queue", lambda engine: len(engine.scheduler.waiting))
+        total("put_back", "Times that a full cache has paused a request", lambda engine: engine.scheduler.put_back)
+        total("cache_bytes", "The most that the cache may take", lambda engine: engine.runner.session.cache_bytes)
 
     def count(self, request: Request, arrived_at: float) -> None:
         self._requests.labels(request.finish_reason).inc()

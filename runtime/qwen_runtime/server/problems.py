@@ -47,8 +47,11 @@ class Problem(Exception):
             place = [str(part) for part in first["loc"]]
             return Problem(400, f"{'.'.join(place) or 'body'}: {reason}", place[0] if place else None)
         if isinstance(error, InputError):
-            return Problem(
-                400, str(error), code="context_length_exceeded" if isinstance(error, ContextFullError) else None
-            )
+            code = "context_length_exceeded" if isinstance(error, ContextFullError) else None
+            return Problem(400, str(error), code=code)
         logging.getLogger("qwen_runtime").error("a request failed", exc_info=error)
         return Problem(500, str(error) if isinstance(error, QwenOnnxError) else "internal error; see the server's log")
+
+
+def refusal(place: str, reason: str) -> Problem:
+    return Problem(400, f"{place}: {reason}", place.partition(".")[0])

@@ -27,10 +27,9 @@ class Settings(Loading):
     def __post_init__(self) -> None:
         if self.max_queue < 0 or min(self.max_body_bytes, self.stall_seconds) < 1:
             raise InputError("max_queue must be 0 or more, and max_body_bytes and stall_seconds 1 or more")
-        if bad := [
-            origin for origin in self.origins if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin)
-        ]:
-            raise InputError(f"{bad[0]!r} is not an origin; give one like http://localhost:3000, or *")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+                raise InputError(f"{origin!r} is not an origin; give one like http://localhost:3000, or *")
         if self.key == "":  # most likely an unset shell variable
             raise InputError("the API key is empty; give one, or leave it out to serve without")
 

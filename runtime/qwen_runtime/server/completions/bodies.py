@@ -6,23 +6,23 @@ from pydantic import Field
 
 from qwen_runtime.options import MAX_ALTERNATIVES
 from qwen_runtime.server.fields import (
-    AllowedTools,
     Count,
     GeneratingBody,
     Json,
+    NamedSchema,
+    OpenAiBody,
     Strict,
-    Tool,
     Whole,
     check_prompt_ending,
-    tool_options,
 )
-from qwen_runtime.server.problems import Problem
+from qwen_runtime.server.problems import Problem, refusal
+from qwen_runtime.server.tools import AllowedTools, Tool, tool_options
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.style import Effort
 
 _CHAT_NAMES = {"parallel_tool_calls", "continue_final_message", "chat_template_kwargs", "allow_control_tokens"}
 
-Alternatives = Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)]
+_AlternativeCount = Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 class _StreamOptions(Strict):
@@ -30,16 +30,9 @@ class _StreamOptions(Strict):
     include_obfuscation: bool | None = None
 
 
-class _Schema(Strict):
-    name: str | None = None
-    description: str | None = None
-    json_schema: Json | None = Field(alias="schema", default=None)
-    strict: bool | None = None  # a schema is always enforced
-
-
 class _ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    json_schema: NamedSchema | None = None
 
 
 class ChoicesBody(GeneratingBody):
@@ -57,7 +50,7 @@ class ChoicesBody(GeneratingBody):
         options["stop"] = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if text]
         if (form := self.response_format) is not None and form.type != "text":
             if (form.type == "json_schema") != (form.json_schema is not None):
-                raise Problem(400, "response_format: json_schema goes with the type json_schema", "response_format")
+                raise refusal("response_format", "json_schema goes with the type json_schema")
             options["json_schema"] = (form.json_schema.json_schema or {}) if form.json_schema else {"type": "object"}
         return options
 
@@ -65,7 +58,7 @@ class ChoicesBody(GeneratingBody):
 class CompletionBody(ChoicesBody):
     prompt: str | list[str] | list[int] | list[list[int]]
     max_tokens: Annotated[Whole, Field(ge=0)] | None = None
-    logprobs: Alternatives | None = None
+    logprobs: _AlternativeCount | None = None
     echo: bool | None = None
     best_of: Literal[1] | None = None
     suffix: Literal[""] | None = None
@@ -91,30 +84,21 @@ class _AllowedTools(Strict):
     allowed_tools: AllowedTools[_Tool]
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChoicesBody, OpenAiBody):
     messages: Annotated[list[Json], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: _AlternativeCount | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedTools | None = None
-    parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     modalities: list[Literal["text"]] | None = None
     # Beyond OpenAI's API.
-    chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     allow_control_tokens: bool | None = None
-    # Labels, and hints that change no result.
-    store: bool | None = None
-    metadata: dict[str, str] | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    prompt_cache_options: Json | None = None
-    service_tier: str | None = None
+    # Hints that change no result.
     verbosity: str | None = None
     prediction: Json | None = None
 

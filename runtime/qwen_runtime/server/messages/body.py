@@ -11,12 +11,11 @@ from qwen_runtime.server.fields import (
     GeneratingBody,
     Json,
     Strict,
-    Tool,
-    refusal,
     text_of,
-    tool_options,
     with_one_system_message,
 )
+from qwen_runtime.server.problems import refusal
+from qwen_runtime.server.tools import Tool, tool_options
 from qwen_runtime.text.style import Effort
 
 

@@ -70,9 +70,8 @@ class MessagesCall(BlockCall):
     def _ending(self) -> Json:
         [request] = self.requests
         if request.finish_reason == "length":
-            reason = (
-                "max_tokens" if len(request.generated) == self._body.max_tokens else "model_context_window_exceeded"
-            )
+            is_as_asked = len(request.generated) == self._body.max_tokens
+            reason = "max_tokens" if is_as_asked else "model_context_window_exceeded"
         elif request.transcript.stop_string:
             reason = "stop_sequence"
         else:

@@ -5,28 +5,23 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qwen_runtime.server.fields import (
-    AllowedTools,
     Count,
-    GeneratingBody,
     Json,
+    NamedSchema,
+    OpenAiBody,
     Strict,
-    Tool,
     Whole,
-    refusal,
     text_of,
-    tool_options,
 )
+from qwen_runtime.server.problems import refusal
+from qwen_runtime.server.tools import AllowedTools, Tool, tool_options
 from qwen_runtime.text.style import Effort
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
 
 
-class _Format(Strict):
+class _Format(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    description: str | None = None
-    json_schema: Json | None = Field(alias="schema", default=None)
-    strict: bool | None = None  # a schema is always enforced
 
 
 class _Text(Strict):
@@ -59,18 +54,15 @@ class _AllowedTools(AllowedTools[_Function]):
     type: Literal["allowed_tools"]
 
 
-class ResponsesBody(GeneratingBody):
+class ResponsesBody(OpenAiBody):
     input: str | list[Json]
     instructions: str | None = None
     previous_response_id: str | None = None
-    store: bool | None = None
     max_output_tokens: Count | None = None
     text: _Text | None = None
     reasoning: _Reasoning | None = None
     tools: list[_Function] | None = None
     tool_choice: Literal["none", "auto", "required"] | _Function | _AllowedTools | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Json | None = None
     # Features that are accepted only while they ask for nothing.
     background: Literal[False] | None = None
     truncation: Literal["disabled"] | None = None
@@ -78,13 +70,7 @@ class ResponsesBody(GeneratingBody):
     include: list[Literal["reasoning.encrypted_content"]] | None = None
     context_management: Annotated[list[Json], Field(max_length=0)] | None = None
     # Labels, and hints that change no result.
-    metadata: dict[str, str] | None = None
     user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    prompt_cache_options: Json | None = None
-    service_tier: str | None = None
     stream_options: Json | None = None
     max_tool_calls: Whole | None = None  # of built-in tools, and there are none
 

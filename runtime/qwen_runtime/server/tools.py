@@ -1,0 +1,32 @@
+"""Tools and the choice among them, from any protocol's form to the engine's options."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+from qwen_runtime.server.fields import Json, Strict
+
+
+class Tool(Strict):
+    def definition(self) -> Json:
+        """Its name, description, parameters and strictness, under OpenAI's keys."""
+        raise NotImplementedError
+
+
+AnyTool = TypeVar("AnyTool", bound=Tool)
+
+
+class AllowedTools(Strict, Generic[AnyTool]):
+    mode: Literal["auto", "required"]
+    tools: list[AnyTool]
+
+
+def tool_options(tools: Sequence[Tool] | None, choice: str | Json | Tool | AllowedTools[Any] | None) -> Json:
+    """A tool is never chosen by its bare name, which may be that of a mode."""
+    functions = [tool.definition() for tool in tools or ()]
+    if isinstance(choice, AllowedTools):
+        names = [tool.definition().get("name") for tool in choice.tools]
+        functions, choice = [function for function in functions if function.get("name") in names], choice.mode
+    return {
+        "tools": [{"type": "function", "function": function} for function in functions] or None,
+        "tool_choice": {"name": choice.definition().get("name")} if isinstance(choice, Tool) else choice,
+    }
