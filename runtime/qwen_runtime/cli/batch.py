@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qwen_runtime.cli.batch_input import FileFeed, Line, PipeFeed, Record, read_lines
+from qwen_runtime.cli.batch_input import Line, PipeLines, Record, read_lines
 from qwen_runtime.cli.resume import EarlierResults
 from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import InputError, QwenOnnxError
@@ -41,7 +41,7 @@ def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlie
     total = done + sum(1 for _ in lines()) if path.is_file() else None  # a pipe can be read only once
     if total == 0:
         print(f"ort-generate: {path} has no requests", file=sys.stderr)
-    feed = FileFeed(lines()) if path.is_file() else PipeFeed(lines(), model.engine.scheduler.max_slots)
+    feed = lines() if path.is_file() else PipeLines(lines(), model.engine.scheduler.max_slots)
     interval = 0.1 if sys.stderr.isatty() else 10
     for record in tqdm(_in_order(model, feed, options), initial=done, total=total, unit="line", mininterval=interval):
         failures += "error" in record
@@ -51,19 +51,19 @@ def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlie
     return int(failures > 0)
 
 
-def _in_order(model: LoadedModel, feed: FileFeed | PipeFeed, options: Mapping[str, Any]) -> Iterator[Record]:
+def _in_order(model: LoadedModel, lines: Iterator[Line], options: Mapping[str, Any]) -> Iterator[Record]:
     """Each record as soon as it and those before it are done, whether or not more input has come."""
     pending: deque[StartedLine] = deque()
     most = _READ_AHEAD * model.engine.scheduler.max_slots
-    while True:
+    # Reading a file never waits, so its batch has the same schedule at every run.
+    is_ready = lines.is_ready if isinstance(lines, PipeLines) else lambda: True
+    for line in lines:
+        pending.append(_start(model, line, options))
         while pending:
-            model.engine.run_until(lambda: pending[0].is_done() or (len(pending) < most and feed.is_ready()))
+            model.engine.run_until(lambda: pending[0].is_done() or (len(pending) < most and is_ready()))
             if not pending[0].is_done():
                 break
             yield _record_of(pending.popleft())
-        if (line := feed.take()) is None:
-            break
-        pending.append(_start(model, line, options))
     while pending:
         model.engine.run_until(pending[0].is_done)
         yield _record_of(pending.popleft())
@@ -121,9 +121,8 @@ def _reranking(model: LoadedModel, record: Record, fields: Record) -> StartedLin
 
 def _take_one(fields: Record, *names: str) -> Any:
     if len(given := fields.keys() & names) != 1:
-        raise InputError(
-            ("a line needs either " if len(names) > 1 else "a line needs ") + " or ".join(f'"{name}"' for name in names)
-        )
+        quoted = " or ".join(f'"{name}"' for name in names)
+        raise InputError(f"a line needs either {quoted}" if len(names) > 1 else f"a line needs {quoted}")
     return fields.pop(given.pop())
 
 

@@ -36,41 +36,26 @@ def read_lines(path: Path, limit: int) -> Iterator[Line]:
                 yield _parse(number, text)
 
 
-class FileFeed:
-    """Reading a file never waits, so its batch has the same schedule at every run."""
-
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self._lines = lines
-
-    def is_ready(self) -> bool:
-        return True
-
-    def take(self) -> Line | None:
-        """None at the end."""
-        return next(self._lines, None)
-
-
-class PipeFeed:
+class PipeLines(Iterator[Line]):
     """A thread waits for the writer, so that the lines which have come can run meanwhile."""
 
     def __init__(self, lines: Iterator[Line], ahead: int) -> None:
-        self._arrived: Queue[Line | Exception | None] = Queue(ahead)
+        self._arrived: Queue[Line | Exception] = Queue(ahead)
         threading.Thread(target=self._read, args=[lines], daemon=True).start()
 
     def is_ready(self) -> bool:
         return not self._arrived.empty()
 
-    def take(self) -> Line | None:
+    def __next__(self) -> Line:
         if isinstance(line := self._arrived.get(), Exception):
             raise line
         return line
 
     def _read(self, lines: Iterator[Line]) -> None:
         try:
-            for line in lines:
-                self._arrived.put(line)
-            self._arrived.put(None)
-        except Exception as error:
+            while True:
+                self._arrived.put(next(lines))
+        except Exception as error:  # StopIteration too
             self._arrived.put(error)
 
 

@@ -15,14 +15,18 @@ import psutil
 
 from qwen_runtime.backend.base import Kind, Runner, Span
 from qwen_runtime.backend.loading import Loading
-from qwen_runtime.cli.common import Command, Integers, loads_model, model_option, topic
-from qwen_runtime.engine.request import Request
+from qwen_runtime.cli.common import (
+    Command,
+    integers,
+    loads_model,
+    model_option,
+    topic,
+)
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.generation import make_request
 
 _PROFILED_STEPS = 8
-
 
 _runs = topic("Runs")
 
@@ -30,7 +34,7 @@ _runs = topic("Runs")
 @click.command("ort-bench", cls=Command)
 @loads_model
 @model_option("--context", type=int, metavar="N", help="the longest sequence; default: what the runs need")
-@_runs("--depths", type=Integers(), metavar="16,512", help="prompt lengths to prefill and decode after")
+@_runs("--depths", type=integers, metavar="16,512", help="prompt lengths to prefill and decode after")
 @_runs("--new-tokens", type=int, default=32, metavar="N", help="decode steps per run; default: 32")
 @_runs("--runs", type=int, default=3, metavar="N", help="the median is reported; default: 3")
 @_runs("--json", "as_json", is_flag=True, help="print one JSON object")
@@ -70,9 +74,8 @@ main = _command.run
 
 def _measure(model: LoadedModel, prompt: list[int], steps: int) -> dict[str, float]:
     options = {"max_new_tokens": steps + 1, "ignore_eos": True, "speculate": False, "seed": 0}
-    request: Request = make_request(
-        model, prompt, options | {"temperature": model.metadata.sampling.get("temperature") or 1}
-    )
+    options["temperature"] = model.metadata.sampling.get("temperature") or 1
+    request = make_request(model, prompt, options)
     busy = [model.engine.runner.session.busy_seconds for _ in model.engine.pieces(request)]
     prefill, decode = request.first_token_at - request.started_at, request.last_token_at - request.first_token_at
     return {

@@ -8,12 +8,12 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import click
 
+from qwen_runtime import __version__
 from qwen_runtime.backend.loading import KERNELS
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import CACHE_TYPES
@@ -39,14 +39,7 @@ class Command(click.Command):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.context_settings["help_option_names"] = ["-h", "--help"]
-        click.option(
-            "--version",
-            is_flag=True,
-            is_eager=True,
-            expose_value=False,
-            callback=_show_version,
-            help="Show the version and exit.",
-        )(self)
+        click.version_option(__version__, message="%(prog)s %(version)s")(self)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         topics = defaultdict(list)
@@ -103,24 +96,18 @@ class Command(click.Command):
         print(f"{self.name}: error: {' '.join(message.split())}", file=sys.stderr)
 
 
-class Integers(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4
-    name = "integers"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
-        try:
-            return [int(part) for part in value.replace(",", " ").split()]
-        except ValueError:
-            self.fail(f"{value!r:.60} is not a list of whole numbers", param, ctx)
+def integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r:.60} is not a list of whole numbers") from error
 
 
-class JsonArgument(click.ParamType):  # type: ignore[type-arg]
-    name = "json"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, Any]:
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(value), dict):
-                return parsed
-        self.fail(f"{value!r:.60} is not a JSON object", param, ctx)
+def json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    raise click.BadParameter(f"{text!r:.60} is not a JSON object")
 
 
 model_option = topic("Model")
@@ -163,11 +150,3 @@ def _keeps_one_value(parameter: click.Parameter) -> bool:
     if not isinstance(parameter, click.Option) or parameter.multiple or parameter.count:
         return False
     return not parameter.is_flag or bool(parameter.secondary_opts)
-
-
-def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
-    if asked and not ctx.resilient_parsing:
-        # The runtime comes in either of two distributions.
-        installed = [*metadata.distributions(name="qwen-onnx"), *metadata.distributions(name="qwen-onnx-runtime")]
-        print(ctx.info_name, installed[0].version if installed else "(not installed)")
-        ctx.exit()

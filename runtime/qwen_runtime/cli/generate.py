@@ -18,8 +18,8 @@ from qwen_runtime.cli.chat import run_chat
 from qwen_runtime.cli.common import (
     PATH,
     Command,
-    Integers,
-    JsonArgument,
+    integers,
+    json_object,
     loads_model,
     model_option,
     refuse_together,
@@ -48,7 +48,7 @@ _output = topic("Output")
 @model_option("--slots", type=int, default=DEFAULT_SLOTS, metavar="N", help="batch lines that run at once")
 @_prompt("--prompt", metavar="TEXT")
 @_prompt("--prompt-file", type=PATH, metavar="FILE", help="UTF-8 text")
-@_prompt("--prompt-ids", type=Integers(), metavar="1,2,3", help="token ids, fed as they are")
+@_prompt("--prompt-ids", type=integers, metavar="1,2,3", help="token ids, fed as they are")
 @_prompt("--batch", type=PATH, metavar="FILE", help="JSON Lines of requests, for any task; prints a result a line")
 @_prompt("--resume", is_flag=True, help="with --batch and >> FILE: skip the lines whose results are in that file")
 @_prompt("--raw", is_flag=True, help="do not apply the chat template")
@@ -56,7 +56,7 @@ _output = topic("Output")
 @_prompt("--think/--no-think", default=None, help="turn Qwen3's thinking on or off")
 @_prompt("--thinking-budget", type=int, metavar="N", help="close the think block after this many tokens")
 @_prompt("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
-@_prompt("--chat-template-kwargs", type=JsonArgument(), metavar="JSON", help="more variables for the template")
+@_prompt("--chat-template-kwargs", type=json_object, metavar="JSON", help="more variables for the template")
 @_prompt("--allow-control-tokens", is_flag=True, help="read <|im_end|> and the like in a message as real tokens")
 @_sampling("--temperature", type=float, metavar="T", help="0 is greedy")
 @_sampling("--top-k", type=int, metavar="K", help="0 is off")
@@ -65,11 +65,11 @@ _output = topic("Output")
 @_sampling("--repetition-penalty", type=float, metavar="R", help="1 is off")
 @_sampling("--presence-penalty", type=float, metavar="P", help="0 is off")
 @_sampling("--frequency-penalty", type=float, metavar="P", help="0 is off")
-@_sampling("--logit-bias", type=JsonArgument(), metavar="JSON", help="by token id, from -100 to 100")
+@_sampling("--logit-bias", type=json_object, metavar="JSON", help="by token id, from -100 to 100")
 @_sampling("--seed", type=int, metavar="S")
 @_output("--max-new-tokens", type=int, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
 @_output("--min-tokens", type=int, metavar="N", help="do not stop before this many")
-@_output("--stop-token-ids", type=Integers(), metavar="1,2,3", help="end at any of these")
+@_output("--stop-token-ids", type=integers, metavar="1,2,3", help="end at any of these")
 @_output("--stop", multiple=True, metavar="TEXT", help="end before this text; may be repeated")
 @_output("--ignore-eos", is_flag=True, help="do not end at the model's stop ids")
 @_output("--json-schema", "schema_file", type=PATH, metavar="FILE", help="hold the answer to this JSON schema")

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from checkpoints import export
+from qwen_runtime.cli import batch
 from qwen_runtime.cli.generate import main
-from qwen_runtime.loaded import LoadedModel
 
 
 @pytest.fixture
@@ -48,8 +48,8 @@ def test_a_null_is_not_given_to_a_reranker(run, reranker_source, tmp_path):
 
 
 def test_a_line_that_fails_in_an_unforeseen_way_fails_alone(run, tiny, monkeypatch):
-    request = LoadedModel.request
-    monkeypatch.setattr(LoadedModel, "request", lambda self, text, given: request(self, text or float(10**400), given))
+    make = batch.make_request
+    monkeypatch.setattr(batch, "make_request", lambda model, text, given: make(model, text or float(10**400), given))
     status, records = run(tiny, ["a", "", "b"], "--max-new-tokens", "1")
     assert (status, ["error" in record for record in records]) == (1, [False, True, False])
     assert "OverflowError" in records[1]["error"]
