@@ -15,7 +15,7 @@ from qwen_runtime.format.textfile import read_text
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
-from qwen_runtime.text import chat, input_template
+from qwen_runtime.text import chat
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
 from qwen_runtime.text.sandbox import compile_template
 from qwen_runtime.text.style import Style
@@ -25,13 +25,9 @@ _PLACEHOLDER = "\ue000"
 _UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
 _UNFILTERED |= {"speculate": False}
 
-
-def check_template(source: str) -> None:
-    compile_template(source)
-
-
-def read_template(path: Path) -> str:
-    return chat.read_template(path)
+check_template = compile_template
+read_template = chat.read_template
+render_input = chat.render_input
 
 
 def chat_prompt(metadata: Metadata, messages: chat.Messages) -> tuple[str, list[int]] | None:
@@ -50,10 +46,6 @@ def around_a_question(metadata: Metadata) -> list[str]:
         if len(parts := text.split(_PLACEHOLDER)) == 2:
             return parts
     return []
-
-
-def render_input(metadata: Metadata, prompt: str, contents: Mapping[str, str]) -> str:
-    return input_template.render_input(metadata, prompt, contents)
 
 
 def turn_end_ids(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:

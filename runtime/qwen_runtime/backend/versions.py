@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.format.shapes import initializer_shapes
+from qwen_runtime.format.modelfile import initializer_shapes
 
 
 def check_onnxruntime(path: Path, metadata: Metadata) -> None:

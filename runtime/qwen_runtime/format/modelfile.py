@@ -13,6 +13,7 @@ from qwen_runtime.format.foreign import EXPORT_IT, describe_file, describe_folde
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ModelProto
 _INITIALIZER_FIELD = 5  # of GraphProto
 _NAME_FIELD, _RAW_DATA_FIELD, _EXTERNAL_DATA_FIELD = 8, 9, 13  # of TensorProto
+_DIMENSION_TAG = 1 << 3  # its field 1, a varint. Each dimension has one, ahead of all other fields.
 
 
 def find_graph(path: Path) -> Path:
@@ -86,22 +87,35 @@ def graph_extent(buffer: mmap.mmap) -> tuple[int, int]:
 
 def initializer_offsets(buffer: mmap.mmap) -> dict[str, int]:
     """Where the bytes of each tensor lie in a single-file export."""
-    offsets = {}
-    for number, start, end in _fields(buffer, *graph_extent(buffer)):
-        if number == _INITIALIZER_FIELD:
-            parts = {part: slice(low, high) for part, low, high in _fields(buffer, start, end)}
-            offsets[buffer[parts[_NAME_FIELD]].decode()] = parts[_RAW_DATA_FIELD].start
-    return offsets
+    tensors = (_parts(buffer, *tensor) for tensor in _initializers(buffer))
+    return {buffer[parts[_NAME_FIELD]].decode(): parts[_RAW_DATA_FIELD].start for parts in tensors}
+
+
+def initializer_shapes(path: Path) -> dict[str, list[int]]:
+    shapes = {}
+    with map_file(path) as buffer:
+        for start, end in _initializers(buffer):
+            shape = []
+            while buffer[start] == _DIMENSION_TAG:
+                size, start = _varint(buffer, start + 1)
+                shape.append(size)
+            shapes[buffer[_parts(buffer, start, end)[_NAME_FIELD]].decode()] = shape
+    return shapes
 
 
 def external_extents(buffer: mmap.mmap) -> list[tuple[int, int]]:
     """Start and end of each tensor that the graph reads from its data file, in the order in which they lie."""
     extents = []
-    for number, start, end in _fields(buffer, *graph_extent(buffer)):
-        if number == _INITIALIZER_FIELD and (place := _entries(buffer, start, end, _EXTERNAL_DATA_FIELD)):
+    for tensor in _initializers(buffer):
+        if place := _entries(buffer, *tensor, _EXTERNAL_DATA_FIELD):
             offset = int(place.get("offset", 0))
             extents.append((offset, offset + int(place.get("length", 0))))
     return sorted(extents)
+
+
+def _initializers(buffer: mmap.mmap) -> list[tuple[int, int]]:
+    fields = _fields(buffer, *graph_extent(buffer))
+    return [(start, end) for number, start, end in fields if number == _INITIALIZER_FIELD]
 
 
 def _is_export(path: Path) -> bool:
@@ -124,6 +138,10 @@ def _entries(buffer: mmap.mmap, start: int, end: int, field: int) -> dict[str, s
             pair = {part: buffer[low:high].decode() for part, low, high in _fields(buffer, *extent)}
             entries[pair.get(1, "")] = pair.get(2, "")
     return entries
+
+
+def _parts(buffer: mmap.mmap, start: int, end: int) -> dict[int, slice]:
+    return {number: slice(low, high) for number, low, high in _fields(buffer, start, end)}
 
 
 def _fields(buffer: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -3,12 +3,11 @@
 The names of rules are short, since a grammar's size is limited and an agent may have hundreds of tools.
 """
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from qwen_runtime.text import schema as schemas
-from qwen_runtime.text.schema import Schema
+from qwen_runtime.text.schema import Schema, as_json
 
 # Given a rule's name, a value's schema and the ways in which it may end, a rule <name>_<index> for each of those.
 ValueRules = Callable[[str, Any, Sequence[str]], list[str]]
@@ -19,9 +18,7 @@ _XML_ENDS = (r"/\n(<\/parameter>\n)?<parameter=/", r'"\n</parameter>\n</function
 _XML_TEXT = r"~/(?s:.*)<\/parameter>(?s:.*)/ & ~/((?s:.*)\n)?<parameter=(?s:.*)/"
 _PYTHON_WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}  # as templates write them
 
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+quoted = as_json  # a string in Lark is written as in JSON
 
 
 def json_arguments(rule: str, root: Schema, strict: bool) -> list[str]:
@@ -108,16 +105,15 @@ def _xml_values(rule: str, branches: list[Schema], ends: Sequence[str], root: Sc
         types, listed = schemas.types_of(branch), schemas.listed_values(branch)
         words = listed or [word for name in sorted(types) for word in _PYTHON_WORDS.get(name, [])]
         choices += [quoted(str(word)) for word in words if not isinstance(word, list | tuple | dict)]
-        choices += [quoted(json.dumps(word, ensure_ascii=False)) for word in words if not isinstance(word, str)]
+        choices += [quoted(as_json(word)) for word in words if not isinstance(word, str)]
         if listed:
             continue
         if "string" in types or not types:
             texts.append(f"({' & '.join([_XML_TEXT, *(schemas.text_patterns(branch) if strict else ['/(?s:.*)/'])])})")
         if others := sorted(types - {"string", *_PYTHON_WORDS}):
             choices.append(own := f"{rule}j{index}")
-            rules.append(
-                f"{own}: {schemas.json_rule(schemas.standing_alone({**branch, 'type': others}, root), strict)}"
-            )
+            alone = schemas.standing_alone({**branch, "type": others}, root)
+            rules.append(f"{own}: {schemas.json_rule(alone, strict)}")
     for index, end in enumerate(ends):
         ways = [f"({' | '.join(dict.fromkeys(choices))}) {end}"] if choices else []
         if texts:

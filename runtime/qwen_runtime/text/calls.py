@@ -10,7 +10,7 @@ from typing import Any
 from qwen_runtime.text import call_grammar, xml_arguments
 from qwen_runtime.text import schema as schemas
 from qwen_runtime.text.call_grammar import quoted
-from qwen_runtime.text.schema import Schema, sendable
+from qwen_runtime.text.schema import Schema, as_json, sendable
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
@@ -53,11 +53,8 @@ class JsonCalls(CallStyle):
         return calls
 
     def rules(self, rule: str, name: str, parameters: Schema, strict: bool) -> list[str]:
-        start = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
-        return [
-            f'{rule}: {quoted(start)} {rule}a "}}"',
-            *call_grammar.json_arguments(f"{rule}a", parameters, strict),
-        ]
+        start = f'{{"name": {as_json(name)}, "{self.arguments_key}": '
+        return [f'{rule}: {quoted(start)} {rule}a "}}"', *call_grammar.json_arguments(f"{rule}a", parameters, strict)]
 
 
 class BareJsonCalls(JsonCalls):
@@ -84,10 +81,7 @@ class XmlCalls(CallStyle):
 
     def rules(self, rule: str, name: str, parameters: Schema, strict: bool) -> list[str]:
         start = quoted(f"<function={name}>\n")
-        return [
-            f"{rule}: {start} {rule}a",
-            *call_grammar.xml_arguments(f"{rule}a", parameters, strict),
-        ]
+        return [f"{rule}: {start} {rule}a", *call_grammar.xml_arguments(f"{rule}a", parameters, strict)]
 
 
 def _call_of(value: Any) -> ToolCall:
@@ -96,9 +90,8 @@ def _call_of(value: Any) -> ToolCall:
     given = [value[key] for key in ("arguments", "parameters") if key in value]
     if not given and value.keys() - {"name", "type", "id"}:
         raise ValueError("the arguments are somewhere else")
-    filled = [
-        part for part in (json.loads(p) if p and isinstance(p, str) else p for p in given) if part not in (None, "", {})
-    ]
+    decoded = (json.loads(part) if part and isinstance(part, str) else part for part in given)
+    filled = [part for part in decoded if part not in (None, "", {})]
     if not all(isinstance(part, dict) and part == filled[0] for part in filled):
         raise ValueError("the arguments are not one object")
     return ToolCall(*sendable([name, filled[0] if filled else {}]))

@@ -1,4 +1,4 @@
-"""Render chat templates as transformers does."""
+"""Render chat templates as transformers does, and input templates as sentence-transformers does."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -42,6 +42,19 @@ def render(
     if not found:
         raise InputError("this model's chat template leaves out the last message, so it cannot be continued")
     return text if rest.startswith(" ") else text.rstrip()  # a template that trims would have trimmed this
+
+
+def render_input(metadata: Metadata, prompt: str, contents: Mapping[str, str]) -> str:
+    """For an embedder or a reranker. The contents are by role, and a prompt is the system message."""
+    by_role = {"system": prompt, **contents} if prompt else contents
+    structured = metadata.input_format == "structured"
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text}] if structured else text}
+        for role, text in by_role.items()
+    ]
+    given: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": False}
+    given |= {"strftime_now": datetime.now().strftime, **metadata.special_tokens, **metadata.input_variables}
+    return run_template(metadata.input_template, given | {"messages": messages})
 
 
 def read_template(path: Path) -> str:

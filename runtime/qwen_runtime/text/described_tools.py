@@ -1,11 +1,11 @@
 """Tools for a model whose template has none: they, their calls and their results become plain turns."""
 
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qwen_runtime.text.messages import Message
+from qwen_runtime.text.schema import as_json
 
 # Without the example, a model that was never trained on calls answers in words.
 _INSTRUCTIONS = """\
@@ -22,7 +22,7 @@ _AFTER_RESULTS = "Using this result, answer in words."  # or a small model calls
 
 def with_described_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     functions = ({key: value for key, value in tool.get("function", tool).items() if key != "strict"} for tool in tools)
-    instructions = _INSTRUCTIONS.format(functions="\n".join(map(_as_json, functions)))
+    instructions = _INSTRUCTIONS.format(functions="\n".join(map(as_json, functions)))
     turns: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -37,9 +37,5 @@ def with_described_tools(messages: list[Message], tools: Sequence[Mapping[str, A
 
 def _plain(message: Message) -> Message:
     calls = [call["function"] for call in message.get("tool_calls", [])]
-    written = [_as_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls]
+    written = [as_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls]
     return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))}
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,8 @@ from typing import Any
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.text.calls import CALL_END, CALL_START, ToolCall
-from qwen_runtime.text.style import CallForm
+from qwen_runtime.text.schema import as_json
+from qwen_runtime.text.style import CallForm, Style
 
 Message = dict[str, Any]
 
@@ -48,8 +49,11 @@ def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def in_form(message: Message, form: CallForm | None) -> list[Message]:
-    """Messages that the template will show, for one that has calls or is the result of one."""
+def in_form(message: Message, style: Style, tools: bool) -> list[Message]:
+    """Messages that the template will show. Only one that has calls, or is the result of one, changes."""
+    if not message.keys() & {"tool_calls", "tool_call_id"}:
+        return [message]
+    form = style.call_form(tools)
     if "tool_calls" not in message:
         return [message | {"tool_call_id": _id_in_form(message["tool_call_id"], form)}]
     calls, rest = message["tool_calls"], {key: value for key, value in message.items() if key != "tool_calls"}
@@ -103,4 +107,4 @@ def _id_in_form(given: Any, form: CallForm | None) -> str:
 
 
 def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else as_json(value)

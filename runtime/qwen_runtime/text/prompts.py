@@ -46,7 +46,7 @@ class PromptEncoder:
         except Exception as error:
             raise InputError(f"the tokenizer in this export cannot be read: {error}") from error
         self.style = Style(metadata, self.tokenizer)
-        self._escaper = self.tokenizer and Escaper(self.tokenizer, self.style)
+        self.escaper = self.tokenizer and Escaper(self.tokenizer, self.style)
 
     def with_context(self, context: int | None) -> "PromptEncoder":
         other = copy.copy(self)
@@ -107,49 +107,37 @@ class PromptEncoder:
             raise InputError(f"messages need the chat template, which {cause}; give a string")
         messages = _conversation(given, options)
         tools = check_tools(options.tools or ()) if options.offers_tools else None
-        variables, escaper = options.chat_template_kwargs, self._escaper
+        variables, escaper = options.chat_template_kwargs, self.escaper
         try:
             if escaper and not options.allow_control_tokens:
                 messages = [_escaped(escaper, message) for message in messages]
                 tools, variables = escaper.escape([tools, variables])
             if tools and not self.style.takes_tools:
                 messages, tools = with_described_tools(messages, tools), None
-            messages = [
-                turn
-                for message in messages
-                for turn in (
-                    in_form(message, self.style.call_form(bool(tools)))
-                    if message.keys() & {"tool_calls", "tool_call_id"}
-                    else [message]
-                )
-            ]
+            messages = [turn for message in messages for turn in in_form(message, self.style, bool(tools))]
         except (RecursionError, TypeError) as error:
             raise InputError(f"the messages and tools must be plain JSON values, not nested deeply: {error}") from error
         # A constrained answer starts at once, unless thinking is asked for.
         think = False if options.constrained and options.think is None else options.think
         continued = options.continue_final_message
         text = chat.render(self._metadata, messages, tools, think, variables=variables, continued=continued)
-        ids = self.tokenize(text) if options.allow_control_tokens else self._tokenize_escaped(text)
+        ids = self.tokenize(text) if options.allow_control_tokens else self.tokenize_escaped(text)
         return Encoded(self._fitting(ids), True, _start_after(text, messages[-1]["content"] if continued else ""))
 
-    def _tokenize_escaped(self, text: str) -> list[int]:
-        escaper = self._escaper
+    def tokenize_escaped(self, text: str) -> list[int]:
+        escaper = self.escaper
         ids = self.tokenize(escaper.unescape(text) if escaper else text)
         return escaper.tokenize(text) if escaper and not escaper.is_faithful(text, ids) else ids
 
-    def tokenize_as_text(self, text: str, before: str = "") -> list[int]:
-        """A control token is real only in what comes `before`."""
+    def tokenize_as_text(self, text: str) -> list[int]:
+        """No control token in it is real."""
         _check_size(len(text))
-        return self._tokenize_escaped(before + (self._escaper.escape(text) if self._escaper else text))
+        return self.tokenize_escaped(self.escaper.escape(text) if self.escaper else text)
 
     def tokenize(self, text: str) -> list[int]:
         if (tokenizer := self.tokenizer) is None:
             raise InputError("this export has no tokenizer; give token ids (--prompt-ids)")
-        _check_size(len(text))
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from error
+        check_text(text, "the prompt")
 
         def tokenize(part: str) -> list[int]:
             # The batch call alone lets go of the GIL, so a long prompt does not stall other requests.
@@ -171,6 +159,14 @@ class PromptEncoder:
             raise ContextFullError(
                 f"the prompt has {about}{count} tokens, which leaves no room to answer in a context of {self.context}"
             )
+
+
+def check_text(text: str, label: str) -> None:
+    _check_size(len(text), label)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{label} is not valid Unicode at character {error.start}") from error
 
 
 def _conversation(given: Sequence[Any], options: Options) -> list[Message]:
@@ -201,9 +197,9 @@ def _start_after(prompt: str, begun: str = "") -> Start:
     return "content" if begun else "opening"
 
 
-def _check_size(characters: int) -> None:
+def _check_size(characters: int, label: str = "the prompt") -> None:
     if characters > MAX_PROMPT_CHARACTERS:
-        raise InputError(f"the prompt has {characters} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
+        raise InputError(f"{label} has {characters} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
 
 
 def _refuse_chat_options(options: Options, case: str) -> None:

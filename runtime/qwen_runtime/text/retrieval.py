@@ -7,10 +7,9 @@ from typing import Any
 
 from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.text.chat import render_input
 from qwen_runtime.text.cutting import first_ids, last_ids
-from qwen_runtime.text.escaping import Escaper
-from qwen_runtime.text.input_template import render_input
-from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
+from qwen_runtime.text.prompts import PromptEncoder, check_text
 
 _INSTRUCTED = "Instruct: {}\nQuery:"  # as Qwen3-Embedding was trained
 _UNLIKE_TEXTS = ("0", "1 2 3 4")  # sentence-transformers finds a template's ending with these
@@ -25,10 +24,11 @@ class RetrievalEncoder:
     """
 
     def __init__(self, metadata: Metadata, encoder: PromptEncoder, limit: int, truncate: bool) -> None:
-        if encoder.tokenizer is None:
+        if encoder.escaper is None:
             raise InputError(f"this export has no tokenizer, so it cannot {metadata.task}; export it again")
         self._metadata, self._limit, self._truncate = metadata, limit, truncate
-        self._encoder, self._escaper = encoder.with_context(None), Escaper(encoder.tokenizer, encoder.style)
+        self._encoder, self._escaper = encoder.with_context(None), encoder.escaper
+        self._tokenize = self._encoder.tokenize_escaped
         self._cuts_left = metadata.truncation_side == "left"
 
     def texts(self, texts: Any, instruction: str | None, prompt_name: str | None) -> list[list[int]]:
@@ -156,17 +156,8 @@ class RetrievalEncoder:
     def _escaped(self, text: Any, label: str) -> str:
         if not isinstance(text, str):
             raise InputError(f"{label} must be a string, not {type(text).__name__}")
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise InputError(f"{label} has {len(text)} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{label} is not valid Unicode at character {error.start}") from error
+        check_text(text, label)
         return str(self._escaper.escape(text))
-
-    def _tokenize(self, escaped: str) -> list[int]:
-        ids = self._encoder.tokenize(self._escaper.unescape(escaped))
-        return ids if self._escaper.is_faithful(escaped, ids) else self._escaper.tokenize(escaped)
 
     def _fit(self, before: list[int], ids: list[int], after: list[int], label: str) -> list[int]:
         room, total = self._limit - len(before) - len(after), len(before) + len(ids) + len(after)

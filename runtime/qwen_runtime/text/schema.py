@@ -170,6 +170,11 @@ def types_of(plain: Schema) -> set[str]:
     return _named_types(plain) or {name for name, keys in _IMPLIED_TYPES.items() if keys & plain.keys()}
 
 
+def as_json(value: Any) -> str:
+    """With its letters as they are, which is how models read and write them."""
+    return json.dumps(value, ensure_ascii=False)
+
+
 def sendable(value: Any) -> Any:
     """Raises ValueError for NaN and lone surrogates, which Python reads and JSON in UTF-8 cannot carry."""
     return json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())

@@ -74,11 +74,8 @@ def _typed(text: str, branches: list[Schema]) -> Any:
     for value in _readings(text.strip(), loosely=not may_be_text):
         fitting = [branch for branch in (listed if isinstance(value, str) else branches) if _fits(value, branch)]
         if fitting:
-            return (
-                int(value)
-                if isinstance(value, float) and "integer" in schemas.types_of(fitting[0]) and value.is_integer()
-                else value
-            )
+            is_whole = isinstance(value, float) and value.is_integer()
+            return int(value) if is_whole and "integer" in schemas.types_of(fitting[0]) else value
     if may_be_text or any("string" in schemas.types_of(branch) for branch in listed):
         return text
     return next(_readings(text.strip(), loosely=False), text)  # the tool can say what is wrong with it

@@ -103,8 +103,8 @@ def test_effort_is_a_share_of_the_room_that_the_prompt_leaves(tiny, model, monke
 @pytest.mark.parametrize("template", [RAISING, FALLING_BACK], ids=["raising", "falling back"])
 def test_a_template_gets_the_nearest_effort_that_it_takes(tiny, tmp_path, monkeypatch, template):
     (tmp_path / "own.jinja").write_text(template + TEMPLATE)
-    texts, tokenize = [], PromptEncoder._tokenize_escaped
-    monkeypatch.setattr(PromptEncoder, "_tokenize_escaped", lambda *given: texts.append(given[1]) or tokenize(*given))
+    texts, tokenize = [], PromptEncoder.tokenize_escaped
+    monkeypatch.setattr(PromptEncoder, "tokenize_escaped", lambda *given: texts.append(given[1]) or tokenize(*given))
     nearest = {None: "xhigh", "minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}
     with in_process(tiny, chat_template=tmp_path / "own.jinja") as server:
         for api in APIS:
