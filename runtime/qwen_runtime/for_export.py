@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from qwen_runtime.backend.loading import Loading
+from qwen_runtime.engine.work import first_error
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.textfile import read_text
@@ -96,7 +97,6 @@ class Continuations:
 
     def sequences(self) -> list[list[int]]:
         self.run_to(len(self._requests) * self._length)
-        for request in self._requests:
-            if request.error is not None:
-                raise request.error
+        if error := first_error(self._requests):
+            raise error
         return [request.tokens for request in self._requests]

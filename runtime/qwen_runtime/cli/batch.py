@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from qwen_runtime.cli.batch_input import Line, PipeLines, Record, read_lines
 from qwen_runtime.cli.resume import EarlierResults
-from qwen_runtime.engine.work import Work
+from qwen_runtime.engine.work import Work, first_error, have_ended
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
@@ -28,7 +28,7 @@ class StartedLine(NamedTuple):
     outcome: Callable[[], Record] = dict  # the rest, once they have
 
     def is_done(self) -> bool:
-        return all(work.finish_reason for work in self.works)
+        return have_ended(self.works)
 
 
 def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlier: EarlierResults) -> int:
@@ -44,7 +44,8 @@ def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlie
     feed = lines() if path.is_file() else PipeLines(lines(), model.engine.scheduler.max_slots)
     interval = 0.1 if sys.stderr.isatty() else 10
     for record in tqdm(_in_order(model, feed, options), initial=done, total=total, unit="line", mininterval=interval):
-        failures += "error" in record
+        if "error" in record:
+            failures += 1
         print(json.dumps(record), flush=True)
     if failures:
         print(f"ort-generate: error: {failures} of the lines failed; their records say why", file=sys.stderr)
@@ -90,7 +91,7 @@ def _start(model: LoadedModel, line: Line, options: Mapping[str, Any]) -> Starte
 
 
 def _record_of(started: StartedLine) -> Record:
-    error = next((work.error for work in started.works if work.error), None)
+    error = first_error(started.works)
     return started.record | (_failure(error) if error else started.outcome())
 
 

@@ -80,7 +80,8 @@ def _take_over(output: BinaryIO) -> EarlierResults:
             if record["line"] in earlier.ids:
                 raise _another_input(f"there are two for line {record['line']}")
             earlier.ids[record["line"]] = record.get("id")
-            earlier.failures += "error" in record
+            if "error" in record:
+                earlier.failures += 1
         end += len(text)
     os.lseek(descriptor, 0, os.SEEK_END)
     if not end and not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:

@@ -8,12 +8,8 @@ from contextlib import contextmanager, suppress
 from qwen_runtime.engine.engine import Engine
 from qwen_runtime.engine.request import Request
 from qwen_runtime.engine.transcript import Piece
-from qwen_runtime.engine.work import Work
+from qwen_runtime.engine.work import Work, first_error, have_ended
 from qwen_runtime.errors import QwenOnnxError
-
-
-def _have_ended(works: Sequence[Work]) -> bool:
-    return all(work.finish_reason for work in reversed(works))  # the last is the least likely to
 
 
 class _Listener:
@@ -34,9 +30,6 @@ class _Listener:
         """A task that is cancelled between two reads of a stream does not close it."""
         return self._loop.is_closed() or (self._task is not None and self._task.cancelled())
 
-    def is_done(self) -> bool:
-        return _have_ended(self.works)
-
     def wake(self) -> None:
         if self._has_news():
             with suppress(RuntimeError):  # its loop is closed
@@ -51,9 +44,9 @@ class Driver:
         self._thread: threading.Thread | None = None
 
     async def finish(self, engine: Engine, works: Sequence[Work]) -> None:
-        with self._listening(_Listener(engine, works, lambda: _have_ended(works))) as listener:
+        with self._listening(_Listener(engine, works, lambda: have_ended(works))) as listener:
             await listener.news()
-        if error := next((work.error for work in works if work.error), None):
+        if error := first_error(works):
             raise error
 
     async def pieces(
@@ -113,9 +106,9 @@ class Driver:
                 listeners = list(self._listeners)
                 for listener in listeners:
                     if listener.is_abandoned():
-                        listener.was_cut_short = not listener.is_done()
+                        listener.was_cut_short = not have_ended(listener.works)
                         self._drop(listener)
-                busy = {listener.engine for listener in listeners if not listener.is_done()}
+                busy = {listener.engine for listener in listeners if not have_ended(listener.works)}
                 for listener in listeners:  # after that, so that none can end unheard
                     listener.wake()
                 left, self._left = self._left, set()

@@ -46,3 +46,11 @@ class Work(ABC):
     def fail(self, error: BaseException) -> None:
         if self.finish_reason is None:
             self.error, self.finish_reason = error, "error"
+
+
+def have_ended(works: Sequence[Work]) -> bool:
+    return all(work.finish_reason for work in reversed(works))  # the last is the least likely to
+
+
+def first_error(works: Sequence[Work]) -> BaseException | None:
+    return next((work.error for work in works if work.error), None)

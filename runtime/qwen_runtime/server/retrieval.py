@@ -12,12 +12,7 @@ from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.reading import make_embeddings, make_relevances
 from qwen_runtime.server.call import Call, new_id
-from qwen_runtime.server.fields import (
-    Body,
-    Count,
-    Json,
-    Strict,
-)
+from qwen_runtime.server.fields import Body, Count, Json, Strict
 from qwen_runtime.server.problems import refusal
 
 MAX_TEXTS = 2048

@@ -4,12 +4,7 @@ from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.reading import tokenize
 from qwen_runtime.server.call import Call
-from qwen_runtime.server.fields import (
-    Body,
-    Json,
-    Whole,
-    check_prompt_ending,
-)
+from qwen_runtime.server.fields import Body, Json, Whole, check_prompt_ending
 from qwen_runtime.server.problems import refusal
 
 

@@ -96,7 +96,7 @@ class RetrievalEncoder:
 
         def encode(document: str, label: str) -> list[int]:
             second = self._ids(document, fixed + len(first), label)
-            share = (room + (len(first) > len(second))) // 2
+            share = (room + 1) // 2 if len(first) > len(second) else room // 2
             kept = self._cut(first, max(share, room - len(second)))
             return self._fit(bos + kept + separator, second, end, label)
 

@@ -6,14 +6,7 @@ from pydantic import Field
 
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.effort import with_budget, with_effort
-from qwen_runtime.server.fields import (
-    Count,
-    GeneratingBody,
-    Json,
-    Strict,
-    text_of,
-    with_one_system_message,
-)
+from qwen_runtime.server.fields import Count, GeneratingBody, Json, Strict, text_of, with_one_system_message
 from qwen_runtime.server.problems import refusal
 from qwen_runtime.server.tools import Tool, tool_options
 from qwen_runtime.text.style import Effort

@@ -4,15 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from qwen_runtime.server.fields import (
-    Count,
-    Json,
-    NamedSchema,
-    OpenAiBody,
-    Strict,
-    Whole,
-    text_of,
-)
+from qwen_runtime.server.fields import Count, Json, NamedSchema, OpenAiBody, Strict, Whole, text_of
 from qwen_runtime.server.problems import refusal
 from qwen_runtime.server.tools import AllowedTools, Tool, tool_options
 from qwen_runtime.text.style import Effort
