@@ -51,8 +51,8 @@ class Bench {
   Bench(const Kernels& kernels, const LimitLoops& loops, const char* filter)
       : machine_(OneThread(kernels)), loops_(loops), filter_(filter), memory_(kColdBytes) {
     std::fill_n(memory_.data(), kColdBytes, 1);
-    std::printf("%s, a second: %.1f GB read, %.0f G integer or %.0f G float multiply-adds\n\n", kernels.name,
-                ReadRate() / 1e9, Rate(loops.integers) / 1e9, Rate(loops.floats) / 1e9);
+    std::printf("%s, a second: %.1f GB read, %.0f G int8 or %.0f G float multiply-adds\n\n", kernels.name,
+                ReadRate() / 1e9, Rate(loops.int8) / 1e9, Rate(loops.floats) / 1e9);
     std::printf("%-48s %9s %7s %7s  share of the nearer limit\n", "", "us", "GB/s", "G/s");
   }
 
@@ -74,7 +74,7 @@ class Bench {
     const auto row_of = [&](Index row, float*) { return &x[row * columns]; };
     const double seconds =
         Seconds(copies, [&](Index copy) { matrices[copy].Multiply(machine_, row_of, rows, 1, out); });
-    Report(name, seconds, bytes, rows * kOutputs * columns, true);
+    Report(name, seconds, bytes, rows * kOutputs * columns, {"int8", loops_.int8});
   }
 
   void TimeAttention(Index heads, Index kv_heads, Index head_dim, Element element, Index depth, Index rows) const {
@@ -105,7 +105,8 @@ class Bench {
     for (Index page = 1; page < copies * pages; ++page)
       std::copy_n(pool.data(), page_bytes, pool.data() + page * page_bytes);
     const double seconds = Seconds(copies, [&](Index copy) { step(copy, depth - rows, rows); });
-    Report(name, seconds, pages * page_bytes, 2 * heads * head_dim * rows * (depth - rows / 2), false);
+    Report(name, seconds, pages * page_bytes, 2 * heads * head_dim * rows * (depth - rows / 2),
+           {"float", loops_.floats});
   }
 
   void TimeDeltaNet(Index key_heads, Index value_heads, Index head_dim, Index rows) const {
@@ -129,22 +130,26 @@ class Bench {
                 out);
     });
     // Each element of the state is read for the key, updated, and read for the query.
-    Report(name, seconds, bytes, 3 * rows * value_heads * head_dim * head_dim, false);
+    Report(name, seconds, bytes, 3 * rows * value_heads * head_dim * head_dim, {"float", loops_.floats});
   }
 
  private:
+  struct Limit {
+    const char* name;
+    Index (*loop)();
+  };
+
   [[nodiscard]] double ReadRate() const {
     return Rate([this] { return loops_.read(memory_.data(), kColdBytes); });
   }
 
   // The limits are measured again beside each kernel, since they drift on a shared machine.
-  void Report(const std::string& name, double seconds, Index bytes, Index multiply_adds, bool integer) const {
+  void Report(const std::string& name, double seconds, Index bytes, Index multiply_adds, Limit arithmetic) const {
     const double byte_rate = static_cast<double>(bytes) / seconds, rate = static_cast<double>(multiply_adds) / seconds;
     const double of_memory = byte_rate / ReadRate();
-    const double of_arithmetic = rate / Rate(integer ? loops_.integers : loops_.floats);
-    const char* arithmetic = integer ? "integers" : "floats";
+    const double of_arithmetic = rate / Rate(arithmetic.loop);
     std::printf("%-48s %9.1f %7.1f %7.1f  %3.0f%% of %s\n", name.c_str(), seconds * 1e6, byte_rate / 1e9, rate / 1e9,
-                100 * std::max(of_memory, of_arithmetic), of_memory > of_arithmetic ? "memory" : arithmetic);
+                100 * std::max(of_memory, of_arithmetic), of_memory > of_arithmetic ? "memory" : arithmetic.name);
   }
 
   Machine machine_;

@@ -6,7 +6,7 @@
 namespace qwen {
 namespace {
 
-constexpr int kChains = kAccumulators * 3 / 2;  // enough to hide an instruction's latency, and all in registers
+constexpr int kRegisters = kAccumulators * 3 / 2;  // of sums: enough to hide an instruction's latency
 constexpr Index kRounds = 1 << 18, kAhead = 4096;
 
 volatile int32_t unknown = 1;  // to the compiler, which must therefore do the work
@@ -21,34 +21,47 @@ Index Read(const uint8_t* bytes, Index count) {
   return count;
 }
 
-template <typename Vector, typename Step>
-Index Repeat(Step step) {
-  Vector sums[kChains];
-  _Pragma("GCC unroll 32") for (Vector& sum : sums) sum = Vector(ToFloats(Splat(unknown)));
+// Makes the compiler take x for a new value, at no cost.
+Ints Renewed(Ints& x) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
+// step(sum, x) adds products of x to a sum, which takes `Registers` registers. end(sum) gives it as one vector.
+template <typename Sum, int Registers, typename Step, typename End>
+Index Repeat(Step step, End end) {
+  constexpr int kChains = kRegisters / Registers;
+  Ints x = Ints(ToFloats(Splat(unknown)));
+  Sum sums[kChains] = {};
   for (Index round = 0; round < kRounds; ++round) {
-    _Pragma("GCC unroll 32") for (Vector& sum : sums) sum = step(sum);
+    _Pragma("GCC unroll 32") for (Sum& sum : sums) sum = step(sum, Renewed(x));
   }
-  _Pragma("GCC unroll 32") for (const Vector& sum : sums) unknown = MaxOf(Ints(sum));
+  _Pragma("GCC unroll 32") for (const Sum& sum : sums) unknown = MaxOf(end(sum));
   return kRounds * kChains * kLanes;
 }
 
-Index MultiplyIntegers() {
-  const Ints four = Splat(unknown);
+Index MultiplyInt8() {
 #if defined(__ARM_FEATURE_MATMUL_INT8)
-  const auto eights = int8x16_t(four);
-  return 2 * kWordBytes * Repeat<Ints>([eights](Ints sum) { return vmmlaq_s32(sum, eights, eights); });
+  constexpr Index kInLane = 2 * kWordBytes;
+  const auto step = [](Ints sum, Ints x) { return vmmlaq_s32(sum, int8x16_t(x), int8x16_t(x)); };
 #else
-  return kWordBytes * Repeat<Ints>([four](Ints sum) { return DotNibbles(sum, sum, four); });
+  constexpr Index kInLane = kWordBytes;
+  const auto step = [](Ints sum, Ints x) { return DotNibbles(sum, x, x); };
 #endif
+  return kInLane * Repeat<Ints, 1>(step, [](Ints sum) { return sum; });
 }
 
 Index MultiplyFloats() {
-  const Floats x = ToFloats(Splat(unknown));
-  return Repeat<Floats>([x](Floats sum) { return Fma(x, x, sum); });
+  return Repeat<Floats, 1>([](Floats sum, Ints x) { return Fma(Floats(x), Floats(x), sum); },
+                           [](Floats sum) { return Ints(sum); });
 }
 
 }  // namespace
 
-extern const LimitLoops QWEN_LOOPS = {QWEN_NAME, Read, MultiplyIntegers, MultiplyFloats};
+extern const LimitLoops QWEN_LOOPS = {QWEN_NAME, Read, MultiplyInt8, MultiplyFloats};
 
 }  // namespace qwen

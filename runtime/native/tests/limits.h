@@ -9,7 +9,7 @@ namespace qwen {
 struct LimitLoops {
   const char* name;  // of the instruction set
   Index (*read)(const uint8_t* bytes, Index count);
-  Index (*integers)();
+  Index (*int8)();
   Index (*floats)();
 };
 
