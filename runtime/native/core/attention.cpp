@@ -5,28 +5,13 @@
 #include <cmath>
 #include <utility>
 
-#include "core/page_sharing.h"
+#include "core/attention_plan.h"
 #include "core/segment.h"
 
 namespace qwen {
 namespace {
 
 constexpr Index kMostHeads = 1024, kMostLayers = 1024;
-constexpr Index kQueriesPerChunk = 64;  // they take turns over a segment while it is in the second cache
-constexpr Index kEnoughTasks = 64;      // with fewer chunks, each is divided by segment too
-constexpr Index kWaveBytes = 8 << 20;   // of the segments' results that wait to be merged
-
-// Neighbouring tokens of one span, with the query heads that share one KV head.
-struct Chunk {
-  const Span* span;
-  Index kv_head;
-  Range positions;
-  Index first_token;  // in the step
-  Range segments{};
-  bool writes = false;  // its own tokens, as it goes
-
-  [[nodiscard]] Index tokens() const { return positions.end - positions.begin; }
-};
 
 class PartialSpace {
  public:
@@ -36,6 +21,19 @@ class PartialSpace {
   Scratch<float> sums_;
   Scratch<Exponentials> weights_;
 };
+
+// A query and a key lose least in 16 bits when their channels are of one size. So where the gains of a pair of channels
+// differ between the two norms, they meet halfway. Their products stay as they were, and RoPE turns the pair as one.
+void BalanceGains(const AttentionSpec& spec, std::vector<float>& q_gains, std::vector<float>& k_gains) {
+  for (Index pair = 0; pair < spec.head_dim / 2; ++pair) {
+    const auto channels = ChannelsOf(pair, spec.pairs());
+    const float factor = std::sqrt(PairGain(k_gains, channels)) / std::sqrt(PairGain(q_gains, channels));
+    for (const Index channel : channels) {
+      q_gains[channel] *= factor;
+      k_gains[channel] /= factor;
+    }
+  }
+}
 
 }  // namespace
 
@@ -51,135 +49,113 @@ class Attention::Pass {
         out_(out),
         size_(spec_.head_dim) {}
 
-  void Run() {
-    const Index chunk_tokens = std::max<Index>(kQueriesPerChunk / spec_.group(), 1);
-    const bool shared = WritesSharedPage(in_.spans, in_.page_table);
-    std::vector<Chunk> chunks, page_starts, page_rests;
-    Index token = 0;
-    for (const Span& span : in_.spans) {
-      // Tokens that any other chunk reads must be in the cache before the first chunk starts.
-      const bool write_first = shared || span.count > chunk_tokens;
-      for (Index head = 0; head < spec_.kv_heads; ++head) {
-        const auto part = [&](Index begin, Index end) {
-          return Chunk{.span = &span,
-                       .kv_head = head,
-                       .positions = {begin, std::min(end, span.end())},
-                       .first_token = token + begin - span.start};
-        };
-        for (Index at = span.start; at < span.end(); at += chunk_tokens) {
-          Chunk& chunk = chunks.emplace_back(part(at, at + chunk_tokens));
-          chunk.segments = {Visible(at).begin / kSegmentTokens, DivideUp(chunk.positions.end, kSegmentTokens)};
-          chunk.writes = !write_first;
-        }
-        for (Index at = span.start; write_first && at < span.end(); at = RoundUp(at + 1, kPageTokens)) {
-          (at % kPageTokens == 0 ? page_starts : page_rests).push_back(part(at, RoundUp(at + 1, kPageTokens)));
-        }
-      }
-      token += span.count;
+  void Run() const {
+    const AttentionPlan plan(spec_, in_);
+    WriteAll(plan.writes);
+    WriteAll(plan.late_writes);
+    PartialSpace total_space, result_space;
+    const Partials totals = total_space.Take(plan.total_rows, size_);
+    for (const Wave& wave : plan.waves) {
+      const Partials results = result_space.Take(wave.rows, size_);
+      std::vector<std::atomic<Index>> done(wave.parts.size());
+      machine_.run(static_cast<Index>(wave.tasks.size()), [&](Index task) {
+        const Wave::Piece& piece = wave.tasks[task];
+        const Wave::Part& part = wave.parts[piece.part];
+        if (!part.chunk->divided()) return RunWhole(*part.chunk);
+        const Partials total = totals.From(part.chunk->total_row, size_);
+        RunPiece(part, piece.segments, results, total);
+        if (++done[piece.part] == part.tasks) MergePart(part, results, total);
+      });
     }
-    WriteAll(page_starts);  // first, since a page's first key sets the int8 grid of the others
-    WriteAll(page_rests);
-    if (chunks.size() < kEnoughTasks) return RunDivided(chunks);
-    machine_.run(static_cast<Index>(chunks.size()), [&](Index task) { RunWhole(chunks[task]); });
   }
 
  private:
-  void WriteAll(const std::vector<Chunk>& parts) const {
-    machine_.run(static_cast<Index>(parts.size()), [&](Index task) { Write(parts[task], parts[task].positions); });
+  void WriteAll(const std::vector<Tokens>& writes) const {
+    if (writes.empty()) return;
+    machine_.run(static_cast<Index>(writes.size()), [&](Index task) { Write(writes[task], writes[task].positions); });
   }
 
   void RunWhole(const Chunk& chunk) const {
-    thread_local PartialSpace total_space, next_space;
-    const Queries queries = Prepare(chunk);
-    const Partials total = total_space.Take(queries.count, size_), next = next_space.Take(queries.count, size_);
-    Attend(chunk, queries, chunk.segments.begin, total);
-    for (Index segment = chunk.segments.begin + 1; segment < chunk.segments.end; ++segment) {
-      Attend(chunk, queries, segment, next);
-      Merge(kernels_, next, queries.count, size_, total);
-    }
+    thread_local PartialSpace space;
+    const Partials total = space.Take(chunk.queries, size_);
+    AttendAndMerge(chunk, chunk.segments, total);
     Finish(chunk, total);
   }
 
-  // A task for each segment, in waves, so that the space does not grow with the context. A chunk's first segment
-  // starts its total. Whichever task ends the chunk's part of a wave merges that part into the total, in order.
-  void RunDivided(const std::vector<Chunk>& chunks) const {
-    std::vector<Index> first_tasks{0};  // of each chunk, and past the last
-    Index most_queries = 1;
-    for (const Chunk& chunk : chunks) {
-      first_tasks.push_back(first_tasks.back() + chunk.segments.end - chunk.segments.begin);
-      most_queries = std::max(most_queries, chunk.tokens() * spec_.group());
+  // A chunk's first piece starts its total. The others' results must wait their turn.
+  void RunPiece(const Wave::Part& part, Range segments, const Partials& results, const Partials& total) const {
+    const Chunk& chunk = *part.chunk;
+    if (segments.begin == chunk.segments.begin) return AttendAndMerge(chunk, segments, total);
+    const Queries queries = Prepare(chunk);
+    for (Index segment = segments.begin; segment < segments.end; ++segment) {
+      Attend(chunk, queries, segment, results.From(part.RowOf(segment), size_));
     }
-    const Index tasks = first_tasks.back(), task_bytes = most_queries * size_ * static_cast<Index>(sizeof(float));
-    const Index wave_tasks = std::min(tasks, std::max<Index>(kWaveBytes / task_bytes, 1));
-    PartialSpace total_space, wave_space;
-    const Partials totals = total_space.Take(static_cast<Index>(chunks.size()) * most_queries, size_);
-    const Partials results = wave_space.Take(wave_tasks * most_queries, size_);
+  }
 
-    for (Index first = 0; first < tasks; first += wave_tasks) {
-      const Range wave{first, std::min(first + wave_tasks, tasks)};
-      const auto result_of = [&](Index task) { return results.From((task - wave.begin) * most_queries, size_); };
-      std::vector<std::atomic<Index>> done(chunks.size());
-      machine_.run(wave.end - wave.begin, [&](Index in_wave) {
-        const Index task = wave.begin + in_wave;
-        const Index number = std::upper_bound(first_tasks.begin(), first_tasks.end(), task) - first_tasks.begin() - 1;
-        const Chunk& chunk = chunks[number];
-        const Range own{first_tasks[number], first_tasks[number + 1]};
-        const Queries queries = Prepare(chunk);
-        const Partials total = totals.From(number * most_queries, size_);
-        Attend(chunk, queries, chunk.segments.begin + task - own.begin, task == own.begin ? total : result_of(task));
+  void MergePart(const Wave::Part& part, const Partials& results, const Partials& total) const {
+    const Chunk& chunk = *part.chunk;
+    const Index first = std::max(part.segments.begin, chunk.segments.begin + chunk.task_segments);
+    for (Index segment = first; segment < part.segments.end; ++segment) {
+      Merge(kernels_, results.From(part.RowOf(segment), size_), chunk.queries, size_, total);
+    }
+    if (part.segments.end == chunk.segments.end) Finish(chunk, total);
+  }
 
-        const Range part{std::max(own.begin, wave.begin), std::min(own.end, wave.end)};
-        if (++done[number] < part.end - part.begin) return;
-        for (Index next = std::max(part.begin, own.begin + 1); next < part.end; ++next)
-          Merge(kernels_, result_of(next), queries.count, size_, total);
-        if (part.end == own.end) Finish(chunk, total);
-      });
+  void AttendAndMerge(const Chunk& chunk, Range segments, const Partials& total) const {
+    thread_local PartialSpace space;
+    const Partials next = space.Take(chunk.queries, size_);
+    const Queries queries = Prepare(chunk);
+    Attend(chunk, queries, segments.begin, total);
+    for (Index segment = segments.begin + 1; segment < segments.end; ++segment) {
+      Attend(chunk, queries, segment, next);
+      Merge(kernels_, next, chunk.queries, size_, total);
     }
   }
 
   void Attend(const Chunk& chunk, const Queries& queries, Index segment, const Partials& out) const {
     if (chunk.writes) {
-      Write(chunk, {std::max(chunk.positions.begin, segment * kSegmentTokens),
-                    std::min(chunk.positions.end, (segment + 1) * kSegmentTokens)});
+      Write(chunk,
+            {std::max(chunk.positions.begin, StartOf(segment)), std::min(chunk.positions.end, StartOf(segment + 1))});
     }
-    const HeadCache cache = CacheOf(chunk);
-    for (Index first = 0; first < queries.count; first += kSegmentQueries) {
-      const Queries few{queries.vectors + first * size_, queries.visible + first,
-                        std::min(kSegmentQueries, queries.count - first)};
-      AttendSegment(kernels_, cache, few, segment, out.From(first, size_));
-    }
+    AttendSegment(kernels_, CacheOf(chunk), queries, segment, out);
   }
 
-  void Write(const Chunk& chunk, Range positions) const {
-    const HeadCache cache = CacheOf(chunk);
+  void Write(const Tokens& tokens, Range positions) const {
+    const HeadCache cache = CacheOf(tokens);
     alignas(kCacheLine) float key[kLargestHead];
     for (Index position = positions.begin; position < positions.end; ++position) {
-      const Index token = chunk.first_token + position - chunk.positions.begin;
-      NormAndTurn(layer_.k_norm_, token, spec_.heads + chunk.kv_head, key);
-      const float* value = HeadOf(token, spec_.heads + spec_.kv_heads + chunk.kv_head);
+      const Index token = tokens.first_token + position - tokens.positions.begin;
+      NormAndTurn(layer_.k_norm_, token, spec_.heads + tokens.kv_head, key);
+      const float* value = HeadOf(token, spec_.heads + spec_.kv_heads + tokens.kv_head);
       layer_.writer_.Write(kernels_, cache.TileAt(position), position % kPageTokens, key, value);
     }
   }
 
   // Token by token, and within a token head by head. Valid until this thread prepares another chunk.
   [[nodiscard]] Queries Prepare(const Chunk& chunk) const {
-    thread_local Scratch<float> vector_space;
+    thread_local Scratch<float> vector_space, step_space;
+    thread_local Scratch<int16_t> code_space;
     thread_local Scratch<Range> range_space;
-    const Index group = spec_.group(), count = chunk.tokens() * group;
-    float* vectors = vector_space.Take(count * size_);
+    const Index group = spec_.group(), count = chunk.queries;
+    float *vectors = vector_space.Take(count * size_), *steps = step_space.Take(count);
+    int16_t* codes = code_space.Take(count * size_);
     Range* visible = range_space.Take(count);
     for (Index query = 0; query < count; ++query) {
       NormAndTurn(layer_.q_norm_, chunk.first_token + query / group, chunk.kv_head * group + query % group,
                   vectors + query * size_);
-      visible[query] = Visible(chunk.positions.begin + query / group);
+      visible[query] = spec_.Visible(chunk.positions.begin + query / group);
     }
     kernels_.blend(vectors, 1 / std::sqrt(static_cast<float>(size_)), vectors, 0, count * size_, vectors);
-    return {vectors, visible, count};
+    for (Index query = 0; spec_.element == Element::kHalf && query < count; ++query) {
+      steps[query] = SmallestStep(kernels_.measure(vectors + query * size_, size_));
+      kernels_.to_int16(vectors + query * size_, 1 / steps[query], size_, codes + query * size_);
+    }
+    return {vectors, codes, steps, visible, count};
   }
 
   void Finish(const Chunk& chunk, const Partials& total) const {
     const Index group = spec_.group();
-    for (Index query = 0; query < chunk.tokens() * group; ++query) {
+    for (Index query = 0; query < chunk.queries; ++query) {
       const Index token = chunk.first_token + query / group, head = chunk.kv_head * group + query % group;
       const float* sums = total.sums + query * size_;
       float* out = out_ + (token * spec_.heads + head) * size_;
@@ -201,16 +177,12 @@ class Attention::Pass {
     return in_.qkv + token * spec_.input_width() + head * size_;
   }
 
-  [[nodiscard]] Range Visible(Index position) const {
-    return {spec_.window > 0 ? std::max<Index>(position + 1 - spec_.window, 0) : 0, position + 1};
-  }
-
-  [[nodiscard]] HeadCache CacheOf(const Chunk& chunk) const {
-    const Index offset = (spec_.layer * spec_.kv_heads + chunk.kv_head) * Tile::Bytes(size_, spec_.element);
+  [[nodiscard]] HeadCache CacheOf(const Tokens& tokens) const {
+    const Index offset = (spec_.layer * spec_.kv_heads + tokens.kv_head) * Tile::Bytes(size_, spec_.element);
     return {.first_tile = in_.pool + offset,
             .page_bytes = in_.page_bytes,
-            .pages = in_.page_table + chunk.span->first_page,
-            .length = chunk.span->end(),
+            .pages = in_.page_table + tokens.span->first_page,
+            .length = tokens.span->end(),
             .head_dim = size_,
             .element = spec_.element};
   }
@@ -240,6 +212,9 @@ Attention::Attention(AttentionSpec spec) : spec_(std::move(spec)) {
 void Attention::Load(const WeightFile& file) {
   q_norm_ = {file.Floats(spec_.q_norm, spec_.head_dim), spec_.epsilon};
   k_norm_ = {file.Floats(spec_.k_norm, spec_.head_dim), spec_.epsilon};
+  if (spec_.element == Element::kHalf && !q_norm_.gains.empty() && !k_norm_.gains.empty()) {
+    BalanceGains(spec_, q_norm_.gains, k_norm_.gains);
+  }
   writer_ = TileWriter(spec_.element, spec_.head_dim, spec_.frequencies, k_norm_.gains);
 }
 

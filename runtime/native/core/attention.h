@@ -1,6 +1,7 @@
 // One layer's attention over ragged spans: the Q/K norms, RoPE, the cache write, and causal grouped-query attention.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/cache.h"
@@ -23,6 +24,9 @@ struct AttentionSpec {
   [[nodiscard]] Index group() const { return heads / kv_heads; }
   [[nodiscard]] Index input_width() const { return ((gated ? 2 : 1) * heads + 2 * kv_heads) * head_dim; }
   [[nodiscard]] Index output_width() const { return heads * head_dim; }
+  [[nodiscard]] Range Visible(Index position) const {
+    return {window > 0 ? std::max<Index>(position + 1 - window, 0) : 0, position + 1};
+  }
 };
 
 struct AttentionInputs {

@@ -37,7 +37,6 @@ class DenseMatrix {
                                      .rows = rows,
                                      .depth = inputs_,
                                      .width = kStrip,
-                                     .element = Element::kFloat,
                                      .add = false,
                                      .next_b = Strip(strip) + std::min(kAhead, inputs_) * kStrip});
     });

@@ -1,13 +1,14 @@
 #include "core/page_sharing.h"
 
 #include <algorithm>
+#include <bitset>
 #include <tuple>
 #include <vector>
 
-#include "core/segment.h"
-
 namespace qwen {
 namespace {
+
+constexpr size_t kFilterSize = 4096;
 
 struct PageWrite {
   int32_t page;
@@ -41,10 +42,14 @@ bool WritesSharedPage(const Spans& spans, const int32_t* page_table) {
             "slot {} of page {} is written twice, by spans {} and {}", write.slots.begin, write.page,
             before.span - spans.begin(), write.span - spans.begin());
   }
+  if (spans.size() == 1) return false;
+  std::bitset<kFilterSize> maybe_written;  // spares most pages the search
+  for (const PageWrite& write : writes) maybe_written[write.page % kFilterSize] = true;
   const auto is_below = [](const PageWrite& write, int32_t page) { return write.page < page; };
   for (const Span& span : spans) {
     for (Index entry = 0; entry < DivideUp(span.end(), kPageTokens); ++entry) {
       const int32_t page = page_table[span.first_page + entry];
+      if (!maybe_written[page % kFilterSize]) continue;
       const auto write = std::lower_bound(writes.begin(), writes.end(), page, is_below);
       if (write != writes.end() && write->page == page && write->span != &span) return true;
     }

@@ -1,40 +1,9 @@
 #include "core/segment.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace qwen {
 namespace {
-
-// scores is [query][kSegmentTokens], and points at the tile's first position.
-void ScoreTile(const Kernels& kernels, const HeadCache& cache, const Queries& queries, const Tile& tile,
-               const void* next, float* scores) {
-  const Index size = cache.head_dim;
-  TileProduct product{.a = queries.vectors,
-                      .b = tile.keys(),
-                      .c = scores,
-                      .a_stride = size,
-                      .c_stride = kSegmentTokens,
-                      .rows = queries.count,
-                      .depth = size,
-                      .width = kPageTokens,
-                      .element = cache.element,
-                      .add = false,
-                      .next_b = next};
-  if (cache.element != Element::kInt8) return kernels.multiply_tile(product);
-
-  alignas(kCacheLine) float rescaled[kSegmentQueries * kLargestHead];
-  float offsets[kSegmentQueries];
-  for (Index q = 0; q < queries.count; ++q) {
-    offsets[q] =
-        kernels.rescale_query(queries.vectors + q * size, tile.spreads(), tile.centres(), size, rescaled + q * size);
-  }
-  product.a = rescaled;
-  kernels.multiply_tile(product);
-  for (Index q = 0; q < queries.count; ++q, scores += kSegmentTokens) {
-    kernels.scale(scores, tile.key_scales(), 1, offsets[q], kPageTokens, scores);
-  }
-}
 
 // Turns a row of scores into weights over `covered`, with zeros outside `visible`.
 Exponentials Weigh(const Kernels& kernels, Range covered, Range visible, float* scores) {
@@ -48,54 +17,73 @@ Exponentials Weigh(const Kernels& kernels, Range covered, Range visible, float* 
   return kernels.exponentiate(scores + covered.begin, covered.end - covered.begin);
 }
 
-}  // namespace
-
-void AttendSegment(const Kernels& kernels, const HeadCache& cache, const Queries& queries, Index segment,
-                   const Partials& out) {
+// For up to kBlockQueries queries.
+void AttendInFloats(const Kernels& kernels, const HeadCache& cache, const Queries& queries, Range positions,
+                    const Partials& out) {
   // From here on, positions count from the segment's start.
-  const Index base = segment * kSegmentTokens;
-  const Range seen{std::max<Index>(queries.visible[0].begin - base, 0),
-                   std::min(queries.visible[queries.count - 1].end - base, kSegmentTokens)};
+  const Index base = positions.begin, size = cache.head_dim;
+  const Range seen{std::max(queries.visible[0].begin, base) - base,
+                   std::min(queries.visible[queries.count - 1].end, positions.end) - base};
   if (seen.empty()) {
     std::fill_n(out.weights, queries.count, Exponentials{0, 0});
     return;
   }
   const Range covered{seen.begin / kPageTokens * kPageTokens, RoundUp(seen.end, kPageTokens)};
-  const auto tile_at = [&](Index position) { return cache.TileAt(std::min(base + position, cache.length - 1)); };
-  const bool quantized = cache.element == Element::kInt8;
+  const auto keys = [&](Index at) { return cache.TileAt(base + at).keys<float>(); };
+  const auto values = [&](Index at) { return cache.TileAt(base + at).values<float>(); };
 
-  alignas(kCacheLine) float scores[kSegmentQueries * kSegmentTokens];
-  for (Index at = covered.begin; at < covered.end; at += kPageTokens) {
-    const Tile following = tile_at(at + kPageTokens);
-    if (quantized) following.PrefetchExtras();
-    const void* next = at + kPageTokens < covered.end ? following.keys() : tile_at(covered.begin).values();
-    ScoreTile(kernels, cache, queries, tile_at(at), next, scores + at);
+  alignas(kCacheLine) float scores[kBlockQueries * kSegmentTokens];
+  for (Index at = covered.begin, next = at + kPageTokens; at < covered.end; at = next, next += kPageTokens) {
+    kernels.multiply_tile({.a = queries.vectors,
+                           .b = keys(at),
+                           .c = scores + at,
+                           .a_stride = size,
+                           .c_stride = kSegmentTokens,
+                           .rows = queries.count,
+                           .depth = size,
+                           .width = kPageTokens,
+                           .add = false,
+                           .next_b = next < covered.end ? keys(next) : values(covered.begin)});
   }
   for (Index q = 0; q < queries.count; ++q) {
     const Range visible{queries.visible[q].begin - base, queries.visible[q].end - base};
     out.weights[q] = Weigh(kernels, covered, visible, scores + q * kSegmentTokens);
   }
-  for (Index at = covered.begin; at < covered.end; at += kPageTokens) {
-    const Tile tile = tile_at(at), following = tile_at(at + kPageTokens);
-    for (Index q = 0; quantized && q < queries.count; ++q) {
-      float* weights = scores + q * kSegmentTokens + at;
-      kernels.scale(weights, tile.value_scales(), 1, 0, kPageTokens, weights);
-    }
+  for (Index at = covered.begin, next = at + kPageTokens; at < covered.end; at = next, next += kPageTokens) {
     // What lies past the last token is never read: it may be anything, NaN too.
-    const Index depth = std::min(kPageTokens, seen.end - at);
-    const void* next = at + kPageTokens < covered.end ? following.values() : following.keys();
     kernels.multiply_tile({.a = scores + at,
-                           .b = tile.values(),
+                           .b = values(at),
                            .c = out.sums,
                            .a_stride = kSegmentTokens,
-                           .c_stride = cache.head_dim,
+                           .c_stride = size,
                            .rows = queries.count,
-                           .depth = depth,
-                           .width = cache.head_dim,
-                           .element = cache.element,
+                           .depth = std::min(kPageTokens, seen.end - at),
+                           .width = size,
                            .add = at > covered.begin,
-                           .next_b = next});
+                           .next_b = next < covered.end ? values(next) : keys(next)});
   }
+}
+
+}  // namespace
+
+void AttendSegment(const Kernels& kernels, const HeadCache& cache, const Queries& queries, Index segment,
+                   const Partials& out) {
+  const Range positions{StartOf(segment), StartOf(segment + 1)};
+  const Index size = cache.head_dim;
+  if (cache.element == Element::kFloat) {
+    for (Index first = 0; first < queries.count; first += kBlockQueries) {
+      const Queries few{queries.vectors + first * size, nullptr, nullptr, queries.visible + first,
+                        std::min(kBlockQueries, queries.count - first)};
+      AttendInFloats(kernels, cache, few, positions, out.From(first, size));
+    }
+    return;
+  }
+  IntegerSegment integers{positions, size, {}, {}};
+  for (Index page = 0; page < kSegmentPages; ++page) {
+    integers.tiles[page] = cache.TileAt(positions.begin + page * kPageTokens).keys<uint8_t>();
+    integers.next_tiles[page] = cache.TileAt(positions.end + page * kPageTokens).keys<uint8_t>();
+  }
+  (cache.element == Element::kInt8 ? kernels.attend_int8 : kernels.attend_int16)(integers, queries, out);
 }
 
 void Merge(const Kernels& kernels, const Partials& next, Index queries, Index head_dim, const Partials& total) {

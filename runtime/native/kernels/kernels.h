@@ -5,9 +5,9 @@
 
 #include <cstdint>
 
-namespace qwen {
+#include "kernels/attention_types.h"
 
-using Index = int64_t;
+namespace qwen {
 
 constexpr Index kCacheLine = 64;
 constexpr int kToSecondCache = 2;   // for prefetching: the first has room for few requests at once
@@ -19,7 +19,6 @@ constexpr Index kPanelScaleBytes = kPanelRows * sizeof(int16_t);
 constexpr uint32_t kEachByte = 0x01010101, kLowNibbles = 0x0F0F0F0F;
 constexpr float kLargestInt8 = 127;
 constexpr float kSmallestRange = 1e-30F;  // keeps the inverse of a scale finite
-constexpr float kLargestHalf = 65504;
 
 // 32 rows of a quantized matrix, as one stream. Lane r of every vector belongs to row r.
 //
@@ -55,17 +54,20 @@ struct Activations {
   Index terms;
 };
 
+// Of the cache: floats, 16-bit integers or 8-bit ones.
 enum class Element { kFloat, kHalf, kInt8 };
 
 // c[rows][width] = a[rows][depth] * b[depth][width], plus what c holds if `add`. Strides count elements.
 struct TileProduct {
-  const float* a;
-  const void* b;  // of `element`, with no gaps between rows
+  const float *a, *b;  // b has no gaps between rows
   float* c;
   Index a_stride, c_stride, rows, depth, width;
-  Element element;
   bool add;
-  const void* next_b;  // fetched into the cache on the way
+  const float* next_b;  // fetched into the cache on the way
+};
+
+struct Sizes {
+  float largest, squares;  // the sum of squares is not finite if any value is not
 };
 
 // The gated delta rule, on a strip of a head's state: float[depth][width], where width is 16 or 32. For each token,
@@ -78,10 +80,6 @@ struct DeltaStep {
   float* values;
   const float *kept, *strengths;  // [tokens]
   Index tokens, depth, width, value_stride;
-};
-
-struct Exponentials {
-  float max, sum;
 };
 
 struct Kernels {
@@ -98,10 +96,12 @@ struct Kernels {
   Exponentials (*exponentiate)(float* x, Index count);
   // For each row, out[i] = silu(pairs[i]) * pairs[16 + i]: pairs is [rows][32], and i is below 16.
   void (*gate)(const float* pairs, Index rows, float* out, Index out_stride);
-  // What 16 bits cannot hold becomes NaN, since attention would take a key of -infinity for a masked one.
-  void (*to_halves)(const float* x, Index count, uint16_t* out);
-  // out = x * scales, and returns x . centres. Both are bfloat16.
-  float (*rescale_query)(const float* x, const uint16_t* scales, const uint16_t* centres, Index count, float* out);
+
+  // integer_attention.h
+  Sizes (*measure)(const float* x, Index count);
+  void (*to_int16)(const float* x, float factor, Index count, int16_t* out);  // the products must fit
+  void (*attend_int16)(const IntegerSegment& segment, const Queries& queries, const Partials& out);
+  void (*attend_int8)(const IntegerSegment& segment, const Queries& queries, const Partials& out);
 
   void (*delta_step)(const DeltaStep& step);
   // out = x * sigmoid(gates)

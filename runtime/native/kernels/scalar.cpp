@@ -6,29 +6,10 @@
 #include "kernels/bfloat16.h"
 #include "kernels/elementwise.h"
 #include "kernels/kernels.h"
+#include "kernels/scale_code.h"
 
 namespace qwen {
 namespace {
-
-// A half is a sign, 5 bits of exponent and 10 of fraction. Its smallest step is 2^-24.
-constexpr int kHalfFractionBits = 10, kHalfSmallestPower = -24;
-constexpr uint16_t kHalfSign = 0x8000, kHalfInfinity = 0x7C00, kHalfNan = 0x7E00;
-
-float FromHalf(uint16_t half) {
-  const int size = half & ~kHalfSign;
-  if (size >= kHalfInfinity) return NAN;
-  const int shift = std::max((size >> kHalfFractionBits) - 1, 0);
-  const float value = std::ldexp(static_cast<float>(size - (shift << kHalfFractionBits)), kHalfSmallestPower + shift);
-  return (half & kHalfSign) != 0 ? -value : value;
-}
-
-uint16_t ToHalf(float value) {
-  const float size = std::abs(value);
-  if (!(size <= kLargestHalf)) return kHalfNan;
-  const int shift = size == 0 ? 0 : std::max(std::ilogb(size) - kHalfFractionBits - kHalfSmallestPower, 0);
-  const auto steps = static_cast<int>(std::lrint(std::ldexp(size, -kHalfSmallestPower - shift)));
-  return static_cast<uint16_t>((std::signbit(value) ? kHalfSign : 0) | ((shift << kHalfFractionBits) + steps));
-}
 
 void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
   for (Index start = 0; start < columns; start += block) {
@@ -81,20 +62,12 @@ void Multiply(const Panel& panel, const Activations& activations, Index rows, fl
   }
 }
 
-float ElementAt(const void* data, Element element, Index index) {
-  if (element == Element::kFloat) return static_cast<const float*>(data)[index];
-  if (element == Element::kHalf) return FromHalf(static_cast<const uint16_t*>(data)[index]);
-  return static_cast<const int8_t*>(data)[index];
-}
-
 void MultiplyTile(const TileProduct& p) {
   for (Index row = 0; row < p.rows; ++row) {
     for (Index column = 0; column < p.width; ++column) {
       float& sum = p.c[row * p.c_stride + column];
       if (!p.add) sum = 0;
-      for (Index k = 0; k < p.depth; ++k) {
-        sum = std::fma(p.a[row * p.a_stride + k], ElementAt(p.b, p.element, k * p.width + column), sum);
-      }
+      for (Index k = 0; k < p.depth; ++k) sum = std::fma(p.a[row * p.a_stride + k], p.b[k * p.width + column], sum);
     }
   }
 }
@@ -125,15 +98,83 @@ void Gate(const float* pairs, Index rows, float* out, Index out_stride) {
   }
 }
 
-void ToHalves(const float* x, Index count, uint16_t* out) { std::transform(x, x + count, out, ToHalf); }
+Sizes Measure(const float* x, Index count) {
+  float largest = 0;
+  for (Index i = 0; i < count; ++i) largest = std::max(largest, std::abs(x[i]));
+  return {largest, Dot(x, x, count)};
+}
 
-float RescaleQuery(const float* x, const uint16_t* scales, const uint16_t* centres, Index count, float* out) {
-  float sum = 0;
-  for (Index i = 0; i < count; ++i) {
-    out[i] = x[i] * FromBfloat16(scales[i]);
-    sum += x[i] * FromBfloat16(centres[i]);
+void ToInt16(const float* x, float factor, Index count, int16_t* out) {
+  for (Index i = 0; i < count; ++i) out[i] = static_cast<int16_t>(std::lrint(double{x[i]} * factor));
+}
+
+struct Scored {
+  float score, value_scale;
+};
+
+template <typename Code>
+float TimesKey(const int16_t* query, const Code* keys, Index slot, Index size) {
+  int64_t sum = 0;
+  for (Index i = 0; i < size; ++i) sum += int64_t{query[i]} * keys[(i / 2 * kPageTokens + slot) * 2 + i % 2];
+  return static_cast<float>(sum);
+}
+
+Scored Score(const Queries& queries, Index q, const int16_t* tile, Index slot, Index size) {
+  int32_t scales[2] = {};
+  for (int i = 0; i < 2 * kScaleBits; ++i)
+    scales[i % 2] |= (tile[(i / 2 * kPageTokens + slot) * 2 + i % 2] & 1) << (i / 2);
+  const float product = TimesKey(queries.codes + q * size, tile, slot, size);
+  return {product * FromScaleCode(scales[0]) * queries.steps[q], FromScaleCode(scales[1])};
+}
+
+Scored Score(const Queries& queries, Index q, const int8_t* tile, Index slot, Index size) {
+  const auto* scales = reinterpret_cast<const TileScales*>(tile + 2 * kPageTokens * size);
+  const auto *centres = reinterpret_cast<const uint16_t*>(scales + 1), *spreads = centres + size;
+  float spread[kLargestHead], offset = 0;
+  for (Index i = 0; i < size; ++i) {
+    spread[i] = queries.vectors[q * size + i] * FromBfloat16(spreads[i]);
+    offset += queries.vectors[q * size + i] * FromBfloat16(centres[i]);
   }
-  return sum;
+  const float largest = std::max(Measure(spread, size).largest, kSmallestRange);
+  int16_t codes[kLargestHead];
+  ToInt16(spread, kLargestInt16 / largest, size, codes);
+  return {TimesKey(codes, tile, slot, size) * scales->keys[slot] * (largest / kLargestInt16) + offset,
+          scales->values[slot]};
+}
+
+template <typename Code>
+void AttendInIntegers(const IntegerSegment& segment, const Queries& queries, const Partials& out) {
+  const Index size = segment.head_dim, base = segment.positions.begin;
+  const auto tile_at = [&](Index at) { return reinterpret_cast<const Code*>(segment.tiles[at / kPageTokens]); };
+  for (Index q = 0; q < queries.count; ++q) {
+    const Range seen{std::max(queries.visible[q].begin, base) - base,
+                     std::min(queries.visible[q].end, segment.positions.end) - base};
+    Scored scored[kSegmentTokens];
+    float weights[kSegmentTokens] = {}, max = -INFINITY, sum = 0, total = 0, largest = 0;
+    for (Index at = seen.begin; at < seen.end; ++at) {
+      scored[at] = Score(queries, q, tile_at(at), at % kPageTokens, size);
+      max = std::max(max, scored[at].score);
+    }
+    for (Index at = seen.begin; at < seen.end; ++at) {
+      const float exponential = std::exp(scored[at].score - max);
+      weights[at] = exponential * scored[at].value_scale;
+      sum += exponential;
+      total += weights[at];
+      largest = std::max(largest, weights[at]);
+    }
+    const float step = std::max({total / kWeightsTotal, largest / kLargestInt16, kSmallestRange});
+    int16_t codes[kSegmentTokens];
+    ToInt16(weights, 1 / step, kSegmentTokens, codes);
+    for (Index channel = 0; channel < size; ++channel) {
+      int64_t mixed = 0;
+      for (Index at = seen.begin; at < seen.end; ++at) {
+        const Code* values = tile_at(at) + kPageTokens * size;
+        mixed += int64_t{codes[at]} * values[(at % kPagePairs * size + channel) * 2 + at / kPagePairs % 2];
+      }
+      out.sums[q * size + channel] = static_cast<float>(mixed) * step;
+    }
+    out.weights[q] = {max, sum};
+  }
 }
 
 void StepDelta(const DeltaStep& s) {
@@ -169,8 +210,10 @@ const Kernels kScalar = {.name = "scalar",
                          .max = Max,
                          .exponentiate = Exponentiate,
                          .gate = Gate,
-                         .to_halves = ToHalves,
-                         .rescale_query = RescaleQuery,
+                         .measure = Measure,
+                         .to_int16 = ToInt16,
+                         .attend_int16 = AttendInIntegers<int16_t>,
+                         .attend_int8 = AttendInIntegers<int8_t>,
                          .delta_step = StepDelta,
                          .sigmoid_gate = SigmoidGate,
                          .blend = Blend,

@@ -5,6 +5,7 @@
 //   DotBytes     adds, in each lane, four codes times four activations. Codes come less kByteOffset.
 //   DotNibbles   the same for codes below 64, on a run that starts at zero and that EndRun adds to a sum
 //   kWordsPerRun how many 4-bit words such a run can take without overflow; 0 if DotNibbles can add to the sum itself
+//   DotPairs     adds, in each lane, two 16-bit products to a PairSums, which takes kPairRegisters registers
 //
 // Everything here has internal linkage, and uses no template of the standard library: the linker could otherwise hand
 // one set's copy of a function to a processor that lacks the set.
@@ -29,6 +30,8 @@ namespace qwen {
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
+constexpr float kNan = __builtin_nanf(""), kInfinity = __builtin_inff();
+
 template <typename Value>
 static inline Value Load(const void* p) {
   Value value;
@@ -36,9 +39,11 @@ static inline Value Load(const void* p) {
   return value;
 }
 
-static inline void Store(Floats x, float* p) { __builtin_memcpy(p, &x, sizeof x); }
+static inline void Store(Floats x, void* p) { __builtin_memcpy(p, &x, sizeof x); }
+static inline float AsFloat(int32_t bits) { return Load<float>(&bits); }
 static inline Ints Splat(int32_t x) { return Ints{} + x; }
 static inline Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
+static inline Ints LoadPairs(const int16_t* p) { return Load<Ints>(p); }
 static inline Floats LoadBfloat16(const uint16_t* p) {
   return Floats(Bits(Widen(reinterpret_cast<const int16_t*>(p))) << 16);
 }

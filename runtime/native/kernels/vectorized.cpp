@@ -1,16 +1,13 @@
 // The table of one instruction set. This file is compiled once for each, with QWEN_TABLE and QWEN_NAME set.
 #include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
+#include "kernels/integer_attention.h"
 #include "kernels/spread_product.h"
 #include "kernels/tile_product.h"
 #include "kernels/vector.h"
 
 namespace qwen {
 namespace {
-
-constexpr float kNan = __builtin_nanf(""), kInfinity = __builtin_inff();
-
-float AsFloat(int32_t bits) { return Load<float>(&bits); }
 
 void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
   for (Index start = 0; start < columns; start += block) {
@@ -67,22 +64,6 @@ void Gate(const float* pairs, Index rows, float* out, Index out_stride) {
   }
 }
 
-void ToHalves(const float* x, Index count, uint16_t* out) {
-  for (Index i = 0; i < count; i += kLanes) {
-    const auto values = Load<Floats>(x + i);
-    StoreHalves(Floats(Magnitudes(values)) <= kLargestHalf ? values : Splat(kNan), out + i);
-  }
-}
-
-float RescaleQuery(const float* x, const uint16_t* scales, const uint16_t* centres, Index count, float* out) {
-  Floats sums = {};
-  for (Index i = 0; i < count; i += kLanes) {
-    Store(Load<Floats>(x + i) * LoadBfloat16(scales + i), out + i);
-    sums = Fma(Load<Floats>(x + i), LoadBfloat16(centres + i), sums);
-  }
-  return SumOf(sums);
-}
-
 void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
   for (Index i = 0; i < count; i += kLanes)
     Store(Load<Floats>(x + i) / (Exp(-Load<Floats>(gates + i)) + 1.0F), out + i);
@@ -98,8 +79,10 @@ const Kernels QWEN_TABLE = {.name = QWEN_NAME,
                             .max = Max,
                             .exponentiate = Exponentiate,
                             .gate = Gate,
-                            .to_halves = ToHalves,
-                            .rescale_query = RescaleQuery,
+                            .measure = Measure,
+                            .to_int16 = ToInt16,
+                            .attend_int16 = AttendInIntegers<int16_t>,
+                            .attend_int8 = AttendInIntegers<int8_t>,
                             .delta_step = StepDelta,
                             .sigmoid_gate = SigmoidGate,
                             .blend = Blend,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/bfloat16.h"
+#include "kernels/scale_code.h"
 #include "kernels/select.h"
 
 namespace qwen {
@@ -14,7 +15,9 @@ namespace {
 
 using Floats = std::vector<float>;
 
-constexpr float kRounding = 2e-6F;  // relative to the largest result, where the order of a sum may differ
+constexpr float kRounding = 2e-6F;        // relative to the largest result, where the order of a sum may differ
+constexpr float kWeightRounding = 5e-4F;  // attention's exponential is a quick one, and its weights are rounded
+constexpr Index kCodeLimit = 3000;        // keeps a product of the longest heads here within 32 bits
 
 // Runs the same draws whatever the kernels are. Each case returns all that its kernel wrote.
 class Cases {
@@ -68,24 +71,10 @@ class Cases {
   Floats MultiplyTile() {
     const Index rows = 1 + Below(19), depth = 1 + Below(40), width = kWidestLanes * (1 + Below(11));
     const Index a_stride = depth + Below(3), c_stride = width + Below(3);
-    const Floats a = Normal(rows * a_stride), floats = Normal(depth * width);
-    std::vector<uint16_t> halves(floats.size());
-    kScalar.to_halves(floats.data(), depth * width, halves.data());
-    const std::vector<uint8_t> bytes = Bytes(depth * width, 256);
-    const void* sources[] = {floats.data(), halves.data(), bytes.data()};
-    const Index element = Below(3);
+    const Floats a = Normal(rows * a_stride), b = Normal(depth * width);
     Floats c = Normal(rows * c_stride);
-    kernels_.multiply_tile({.a = a.data(),
-                            .b = sources[element],
-                            .c = c.data(),
-                            .a_stride = a_stride,
-                            .c_stride = c_stride,
-                            .rows = rows,
-                            .depth = depth,
-                            .width = width,
-                            .element = static_cast<Element>(element),
-                            .add = Below(2) == 0,
-                            .next_b = sources[element]});
+    kernels_.multiply_tile(
+        {a.data(), b.data(), c.data(), a_stride, c_stride, rows, depth, width, Below(2) == 0, b.data()});
     return c;
   }
 
@@ -114,22 +103,49 @@ class Cases {
     return out;
   }
 
-  Floats ToHalves() {
+  Floats Measure() {
     const Index count = Length();
-    const Floats x = Normal(count, std::exp2(static_cast<float>(Below(44) - 26)));
-    std::vector<uint16_t> halves(count);
-    kernels_.to_halves(x.data(), count, halves.data());
-    return {halves.begin(), halves.end()};
+    const Sizes sizes = kernels_.measure(Normal(count).data(), count);
+    return {sizes.largest, std::sqrt(sizes.squares)};
   }
 
-  Floats RescaleQuery() {
+  Floats ToInt16() {
     const Index count = Length();
-    const Floats x = Normal(count), values = Normal(2 * count);
-    std::vector<uint16_t> grid(2 * count);
-    std::transform(values.begin(), values.end(), grid.begin(), ToBfloat16);
-    Floats out(count + 1);
-    out[count] = kernels_.rescale_query(x.data(), grid.data(), grid.data() + count, count, out.data());
-    return out;
+    const Floats x = Normal(count);
+    std::vector<int16_t> codes(count);
+    kernels_.to_int16(x.data(), kLargestInt16 / kScalar.measure(x.data(), count).largest, count, codes.data());
+    return {codes.begin(), codes.end()};
+  }
+
+  Floats AttendInt16() {
+    const Index size = Length();
+    std::vector<int16_t> tiles = Integers<int16_t>(kSegmentPages * 2 * kPageTokens * size, kCodeLimit);
+    const int32_t ordinary = ToScaleCode(1.0F / kCodeLimit);
+    for (Index at = 0; at < kSegmentTokens; ++at) {
+      int16_t* key = &tiles[at / kPageTokens * 2 * kPageTokens * size + at % kPageTokens * 2];
+      for (const Index side : {0, 1}) {
+        const Index scale = IsRare() ? kNanScale : ordinary + Below(16);
+        for (Index bit = 0; bit < kScaleBits; ++bit) {
+          int16_t& code = key[bit * 2 * kPageTokens + side];
+          code = static_cast<int16_t>((code & ~1) | ((scale >> bit) & 1));
+        }
+      }
+    }
+    return Attend(kernels_.attend_int16, tiles, size);
+  }
+
+  Floats AttendInt8() {
+    const Index size = Length(), codes = 2 * kPageTokens * size, bytes = codes + sizeof(TileScales) + 4 * size;
+    std::vector<int8_t> tiles = Integers<int8_t>(kSegmentPages * bytes, INT8_MAX);
+    for (Index page = 0; page < kSegmentPages; ++page) {
+      Floats scales = Normal(2 * kPageTokens, 1 / kLargestInt8);
+      for (float& scale : scales) scale = IsRare() ? NAN : std::abs(scale);
+      const Floats grid = Normal(2 * size);
+      std::memcpy(&tiles[page * bytes + codes], scales.data(), sizeof(TileScales));
+      std::transform(grid.begin(), grid.end(),
+                     reinterpret_cast<uint16_t*>(&tiles[page * bytes + codes + sizeof(TileScales)]), ToBfloat16);
+    }
+    return Attend(kernels_.attend_int8, tiles, size);
   }
 
   Floats StepDelta() {
@@ -184,6 +200,40 @@ class Cases {
     return bytes;
   }
 
+  bool IsRare() { return Below(8 * kSegmentTokens) == 0; }
+
+  template <typename Integer>
+  std::vector<Integer> Integers(Index count, Index limit) {
+    std::vector<Integer> values(count);
+    for (Integer& value : values) value = static_cast<Integer>(Below(2 * limit + 1) - limit);
+    return values;
+  }
+
+  // A window slides over the segment, so that some queries see all of it, some a part and some nothing.
+  template <typename Code>
+  Floats Attend(decltype(Kernels::attend_int16) attend, const std::vector<Code>& tiles, Index size) {
+    IntegerSegment segment{{kSegmentTokens, kSegmentTokens + kPageTokens * (1 + Below(kSegmentPages))}, size, {}, {}};
+    for (Index page = 0; page < kSegmentPages; ++page) {
+      segment.tiles[page] = segment.next_tiles[page] =
+          reinterpret_cast<const uint8_t*>(&tiles[page * tiles.size() / kSegmentPages]);
+    }
+    const Index count = 1 + Below(kBlockQueries + 4), end = kSegmentTokens - 8 + Below(kSegmentTokens + 64),
+                window = 1 + Below(2 * kSegmentTokens);
+    std::vector<Range> visible(count);
+    for (Index q = 0; q < count; ++q) visible[q] = {std::max<Index>(end + q - window, 0), end + q};
+    const Floats vectors = Normal(count * size, 0.2F), steps(count, 0.2F / kCodeLimit);
+    const std::vector<int16_t> codes = Integers<int16_t>(count * size, kCodeLimit);
+    Floats sums(count * size), out;
+    std::vector<Exponentials> weights(count);
+    attend(segment, {vectors.data(), codes.data(), steps.data(), visible.data(), count}, {sums.data(), weights.data()});
+    for (Index q = 0; q < count; ++q) {
+      if (weights[q].sum == 0) continue;
+      for (Index i = 0; i < size; ++i) out.push_back(sums[q * size + i] / weights[q].sum);
+      out.push_back(std::tanh((weights[q].max + std::log(weights[q].sum)) / 10));
+    }
+    return out;
+  }
+
   const Kernels& kernels_;
   std::mt19937 random_;
 };
@@ -205,14 +255,16 @@ bool Check(const Kernels& kernels) {
   } checks[] = {{"quantize", &Cases::Quantize, 0},
                 {"multiply", &Cases::Multiply, 0},
                 {"multiply_tile", &Cases::MultiplyTile, 0},
-                {"to_halves", &Cases::ToHalves, 0},
+                {"to_int16", &Cases::ToInt16, 0},
                 {"elementwise", &Cases::Elementwise, 0},
                 {"dot and max", &Cases::Reduce, kRounding},
                 {"exponentiate", &Cases::Exponentiate, kRounding},
                 {"gate", &Cases::Gate, kRounding},
                 {"sigmoid_gate", &Cases::SigmoidGate, kRounding},
                 {"delta_step", &Cases::StepDelta, 0},
-                {"rescale_query", &Cases::RescaleQuery, kRounding}};
+                {"measure", &Cases::Measure, kRounding},
+                {"attend_int16", &Cases::AttendInt16, kWeightRounding},
+                {"attend_int8", &Cases::AttendInt8, kWeightRounding}};
   for (const auto& check : checks) {
     Cases actual(kernels), expected(kScalar);
     for (int round = 0; round < kRounds; ++round) {

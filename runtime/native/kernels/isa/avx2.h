@@ -13,6 +13,7 @@ using Ints = int32_t __attribute__((vector_size(32)));
 
 static inline Floats Splat(float x) { return _mm256_set1_ps(x); }
 static inline Floats Fma(Floats x, Floats y, Floats sum) { return _mm256_fmadd_ps(x, y, sum); }
+static inline Floats AtLeast(Floats x, float least) { return _mm256_max_ps(Splat(least), x); }  // NaN stays
 
 // Leaves the combination of all lanes in each.
 template <typename Vector, typename Combine>
@@ -34,14 +35,16 @@ static inline __m128i Load128(const void* p) { return _mm_loadu_si128(static_cas
 static inline Ints Widen(const int8_t* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
 static inline Ints Widen(const uint8_t* p) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(p))); }
 static inline Ints Widen(const int16_t* p) { return Ints(_mm256_cvtepi16_epi32(Load128(p))); }
-static inline Floats LoadHalves(const uint16_t* p) { return _mm256_cvtph_ps(Load128(p)); }
-static inline void StoreHalves(Floats x, uint16_t* p) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+static inline Ints LoadPairs(const int8_t* p) { return Ints(_mm256_cvtepi8_epi16(Load128(p))); }
+static inline __m128i Narrow(Ints x) {
+  return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
 }
-static inline void StoreBytes(Ints x, int8_t* p) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
-  _mm_storeu_si64(p, _mm_packs_epi16(shorts, shorts));
-}
+static inline void StoreInt16(Ints x, int16_t* p) { _mm_storeu_si128(reinterpret_cast<__m128i*>(p), Narrow(x)); }
+static inline void StoreBytes(Ints x, int8_t* p) { _mm_storeu_si64(p, _mm_packs_epi16(Narrow(x), Narrow(x))); }
+
+using PairSums = Ints;
+constexpr int kPairRegisters = 1;
+static inline Ints EndPairs(PairSums sum) { return sum; }
 
 #ifdef __AVXVNNI__
 
@@ -52,6 +55,9 @@ static inline Ints DotBytes(Ints sum, Ints codes, Ints activations) {
 }
 static inline Ints DotNibbles(Ints run, Ints codes, Ints activations) { return DotBytes(run, codes, activations); }
 static inline Ints EndRun(Ints sum, Ints run) { return sum + run; }
+static inline PairSums DotPairs(PairSums sum, Ints x, Ints y) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(x), __m256i(y)));
+}
 
 #else
 
@@ -74,6 +80,9 @@ static inline Ints DotNibbles(Ints run, Ints codes, Ints activations) {
 static inline Ints DotBytes(Ints sum, Ints codes, Ints activations) {
   const __m256i signed_activations = _mm256_sign_epi8(__m256i(activations), __m256i(codes));
   return EndRun(sum, Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(codes)), signed_activations)));
+}
+static inline PairSums DotPairs(PairSums sum, Ints x, Ints y) {
+  return Pinned(Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(x), __m256i(y)))));
 }
 
 #endif

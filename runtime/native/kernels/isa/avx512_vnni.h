@@ -14,6 +14,7 @@ using Ints = int32_t __attribute__((vector_size(64)));
 
 static inline Floats Splat(float x) { return _mm512_set1_ps(x); }
 static inline Floats Fma(Floats x, Floats y, Floats sum) { return _mm512_fmadd_ps(x, y, sum); }
+static inline Floats AtLeast(Floats x, float least) { return _mm512_max_ps(Splat(least), x); }  // NaN stays
 static inline float SumOf(Floats x) { return _mm512_reduce_add_ps(x); }
 static inline float MaxOf(Floats x) { return _mm512_reduce_max_ps(x); }
 static inline int32_t SumOf(Ints x) { return _mm512_reduce_add_epi32(__m512i(x)); }
@@ -22,11 +23,16 @@ static inline int32_t MaxOf(Ints x) { return _mm512_reduce_max_epi32(__m512i(x))
 static inline Ints Widen(const int8_t* p) { return Ints(_mm512_cvtepi8_epi32(_mm_loadu_epi8(p))); }
 static inline Ints Widen(const uint8_t* p) { return Ints(_mm512_cvtepu8_epi32(_mm_loadu_epi8(p))); }
 static inline Ints Widen(const int16_t* p) { return Ints(_mm512_cvtepi16_epi32(_mm256_loadu_epi16(p))); }
-static inline Floats LoadHalves(const uint16_t* p) { return _mm512_cvtph_ps(_mm256_loadu_epi16(p)); }
-static inline void StoreHalves(Floats x, uint16_t* p) {
-  _mm256_storeu_epi16(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
+static inline Ints LoadPairs(const int8_t* p) { return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_epi8(p))); }
+static inline void StoreInt16(Ints x, int16_t* p) { _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(x))); }
 static inline void StoreBytes(Ints x, int8_t* p) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
+
+using PairSums = Ints;
+constexpr int kPairRegisters = 1;
+static inline PairSums DotPairs(PairSums sum, Ints x, Ints y) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(x), __m512i(y)));
+}
+static inline Ints EndPairs(PairSums sum) { return sum; }
 
 static inline Ints DotBytes(Ints sum, Ints codes, Ints activations) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(activations)));

@@ -14,6 +14,7 @@ using Ints = int32x4_t;
 
 static inline Floats Splat(float x) { return vdupq_n_f32(x); }
 static inline Floats Fma(Floats x, Floats y, Floats sum) { return vfmaq_f32(sum, x, y); }
+static inline Floats AtLeast(Floats x, float least) { return vmaxq_f32(Splat(least), x); }  // NaN stays
 static inline float SumOf(Floats x) { return vaddvq_f32(x); }
 static inline float MaxOf(Floats x) { return vmaxvq_f32(x); }
 static inline int32_t SumOf(Ints x) { return vaddvq_s32(x); }
@@ -31,13 +32,24 @@ static inline Ints Widen(const uint8_t* p) {
   return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(LoadWord(p))))));
 }
 static inline Ints Widen(const int16_t* p) { return vmovl_s16(vld1_s16(p)); }
-static inline Floats LoadHalves(const uint16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
-static inline void StoreHalves(Floats x, uint16_t* p) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+static inline Ints LoadPairs(const int8_t* p) { return vreinterpretq_s32_s16(vmovl_s8(vld1_s8(p))); }
+static inline void StoreInt16(Ints x, int16_t* p) { vst1_s16(p, vmovn_s32(x)); }
 static inline void StoreBytes(Ints x, int8_t* p) {
   const int16x4_t shorts = vmovn_s32(x);
   const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
   __builtin_memcpy(p, &bytes, kLanes);
 }
+
+// A pair's two products are summed apart, and meet only at the end.
+struct PairSums {
+  Ints low, high;
+};
+constexpr int kPairRegisters = 2;
+static inline PairSums DotPairs(PairSums sum, Ints x, Ints y) {
+  const int16x8_t left = vreinterpretq_s16_s32(x), right = vreinterpretq_s16_s32(y);
+  return {vmlal_s16(sum.low, vget_low_s16(left), vget_low_s16(right)), vmlal_high_s16(sum.high, left, right)};
+}
+static inline Ints EndPairs(PairSums sum) { return vpaddq_s32(sum.low, sum.high); }
 
 static inline Ints DotBytes(Ints sum, Ints codes, Ints activations) {
   return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(activations));
