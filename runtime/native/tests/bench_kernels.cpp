@@ -51,8 +51,8 @@ class Bench {
   Bench(const Kernels& kernels, const LimitLoops& loops, const char* filter)
       : machine_(OneThread(kernels)), loops_(loops), filter_(filter), memory_(kColdBytes) {
     std::fill_n(memory_.data(), kColdBytes, 1);
-    std::printf("%s, a second: %.1f GB read, %.0f G int8 or %.0f G float multiply-adds\n\n", kernels.name,
-                ReadRate() / 1e9, Rate(loops.int8) / 1e9, Rate(loops.floats) / 1e9);
+    std::printf("%s, a second: %.1f GB read, %.0f G int8, %.0f G int16 or %.0f G float multiply-adds\n\n", kernels.name,
+                ReadRate() / 1e9, Rate(loops.int8) / 1e9, Rate(loops.int16) / 1e9, Rate(loops.floats) / 1e9);
     std::printf("%-48s %9s %7s %7s  share of the nearer limit\n", "", "us", "GB/s", "G/s");
   }
 
@@ -106,7 +106,7 @@ class Bench {
       std::copy_n(pool.data(), page_bytes, pool.data() + page * page_bytes);
     const double seconds = Seconds(copies, [&](Index copy) { step(copy, depth - rows, rows); });
     Report(name, seconds, pages * page_bytes, 2 * heads * head_dim * rows * (depth - rows / 2),
-           {"float", loops_.floats});
+           element == Element::kFloat ? Limit{"float", loops_.floats} : Limit{"int16", loops_.int16});
   }
 
   void TimeDeltaNet(Index key_heads, Index value_heads, Index head_dim, Index rows) const {

@@ -55,6 +55,10 @@ Index MultiplyInt8() {
   return kInLane * Repeat<Ints, 1>(step, [](Ints sum) { return sum; });
 }
 
+Index MultiplyInt16() {
+  return 2 * Repeat<PairSums, kPairRegisters>([](PairSums sum, Ints x) { return DotPairs(sum, x, x); }, EndPairs);
+}
+
 Index MultiplyFloats() {
   return Repeat<Floats, 1>([](Floats sum, Ints x) { return Fma(Floats(x), Floats(x), sum); },
                            [](Floats sum) { return Ints(sum); });
@@ -62,6 +66,6 @@ Index MultiplyFloats() {
 
 }  // namespace
 
-extern const LimitLoops QWEN_LOOPS = {QWEN_NAME, Read, MultiplyInt8, MultiplyFloats};
+extern const LimitLoops QWEN_LOOPS = {QWEN_NAME, Read, MultiplyInt8, MultiplyInt16, MultiplyFloats};
 
 }  // namespace qwen

@@ -10,6 +10,7 @@ struct LimitLoops {
   const char* name;  // of the instruction set
   Index (*read)(const uint8_t* bytes, Index count);
   Index (*int8)();
+  Index (*int16)();
   Index (*floats)();
 };
 
