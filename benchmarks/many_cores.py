@@ -118,11 +118,11 @@ def replay_region(tasks, threads, costs):
         if owner is None:
             continue
         left = shares[owner]
+        bite = math.ceil(len(left) / (2 * threads))
         if owner == thread:
-            taken, shares[owner] = left[:1], left[1:]
+            taken, shares[owner] = left[:bite], left[bite:]
         else:
-            cut = len(left) - math.ceil(len(left) / (2 * threads))
-            shares[owner], taken, now = left[:cut], left[cut:], now + costs.fork
+            shares[owner], taken, now = left[:-bite], left[-bite:], now + costs.fork
         heapq.heappush(free, (now + sum(tasks[number] for number in taken), thread))
     return end + costs.join * doublings
 

@@ -8,7 +8,7 @@
 namespace qwen {
 namespace {
 
-constexpr Index kGroup = 256;
+constexpr Index kGroup = 128;
 
 struct Entry {
   float logit;
@@ -24,18 +24,14 @@ float GroupMax(const Kernels& kernels, const float* x, Index count) {
   return max;
 }
 
-// The best `count`, in order; none if a logit is not finite.
-std::vector<Entry> Best(const Kernels& kernels, const float* logits, Index vocabulary, Index count) {
+// The best `count`, in order, from a row's logits and the maxima of its groups. False if a logit is not finite.
+bool Choose(const float* logits, Index vocabulary, const float* maxima, Index count, Entry* best) {
   const Index groups = DivideUp(vocabulary, kGroup);
-  std::vector<float> maxima(groups);
-  for (Index group = 0; group < groups; ++group) {
-    maxima[group] = GroupMax(kernels, logits + group * kGroup, std::min(kGroup, vocabulary - group * kGroup));
-    if (std::isnan(maxima[group])) return {};
-  }
+  if (std::any_of(maxima, maxima + groups, [](float max) { return std::isnan(max); })) return false;
   // At least `count` logits reach the count-th highest maximum, so most groups need no second look.
   float floor = -INFINITY;
   if (groups >= count) {
-    std::vector<float> ranked = maxima;
+    std::vector<float> ranked(maxima, maxima + groups);
     std::nth_element(ranked.begin(), ranked.begin() + count - 1, ranked.end(), std::greater<>());
     floor = ranked[count - 1];
   }
@@ -48,23 +44,15 @@ std::vector<Entry> Best(const Kernels& kernels, const float* logits, Index vocab
     }
   }
   std::sort(entries.begin(), entries.end());
-  entries.resize(count);
-  return entries;
+  std::copy_n(entries.begin(), count, best);
+  return true;
 }
 
-// False if a new logit is not finite.
-bool Rescore(const Kernels& kernels, const Rescoring& rescoring, Index row, std::vector<Entry>& entries,
-             float* logits) {
-  std::vector<float> weights(rescoring.width);
-  for (const Entry& entry : entries) rescoring.table->Prefetch(entry.id);
-  for (Entry& entry : entries) {
-    rescoring.table->ReadRow(entry.id, weights.data());
-    logits[entry.id] = entry.logit =
-        kernels.dot(weights.data(), rescoring.hidden + row * rescoring.width, rescoring.width);
-    if (!std::isfinite(entry.logit)) return false;
-  }
-  std::sort(entries.begin(), entries.end());
-  return true;
+float FineLogit(const Kernels& kernels, const Rescoring& rescoring, Index row, Index id) {
+  thread_local Scratch<float> space;
+  float* weights = space.Take(rescoring.width);
+  rescoring.table->ReadRow(id, weights);
+  return kernels.dot(weights, rescoring.hidden + row * rescoring.width, rescoring.width);
 }
 
 }  // namespace
@@ -73,16 +61,32 @@ void Shortlist(const Machine& machine, float* logits, Index rows, Index vocabula
                const Shortlists& out) {
   Require(out.count >= 1 && out.count <= vocabulary, "a shortlist of {} must be no longer than the vocabulary of {}",
           out.count, vocabulary);
+  const Index groups = DivideUp(vocabulary, kGroup);
+  std::vector<float> maxima(rows * groups);
+  machine.ForEachRow(rows * groups, [&](Index at) {
+    const Index first = at % groups * kGroup;
+    maxima[at] =
+        GroupMax(machine.kernels, logits + at / groups * vocabulary + first, std::min(kGroup, vocabulary - first));
+  });
+  std::vector<Entry> entries(rows * out.count);
   machine.run(rows, [&](Index row) {
-    float* own = logits + row * vocabulary;
-    std::vector<Entry> entries = Best(machine.kernels, own, vocabulary, out.count);
-    out.bounds[row] = entries.empty() ? NAN : entries.back().logit;
-    if (rescoring.table != nullptr && !Rescore(machine.kernels, rescoring, row, entries, own)) out.bounds[row] = NAN;
-    entries.resize(out.count);
-    for (Index i = 0; i < out.count; ++i) {
-      out.ids[row * out.count + i] = entries[i].id;
-      out.logits[row * out.count + i] = entries[i].logit;
-    }
+    Entry* best = &entries[row * out.count];
+    const bool finite = Choose(logits + row * vocabulary, vocabulary, &maxima[row * groups], out.count, best);
+    out.bounds[row] = finite ? best[out.count - 1].logit : NAN;
+  });
+  machine.ForEachRow(rescoring.table != nullptr ? rows * out.count : 0, [&](Index at) {
+    const Index row = at / out.count;
+    if (std::isnan(out.bounds[row])) return;
+    if (at + 1 < rows * out.count) rescoring.table->Prefetch(entries[at + 1].id);
+    Entry& entry = entries[at];
+    logits[row * vocabulary + entry.id] = entry.logit = FineLogit(machine.kernels, rescoring, row, entry.id);
+  });
+  machine.ForEachRow(rows, [&](Index row) {
+    Entry *best = &entries[row * out.count], *end = best + out.count;
+    if (!std::all_of(best, end, [](const Entry& entry) { return std::isfinite(entry.logit); })) out.bounds[row] = NAN;
+    if (!std::isnan(out.bounds[row])) std::sort(best, end);
+    std::transform(best, end, out.ids + row * out.count, [](const Entry& entry) { return entry.id; });
+    std::transform(best, end, out.logits + row * out.count, [](const Entry& entry) { return entry.logit; });
   });
 }
 

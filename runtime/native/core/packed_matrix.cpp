@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/hadamard.h"
-
 namespace qwen {
 namespace {
 
@@ -178,8 +176,8 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
   machine.ForEachRow(rows, [&](Index row) {
     thread_local Scratch<float> row_space;
     float* scratch = row_space.Take(2 * spec_.columns);
-    QuantizeTerms(machine.kernels, spec_, Arrange(row_of(row, scratch), scratch + spec_.columns), terms, scratch,
-                  codes + row * row_codes, summaries + row * row_summaries);
+    QuantizeTerms(machine.kernels, spec_, Arrange(machine.kernels, row_of(row, scratch), scratch + spec_.columns),
+                  terms, scratch, codes + row * row_codes, summaries + row * row_summaries);
   });
   const Index panels = panels_ / parts, width = outputs() / parts;
   if (parts == 1) machine.will_read({buffer_.data(), panels_ * panel_bytes_});
@@ -192,13 +190,13 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
 }
 
 // A row of inputs as the stored columns take it.
-const float* PackedMatrix::Arrange(const float* x, float* scratch) const {
+const float* PackedMatrix::Arrange(const Kernels& kernels, const float* x, float* scratch) const {
   if (!order_.empty()) {
     std::transform(order_.begin(), order_.end(), scratch, [x](int32_t at) { return x[at]; });
     x = scratch;
   }
   if (!spec_.turned) return x;
-  Hadamard(x, spec_.columns, spec_.block, scratch);
+  kernels.hadamard(x, spec_.columns, spec_.block, scratch);
   return scratch;
 }
 

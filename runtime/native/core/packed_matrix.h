@@ -33,7 +33,7 @@ class PackedMatrix {
   [[nodiscard]] Index SourceRow(Index panel, Index lane) const;
   [[nodiscard]] Panel PanelAt(Index number) const;
   void PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane);
-  const float* Arrange(const float* x, float* scratch) const;
+  const float* Arrange(const Kernels& kernels, const float* x, float* scratch) const;
   void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows, Index width,
                      float* out) const;
 

@@ -70,9 +70,9 @@ void ThreadPool::Work(Index thread) {
   for (Index turn = 0; turn < threads(); ++turn) {
     std::atomic<Tasks>& share = shares_[(thread + turn) % threads()].left;
     for (Tasks left = share.load(); left.begin < left.end;) {
-      // Its own from the front, one by one. Another's from the back, and no more than if all came to help.
-      const auto cut = static_cast<uint32_t>(turn == 0 ? left.begin + 1  //
-                                                       : left.end - DivideUp(left.end - left.begin, 2 * threads()));
+      // Its own from the front, and another's from the back. The bites shrink, so that all end together.
+      const auto bite = static_cast<uint32_t>(DivideUp(left.end - left.begin, 2 * threads()));
+      const uint32_t cut = turn == 0 ? left.begin + bite : left.end - bite;
       const Tasks front{left.begin, cut}, back{cut, left.end}, taken = turn == 0 ? front : back;
       if (!share.compare_exchange_weak(left, turn == 0 ? back : front)) continue;
       for (Index number = taken.begin; number < taken.end; ++number, ++done) (*task_)(number);

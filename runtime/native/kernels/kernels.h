@@ -86,6 +86,8 @@ struct Kernels {
   const char* name;
 
   void (*quantize)(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries);
+  // Sylvester's matrix, scaled to be orthogonal, on each block: a power of two, 16 or more. `out` may be x.
+  void (*hadamard)(const float* x, Index columns, Index block, float* out);
   // out[row * out_stride + r] for each row of activations, and each r of the panel's 32.
   void (*multiply)(const Panel& panel, const Activations& activations, Index rows, float* out, Index out_stride);
   void (*multiply_tile)(const TileProduct& product);

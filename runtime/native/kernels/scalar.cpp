@@ -11,6 +11,19 @@
 namespace qwen {
 namespace {
 
+void Hadamard(const float* x, Index columns, Index block, float* out) {
+  const float scale = 1 / std::sqrt(static_cast<float>(block));
+  for (Index i = 0; i < columns; ++i) out[i] = x[i] * scale;
+  for (Index gap = 1; gap < block; gap *= 2) {
+    for (Index i = 0; i < columns; ++i) {
+      if ((i & gap) != 0) continue;
+      const float first = out[i], second = out[i + gap];
+      out[i] = first + second;
+      out[i + gap] = first - second;
+    }
+  }
+}
+
 void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
   for (Index start = 0; start < columns; start += block) {
     float largest = 0;
@@ -204,6 +217,7 @@ void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
 
 const Kernels kScalar = {.name = "scalar",
                          .quantize = Quantize,
+                         .hadamard = Hadamard,
                          .multiply = Multiply,
                          .multiply_tile = MultiplyTile,
                          .dot = Dot,

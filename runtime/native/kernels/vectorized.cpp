@@ -1,6 +1,7 @@
 // The table of one instruction set. This file is compiled once for each, with QWEN_TABLE and QWEN_NAME set.
 #include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
+#include "kernels/hadamard.h"
 #include "kernels/integer_attention.h"
 #include "kernels/spread_product.h"
 #include "kernels/tile_product.h"
@@ -73,6 +74,7 @@ void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
 
 const Kernels QWEN_TABLE = {.name = QWEN_NAME,
                             .quantize = Quantize,
+                            .hadamard = Hadamard,
                             .multiply = Multiply,
                             .multiply_tile = MultiplyTile,
                             .dot = Dot,

@@ -52,15 +52,18 @@ class Rope : public Operator {
     const Spans spans = SpansOf(call, 1);
     const auto pairs = static_cast<Index>(frequencies_.size());
     float *cos = call.Output(0, spans.tokens(), pairs), *sin = call.Output(1, spans.tokens(), pairs);
+    std::vector<float> positions;
     for (const Span& span : spans) {
-      for (Index position = span.start; position < span.end(); ++position) {
-        for (const float frequency : frequencies_) {
-          const float angle = static_cast<float>(position) * frequency;
-          *cos++ = std::cos(angle) * amplitude_;
-          *sin++ = std::sin(angle) * amplitude_;
-        }
-      }
+      for (Index position = span.start; position < span.end(); ++position)
+        positions.push_back(static_cast<float>(position));
     }
+    call.machine().ForEachRow(spans.tokens(), [&](Index token) {
+      for (Index pair = 0; pair < pairs; ++pair) {
+        const float angle = positions[token] * frequencies_[pair];
+        cos[token * pairs + pair] = std::cos(angle) * amplitude_;
+        sin[token * pairs + pair] = std::sin(angle) * amplitude_;
+      }
+    });
   }
 
   std::vector<float> frequencies_;
