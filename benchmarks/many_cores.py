@@ -26,6 +26,7 @@ from qwen_runtime.format.modelfile import read_metadata
 @dataclass
 class Region:
     operator: str
+    recording: int  # the recorder's own time before it
     begin: int
     end: int
     tasks: np.ndarray  # each one's begin and end
@@ -60,7 +61,7 @@ def read_regions(path):
     for line in path.read_text().splitlines():
         operator, numbers = line.split(" ", 1)
         times = np.array(numbers.split(), np.int64).reshape(-1, 2)
-        yield Region(operator, *times[0], times[1:])
+        yield Region(operator, times[0, 1] - times[0, 0], *times[1], times[2:])
 
 
 def record(path, threads, steps, rounds):
@@ -89,7 +90,7 @@ def record(path, threads, steps, rounds):
 
 def typical(rounds):
     """Each task's median, so that an interruption does not pass for an uneven task. Its share of the loop counts."""
-    serial = statistics.median(total - sum(r.end - r.begin for r in regions) for total, regions in rounds)
+    serial = statistics.median(total - sum(r.recording + r.end - r.begin for r in regions) for total, regions in rounds)
     regions = []
     for same in zip(*(regions for _, regions in rounds), strict=True):
         durations = [np.diff(region.tasks[:, 0], append=region.end) for region in same]

@@ -10,6 +10,8 @@ constexpr Index kLargestCount = 1024, kLongestKernel = 16;
 constexpr float kUnitEpsilon = 1e-6F;
 constexpr float kLinearSoftplus = 20;  // from here on, softplus(x) is x
 constexpr float kLeastKept = 1e-18F;   // less would lead to denormal numbers, which are slow
+// A head's part of the next token is many pages away, where the processor does not look for it.
+constexpr Index kTokensAhead = 6;
 
 bool IsCount(Index count) { return count >= 1 && count <= kLargestCount; }
 
@@ -97,6 +99,7 @@ void DeltaNet::Convolve(const Kernels& kernels, const Piece& piece, Index first,
   alignas(kCacheLine) float term[kLargestCount];
   const Index history = spec_.kernel - 1;
   for (Index token = 0; token < piece.tokens; ++token, out += count) {
+    if (token + kTokensAhead < piece.tokens) Prefetch(InputAt(piece, token + kTokensAhead) + first, count);
     for (Index tap = 0; tap <= history; ++tap) {
       const float* taps = &taps_[tap * spec_.channels() + first];
       kernels.scale(InputAt(piece, token + tap - history) + first, taps, 1, 0, count, tap == 0 ? out : term);
@@ -152,9 +155,14 @@ void DeltaNet::RunValueHead(const Kernels& kernels, const Piece& piece, Index he
   }
   for (Index token = 0; token < piece.tokens; ++token, v += size) {
     const float* gates = InputAt(piece, token) + spec_.channels() + head * size;
+    float* out = piece.out + token * spec_.values() + head * size;
+    if (token + kTokensAhead < piece.tokens) {
+      Prefetch(gates + kTokensAhead * spec_.input_width(), size);
+      Prefetch(out + kTokensAhead * spec_.values(), size);
+    }
     norm_.Apply(kernels, v, v);
     kernels.scale(v, gates, 1, 0, size, v);
-    kernels.sigmoid_gate(v, gates, size, piece.out + token * spec_.values() + head * size);
+    kernels.sigmoid_gate(v, gates, size, out);
   }
 }
 

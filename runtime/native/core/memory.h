@@ -11,6 +11,12 @@ namespace qwen {
 
 constexpr Index kAbsent = -1;  // as an offset
 
+inline void Prefetch(const float* values, Index count) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values);
+  for (Index at = 0; at < count * Index{sizeof(float)}; at += kCacheLine)
+    __builtin_prefetch(bytes + at, 0, kToSecondCache);
+}
+
 // The bytes of the data file, or of a single-file export. Offsets need not be aligned.
 class WeightFile {
  public:

@@ -208,6 +208,7 @@ void PackedMatrix::MultiplyPanel(const Kernels& kernels, Index panel, const Acti
   if (!gated && first + kPanelRows <= width)
     return kernels.multiply(PanelAt(panel), activations, rows, out + first, width);
 
+  for (Index row = 0; row < rows; ++row) Prefetch(out + row * width + first, 1);  // or each store would wait
   alignas(kCacheLine) float tile[kRowsPerTask * kPanelRows];
   kernels.multiply(PanelAt(panel), activations, rows, tile, kPanelRows);
   if (gated) return kernels.gate(tile, rows, out + first, width);

@@ -13,8 +13,8 @@
 
 namespace qwen {
 
-// When it is freed, it adds a line for each region to the file: the label, then the begin and end of the region and
-// of each task, in nanoseconds of the monotonic clock.
+// When it is freed, it adds a line for each region to the file: the label, then the begin and end of its own
+// preparations, of the region and of each task, in nanoseconds of the monotonic clock.
 class Recorder {
  public:
   Recorder(std::string path, std::string label) : path_(std::move(path)), label_(std::move(label)) {
@@ -32,13 +32,9 @@ class Recorder {
     }
   }
 
-  template <typename Run>
-  void Record(const Run& run, Index count, const Task& task) {
-    std::vector<Interval> region(1 + count);
-    const Task timed = [&](Index number) { region[1 + number] = Time([&] { task(number); }); };
-    region[0] = Time([&] { run(count, timed); });
-    const std::lock_guard lock(mutex_);
-    regions_.push_back(std::move(region));
+  Machine Watching(const Machine& machine) {
+    const auto run = [this, &machine](Index count, const Task& task) { Record(machine, count, task); };
+    return {machine.kernels, run, machine.will_read};
   }
 
  private:
@@ -54,6 +50,17 @@ class Recorder {
     const int64_t begin = now();
     work();
     return {begin, now()};
+  }
+
+  void Record(const Machine& machine, Index count, const Task& task) {
+    Interval* line = nullptr;
+    const Interval preparations = Time([&] {
+      const std::lock_guard lock(mutex_);
+      line = regions_.emplace_back(2 + count).data();
+    });
+    const Task timed = [&](Index number) { line[2 + number] = Time([&] { task(number); }); };
+    line[0] = preparations;
+    line[1] = Time([&] { machine.run(count, timed); });
   }
 
   std::string path_, label_;

@@ -20,8 +20,8 @@ struct KeyValuePairs;
 struct Api;
 
 enum ErrorCode : int { kInvalidArgument = 2 };
-enum Type : int { kFloat = 1, kUint8 = 2, kInt32 = 6, kInt64 = 7 };
-enum Presence : int { kRequired = 0, kOptional = 1 };
+enum Type : int { kAny = 0, kFloat = 1, kUint8 = 2, kInt32 = 6, kInt64 = 7 };
+enum Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 enum MemoryType : int { kDefaultMemory = 0 };
 
 struct ApiBase {
@@ -42,7 +42,10 @@ struct CustomOp {
   Presence (*GetInputCharacteristic)(const CustomOp*, size_t);
   Presence (*GetOutputCharacteristic)(const CustomOp*, size_t);
   MemoryType (*GetInputMemoryType)(const CustomOp*, size_t);
-  void* variadic_queries[4];
+  int (*GetVariadicInputMinArity)(const CustomOp*);
+  int (*GetVariadicInputHomogeneity)(const CustomOp*);
+  int (*GetVariadicOutputMinArity)(const CustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*);
   Status* (*CreateKernelV2)(const CustomOp*, const Api*, const KernelInfo*, void** kernel);
   Status* (*KernelComputeV2)(void* kernel, KernelContext*);
   void* later_additions[7];
@@ -58,11 +61,13 @@ struct CustomOp {
   X(GetTensorMutableData, 51, Status*, const Value*, void**)                                                       \
   X(KernelInfoGetAttribute_float, 85, Status*, const KernelInfo*, const char*, float*)                             \
   X(KernelInfoGetAttribute_int64, 86, Status*, const KernelInfo*, const char*, int64_t*)                           \
+  X(KernelInfoGetAttribute_string, 87, Status*, const KernelInfo*, const char*, char*, size_t*)                    \
   X(KernelContext_GetInputCount, 88, Status*, const KernelContext*, size_t*)                                       \
   X(KernelContext_GetInput, 90, Status*, const KernelContext*, size_t, const Value**)                              \
   X(KernelContext_GetOutput, 91, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**)                 \
   X(ReleaseStatus, 93, void, Status*)                                                                              \
   X(KernelInfoGetAttributeArray_float, 162, Status*, const KernelInfo*, const char*, float*, size_t*)              \
+  X(KernelInfoGetAttributeArray_int64, 163, Status*, const KernelInfo*, const char*, int64_t*, size_t*)            \
   X(KernelContext_ParallelFor, 274, Status*, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*) \
   X(GetKeyValue, 297, const char*, const KeyValuePairs*, const char*)                                              \
   X(ReleaseKeyValuePairs, 300, void, KeyValuePairs*)                                                               \

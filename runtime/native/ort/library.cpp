@@ -1,9 +1,12 @@
 // The library's entry points, and the operators in the form that ONNX Runtime calls.
 #include <exception>
 #include <new>
+#include <optional>
 #include <string>
 
+#include "core/pool_lender.h"
 #include "kernels/select.h"
+#include "ort/host_call.h"
 #include "ort/operators.h"
 
 namespace qwen {
@@ -12,9 +15,29 @@ namespace {
 constexpr const char* kDomain = "qwen_onnx";
 constexpr uint32_t kCustomOpVersion = 16;  // the first whose kernels can return an error
 
-struct Kernel {
-  ort::Functions api;
-  std::unique_ptr<Operator> op;
+class Kernel {
+ public:
+  Kernel(const ort::Functions& api, const ort::KernelInfo* info, const Signature& signature) : api_(api) {
+    const Node node(api_, info, signature.name);
+    const SessionSettings settings = node.Settings();
+    kernels_ = settings.kernels;
+    op_ = signature.make(node);
+    if (settings.threads > 0) lender_.emplace(settings.threads, settings.patience);
+  }
+
+  void Run(ort::KernelContext* context) const {
+    const PoolLender::Loan pool = lender_ ? lender_->Lend() : nullptr;
+    const HostCall call(api_, context, *kernels_, pool.get());
+    op_->Run(call, call.machine());
+  }
+
+  [[nodiscard]] const ort::Functions& api() const { return api_; }
+
+ private:
+  ort::Functions api_;
+  const Kernels* kernels_;
+  std::unique_ptr<Runnable> op_;
+  std::optional<PoolLender> lender_;
 };
 
 template <typename Work>
@@ -40,17 +63,22 @@ struct Registered : ort::CustomOp {
     GetOutputType = [](Op op, size_t index) { return Of(op).outputs[index]; };
     GetOutputTypeCount = [](Op op) { return Of(op).outputs.size(); };
     GetInputCharacteristic = [](Op op, size_t index) {
+      if (Of(op).inputs[index] == ort::kAny) return ort::kVariadic;
       return index < Of(op).required_inputs ? ort::kRequired : ort::kOptional;
     };
-    GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+    GetOutputCharacteristic = [](Op op, size_t index) {
+      return Of(op).outputs[index] == ort::kAny ? ort::kVariadic : ort::kRequired;
+    };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Op) { return 1; };
+    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](Op) { return 0; };
     GetInputMemoryType = [](Op, size_t) { return ort::kDefaultMemory; };
     CreateKernelV2 = [](Op op, const ort::Api* table, const ort::KernelInfo* info, void** kernel) {
       const ort::Functions api(table);
-      return AsStatus(api, [&] { *kernel = new Kernel{api, Of(op).make(Node(api, info, Of(op).name))}; });
+      return AsStatus(api, [&] { *kernel = new Kernel(api, info, Of(op)); });
     };
     KernelComputeV2 = [](void* pointer, ort::KernelContext* context) {
       const Kernel& kernel = *static_cast<Kernel*>(pointer);
-      return AsStatus(kernel.api, [&] { kernel.op->Run(kernel.api, context); });
+      return AsStatus(kernel.api(), [&] { kernel.Run(context); });
     };
     KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
   }
@@ -62,7 +90,8 @@ struct Registered : ort::CustomOp {
 
 // Made once and never freed, since any session may still be using it.
 ort::Domain* MakeDomain(const ort::Functions& api) {
-  const std::vector<Signature> signatures = Signatures();
+  std::vector<Signature> signatures = Signatures();
+  signatures.push_back(GraphSignature());
   static const auto* const operators = new std::vector<Registered>(signatures.begin(), signatures.end());
   ort::Domain* domain = nullptr;
   Check(api, api.CreateCustomOpDomain(kDomain, &domain));

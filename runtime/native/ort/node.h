@@ -1,14 +1,11 @@
-// What an operator sees of ONNX Runtime: its node's attributes, and one call's tensors and threads. Failures throw.
+// What an operator is made from: its node's attributes, and the session's settings. Failures throw.
 #pragma once
 
 #include <chrono>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "core/common.h"
-#include "core/recorder.h"
-#include "core/thread_pool.h"
 #include "ort/api.h"
 
 namespace qwen {
@@ -32,59 +29,34 @@ class Node {
   Node(const ort::Functions& api, const ort::KernelInfo* info, const char* type)
       : api_(api), info_(info), type_(type) {}
 
-  [[nodiscard]] const char* type() const { return type_; }
+  [[nodiscard]] Node Inner(Index number) const;  // of a Graph
+
+  [[nodiscard]] const std::string& type() const { return type_; }
   [[nodiscard]] Index Integer(const std::string& name) const;
   [[nodiscard]] float Real(const char* name) const;
-  [[nodiscard]] std::vector<float> Reals(const char* name) const;
+  [[nodiscard]] std::vector<float> Reals(const char* name) const {
+    return Array(api_.KernelInfoGetAttributeArray_float, name);
+  }
+  [[nodiscard]] std::vector<Index> Integers(const char* name) const {
+    return Array(api_.KernelInfoGetAttributeArray_int64, name);
+  }
   [[nodiscard]] SessionSettings Settings() const;
 
  private:
+  template <typename Value>
+  std::vector<Value> Array(ort::Status* (*get)(const ort::KernelInfo*, const char*, Value*, size_t*),
+                           const char* name) const {
+    size_t size = 0;
+    Check(api_, get(info_, (prefix_ + name).c_str(), nullptr, &size));
+    std::vector<Value> values(size);
+    Check(api_, get(info_, (prefix_ + name).c_str(), values.data(), &size));
+    return values;
+  }
   [[nodiscard]] std::string Entry(const std::string& key, const char* fallback) const;
 
   const ort::Functions& api_;
   const ort::KernelInfo* info_;
-  const char* type_;
-};
-
-// A matrix, or a vector as one column.
-template <typename Value>
-struct Tensor {
-  Value* data;
-  Index rows, columns;
-};
-
-class Call {
- public:
-  // The pool and the recorder may be null.
-  Call(const ort::Functions& api, ort::KernelContext* context, const Kernels& kernels, ThreadPool* pool,
-       Recorder* recorder);
-
-  [[nodiscard]] bool Has(size_t input) const { return Find(input) != nullptr; }
-
-  // ONNX Runtime has checked the element's type.
-  template <typename Value>
-  [[nodiscard]] Tensor<Value> Input(size_t index) const {
-    const Tensor<void> tensor = UntypedInput(index);
-    return {static_cast<Value*>(tensor.data), tensor.rows, tensor.columns};
-  }
-
-  template <typename Value = float>
-  [[nodiscard]] Value* Output(size_t index, Index rows, Index columns) const {
-    return static_cast<Value*>(UntypedOutput(index, rows, columns));
-  }
-
-  [[nodiscard]] const Machine& machine() const { return machine_; }
-
- private:
-  [[nodiscard]] const ort::Value* Find(size_t input) const;
-  [[nodiscard]] Tensor<void> UntypedInput(size_t index) const;
-  [[nodiscard]] void* UntypedOutput(size_t index, Index rows, Index columns) const;
-  void RunInParallel(Index count, const Task& task) const;
-
-  const ort::Functions& api_;
-  ort::KernelContext* context_;
-  ThreadPool* pool_;
-  Machine machine_;
+  std::string type_, prefix_;
 };
 
 }  // namespace qwen

@@ -271,13 +271,13 @@ class Head : public Operator {
 }  // namespace
 
 Operator::Operator(const Node& node) : settings_(node.Settings()) {
-  if (settings_.threads > 0) lender_.emplace(settings_.threads, settings_.patience);
   if (!settings_.record.empty()) recorder_ = std::make_unique<Recorder>(settings_.record, node.type());
 }
 
-void Operator::Run(const ort::Functions& api, ort::KernelContext* context) {
-  const PoolLender::Loan pool = lender_ ? lender_->Lend() : nullptr;
-  const Call call(api, context, *settings_.kernels, pool.get(), recorder_.get());
+void Operator::Run(const Tensors& tensors, const Machine& machine) {
+  std::optional<Machine> recording;
+  if (recorder_) recording.emplace(recorder_->Watching(machine));
+  const Call call(tensors, recording ? *recording : machine);
   if (const std::lock_guard lock(loading_); !loaded_) {
     Load(call);
     loaded_ = true;

@@ -2,24 +2,27 @@
 
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "core/memory.h"
-#include "core/pool_lender.h"
+#include "core/recorder.h"
+#include "ort/call.h"
 #include "ort/node.h"
 
 namespace qwen {
 
+class Runnable {
+ public:
+  virtual ~Runnable() = default;
+  virtual void Run(const Tensors& tensors, const Machine& machine) = 0;
+};
+
 // One node of the graph. Its first input is the weights' file, and it keeps no state but what it reads from there.
-class Operator {
+class Operator : public Runnable {
  public:
   explicit Operator(const Node& node);
-  virtual ~Operator() = default;
-  Operator(const Operator&) = delete;
-  Operator& operator=(const Operator&) = delete;
 
-  void Run(const ort::Functions& api, ort::KernelContext* context);
+  void Run(const Tensors& tensors, const Machine& machine) final;
 
  protected:
   // Runs in the first call, since only a call has the weights and the threads.
@@ -31,7 +34,6 @@ class Operator {
 
  private:
   SessionSettings settings_;
-  std::optional<PoolLender> lender_;
   std::unique_ptr<Recorder> recorder_;
   std::mutex loading_;
   bool loaded_ = false;
@@ -39,13 +41,14 @@ class Operator {
 
 struct Signature {
   const char* name;
-  std::vector<ort::Type> inputs, outputs;
+  std::vector<ort::Type> inputs, outputs;  // kAny alone is any number, of any types
   size_t required_inputs;
-  std::unique_ptr<Operator> (*make)(const Node& node);
+  std::unique_ptr<Runnable> (*make)(const Node& node);
 };
 
 std::vector<Signature> Signatures();
 Signature PagedAttentionSignature();
 Signature DeltaNetSignature();
+Signature GraphSignature();  // not among the Signatures, which are what a Graph may hold
 
 }  // namespace qwen

@@ -41,7 +41,7 @@ inline Spans SpansOf(const Call& call, size_t input) {
 }
 
 template <typename Kind>
-std::unique_ptr<Operator> Make(const Node& node) {
+std::unique_ptr<Runnable> Make(const Node& node) {
   return std::make_unique<Kind>(node);
 }
 

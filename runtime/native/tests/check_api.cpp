@@ -27,6 +27,10 @@ QWEN_CHECK_MEMBER(KernelDestroy);
 QWEN_CHECK_MEMBER(GetInputCharacteristic);
 QWEN_CHECK_MEMBER(GetOutputCharacteristic);
 QWEN_CHECK_MEMBER(GetInputMemoryType);
+QWEN_CHECK_MEMBER(GetVariadicInputMinArity);
+QWEN_CHECK_MEMBER(GetVariadicInputHomogeneity);
+QWEN_CHECK_MEMBER(GetVariadicOutputMinArity);
+QWEN_CHECK_MEMBER(GetVariadicOutputHomogeneity);
 QWEN_CHECK_MEMBER(CreateKernelV2);
 QWEN_CHECK_MEMBER(KernelComputeV2);
 static_assert(sizeof(OrtCustomOp) <= sizeof(CustomOp));
@@ -36,6 +40,7 @@ static_assert(kApiVersion <= ORT_API_VERSION && +kInvalidArgument == +ORT_INVALI
 static_assert(+kFloat == +ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT && +kUint8 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
 static_assert(+kInt32 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 && +kInt64 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64);
 static_assert(+kRequired == +INPUT_OUTPUT_REQUIRED && +kOptional == +INPUT_OUTPUT_OPTIONAL);
+static_assert(+kVariadic == +INPUT_OUTPUT_VARIADIC && +kAny == +ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 static_assert(+kDefaultMemory == +OrtMemTypeDefault);
 
 }  // namespace qwen::ort

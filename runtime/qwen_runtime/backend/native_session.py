@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from qwen_runtime.backend import library
 from qwen_runtime.backend.buffers import untouched_pool
+from qwen_runtime.backend.one_node import as_one_node
 from qwen_runtime.backend.session import Session
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
@@ -58,6 +59,7 @@ class NativeSession(Session):
     ) -> None:
         super().__init__(metadata, cache_type, states, threads, profile_prefix)
         options = self._session_options(shares_cores)
+        options.intra_op_num_threads = 1  # the library has threads of its own
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
         entries = {"cache_type": cache_type, "instruction_set": library.instruction_set(), "exact": str(int(exact))}
         entries["threads"] = str(self.threads)
@@ -66,6 +68,8 @@ class NativeSession(Session):
         try:
             options.register_custom_ops_library(str(library.path()))
             graph = base64.b64decode(metadata.native_graph)
+            if profile_prefix is None:  # a profile tells the nodes apart
+                graph = as_one_node(graph)
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot load the native graph: {error}") from error

@@ -2,13 +2,13 @@
 
 import json
 import mmap
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import FORMAT_VERSION, HUB_CONFIG, VERSION_KEY, Metadata
 from qwen_runtime.format.foreign import EXPORT_IT, describe_file, describe_folder, describe_missing, describe_stand_in
+from qwen_runtime.format.protobuf import fields, varint
 
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ModelProto
 _INITIALIZER_FIELD = 5  # of GraphProto
@@ -82,7 +82,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def graph_extent(buffer: mmap.mmap) -> tuple[int, int]:
-    return next((start, end) for number, start, end in _fields(buffer, 0, len(buffer)) if number == _GRAPH_FIELD)
+    return next((start, end) for number, start, end in fields(buffer, 0, len(buffer)) if number == _GRAPH_FIELD)
 
 
 def initializer_offsets(buffer: mmap.mmap) -> dict[str, int]:
@@ -97,7 +97,7 @@ def initializer_shapes(path: Path) -> dict[str, list[int]]:
         for start, end in _initializers(buffer):
             shape = []
             while buffer[start] == _DIMENSION_TAG:
-                size, start = _varint(buffer, start + 1)
+                size, start = varint(buffer, start + 1)
                 shape.append(size)
             shapes[buffer[_parts(buffer, start, end)[_NAME_FIELD]].decode()] = shape
     return shapes
@@ -114,8 +114,8 @@ def external_extents(buffer: mmap.mmap) -> list[tuple[int, int]]:
 
 
 def _initializers(buffer: mmap.mmap) -> list[tuple[int, int]]:
-    fields = _fields(buffer, *graph_extent(buffer))
-    return [(start, end) for number, start, end in fields if number == _INITIALIZER_FIELD]
+    parts = fields(buffer, *graph_extent(buffer))
+    return [(start, end) for number, start, end in parts if number == _INITIALIZER_FIELD]
 
 
 def _is_export(path: Path) -> bool:
@@ -133,34 +133,12 @@ def _metadata_entries(path: Path) -> dict[str, str]:
 def _entries(buffer: mmap.mmap, start: int, end: int, field: int) -> dict[str, str]:
     """The keys and values in one repeated field of a message."""
     entries = {}
-    for number, *extent in _fields(buffer, start, end):
+    for number, *extent in fields(buffer, start, end):
         if number == field:
-            pair = {part: buffer[low:high].decode() for part, low, high in _fields(buffer, *extent)}
+            pair = {part: buffer[low:high].decode() for part, low, high in fields(buffer, *extent)}
             entries[pair.get(1, "")] = pair.get(2, "")
     return entries
 
 
 def _parts(buffer: mmap.mmap, start: int, end: int) -> dict[int, slice]:
-    return {number: slice(low, high) for number, low, high in _fields(buffer, start, end)}
-
-
-def _fields(buffer: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Number, start and end of each length-delimited field of a protobuf message."""
-    while position < end:
-        tag, position = _varint(buffer, position)
-        value, position = _varint(buffer, position)
-        if tag & 7 == 2 and position + value <= end:
-            yield tag >> 3, position, position + value
-            position += value
-        elif tag & 7 != 0 or tag == 0:
-            raise ValueError("not a field of an ONNX model")
-
-
-def _varint(buffer: mmap.mmap, position: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        byte = buffer[position + index]
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, position + index + 1
-    raise ValueError("varint too long")
+    return {number: slice(low, high) for number, low, high in fields(buffer, start, end)}
