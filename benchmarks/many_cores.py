@@ -26,10 +26,10 @@ from qwen_runtime.format.modelfile import read_metadata
 @dataclass
 class Region:
     operator: str
-    recording: int  # the recorder's own time before it
     begin: int
     end: int
     tasks: np.ndarray  # each one's begin and end
+    recorded: int  # when the step went on
 
 
 @dataclass
@@ -59,9 +59,8 @@ class RecordingSession(NativeSession):
 
 def read_regions(path):
     for line in path.read_text().splitlines():
-        operator, numbers = line.split(" ", 1)
-        times = np.array(numbers.split(), np.int64).reshape(-1, 2)
-        yield Region(operator, times[0, 1] - times[0, 0], *times[1], times[2:])
+        operator, begin, end, *tasks, recorded = line.split()
+        yield Region(operator, int(begin), int(end), np.array(tasks, np.int64).reshape(-1, 2), int(recorded))
 
 
 def record(path, threads, steps, rounds):
@@ -90,7 +89,7 @@ def record(path, threads, steps, rounds):
 
 def typical(rounds):
     """Each task's median, so that an interruption does not pass for an uneven task. Its share of the loop counts."""
-    serial = statistics.median(total - sum(r.recording + r.end - r.begin for r in regions) for total, regions in rounds)
+    serial = statistics.median(total - sum(r.recorded - r.begin for r in regions) for total, regions in rounds)
     regions = []
     for same in zip(*(regions for _, regions in rounds), strict=True):
         durations = [np.diff(region.tasks[:, 0], append=region.end) for region in same]
@@ -151,7 +150,7 @@ def main():
     parser.add_argument("model", type=Path)
     parser.add_argument("--threads", type=int, nargs="+", default=[2, 8, 16, 32])
     parser.add_argument("--depth", type=int, default=256, help="tokens that are in the cache before each step")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     decode = [(arguments.depth, 1)]
     steps = {"decode": decode, "eight streams": 8 * decode, "prefill": [(arguments.depth, PREFILL_CHUNK)]}

@@ -30,6 +30,14 @@ def test_product(instruction_set, tokens, rows, blocks, block, bits, zero_points
     assert rounded.equal(run("Product", file, [x], attributes, instruction_set="scalar", threads=1)[0])
 
 
+@pytest.mark.parametrize("block", [16, 32, 256])
+def test_every_instruction_set_turns_inputs_alike(instruction_set, block):
+    file, x = WeightFile(), torch.randn(3, 3 * block)
+    attributes = file.add_matrix(dataclasses.replace(random_matrix(40, 3, block, 4), turned=True)) | {"bias": -1}
+    [expected] = run("Product", file, [x], attributes, instruction_set="scalar")
+    assert run("Product", file, [x], attributes, instruction_set=instruction_set)[0].equal(expected)
+
+
 @pytest.mark.parametrize(("ordered", "turned"), [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("block", [16, 128])
 def test_inputs_are_ordered_and_turned(block, ordered, turned):

@@ -93,7 +93,7 @@ def test_a_record_has_every_task_within_its_region(tmp_path):
     run(*product(5, rows=320), record=tmp_path / "record")
     regions = [line.split() for line in (tmp_path / "record").read_text().splitlines()]
     assert {label for label, *_ in regions} == {"Product"}
-    times = [np.array(numbers, np.int64).reshape(-1, 2)[1:] for _, *numbers in regions]
+    times = [np.array(numbers, np.int64).reshape(-1, 2) for _, *numbers, _ in regions]
     assert [len(own) - 1 for own in times] == [10, 5, 10]  # packing panels, rounding rows, and the product
     for (begin, end), *tasks in times:
         assert all(begin <= start <= stop <= end for start, stop in tasks)

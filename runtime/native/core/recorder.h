@@ -2,19 +2,18 @@
 #pragma once
 
 #include <chrono>
-#include <deque>
 #include <fstream>
 #include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "core/common.h"
+#include "core/memory.h"
 
 namespace qwen {
 
-// When it is freed, it adds a line for each region to the file: the label, then the begin and end of its own
-// preparations, of the region and of each task, in nanoseconds of the monotonic clock.
+// When it is freed, it adds a line for each region to the file: the label, the begin and end of the region and then of
+// each task, and last when the recorder's own work was over. All are nanoseconds of the monotonic clock.
 class Recorder {
  public:
   Recorder(std::string path, std::string label) : path_(std::move(path)), label_(std::move(label)) {
@@ -25,9 +24,9 @@ class Recorder {
 
   ~Recorder() {
     std::ofstream file(path_, std::ios::app);
-    for (const std::vector<Interval>& region : regions_) {
+    for (auto time = times_.begin(); time != times_.end(); ++time) {
       file << label_;
-      for (const Interval& interval : region) file << ' ' << interval.begin << ' ' << interval.end;
+      for (; *time != kEndOfLine; ++time) file << ' ' << *time;
       file << '\n';
     }
   }
@@ -38,34 +37,31 @@ class Recorder {
   }
 
  private:
-  struct Interval {
-    int64_t begin, end;
-  };
+  static constexpr int64_t kEndOfLine = -1;
 
-  template <typename Work>
-  static Interval Time(const Work& work) {
-    const auto now = [] {
-      return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-    };
-    const int64_t begin = now();
-    work();
-    return {begin, now()};
-  }
+  static int64_t Now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+  // It seldom allocates, or the operators' own allocations would keep meeting new pages.
   void Record(const Machine& machine, Index count, const Task& task) {
-    Interval* line = nullptr;
-    const Interval preparations = Time([&] {
-      const std::lock_guard lock(mutex_);
-      line = regions_.emplace_back(2 + count).data();
+    thread_local Scratch<int64_t> space;
+    const Index length = 2 * (1 + count) + 2;
+    int64_t* line = space.Take(length);
+    line[0] = Now();
+    machine.run(count, [line, &task](Index number) {
+      line[2 + 2 * number] = Now();
+      task(number);
+      line[3 + 2 * number] = Now();
     });
-    const Task timed = [&](Index number) { line[2 + number] = Time([&] { task(number); }); };
-    line[0] = preparations;
-    line[1] = Time([&] { machine.run(count, timed); });
+    line[1] = Now();
+    line[length - 1] = kEndOfLine;
+    const std::lock_guard lock(mutex_);
+    times_.insert(times_.end(), line, line + length);
+    times_[times_.size() - 2] = Now();
   }
 
   std::string path_, label_;
   std::mutex mutex_;
-  std::deque<std::vector<Interval>> regions_;
+  std::vector<int64_t> times_;
 };
 
 }  // namespace qwen
