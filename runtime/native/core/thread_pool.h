@@ -18,6 +18,7 @@
 namespace qwen {
 
 // For one caller at a time, which is one of the threads.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it parts what different threads write
 class ThreadPool {
  public:
   // A thread that finds no work for `patience` goes to sleep.
