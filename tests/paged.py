@@ -49,15 +49,16 @@ class Layer:
         assert (self.pool[:, : self.pool.shape[1] // 2] == 0xFF).all()  # the other layer's
         return torch.cat([part for parts in outputs for part in parts])
 
-    def in_torch(self):
-        return torch.cat([self._one_in_torch(qkv) for qkv in self.qkv])
+    def in_torch(self, rounded=lambda cached: cached):
+        return torch.cat([self._one_in_torch(qkv, rounded) for qkv in self.qkv])
 
-    def _one_in_torch(self, qkv):
+    def _one_in_torch(self, qkv, rounded):
         q, k, v, gates = qkv.transpose(0, 1).split([self.heads, self.kv_heads, self.kv_heads, self.gates])
         if self.gains[0] is not None:
             q, k = F.rms_norm(q, [self.size], self.gains[0], 1e-6), F.rms_norm(k, [self.size], self.gains[1], 1e-6)
         positions = torch.arange(len(qkv))
         q, k = (rope.rotate(part, *rope.tables(positions, self.frequencies, 1)) for part in (q, k))
+        k, v = rounded(k), rounded(v)
         distance = positions.unsqueeze(1) - positions
         visible = (distance >= 0) & (distance < (self.window or len(qkv)))
         attended = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), visible, enable_gqa=True)

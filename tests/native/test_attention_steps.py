@@ -49,10 +49,21 @@ def test_two_spans_may_not_write_one_place():
 
 @pytest.mark.parametrize("window", [0, 700])
 def test_waves_give_the_bits_of_whole_chunks(window):
-    """The late step has 25 chunks of up to 7 segments, and a wave holds 64. The whole prompt's are not divided."""
+    """The late step's chunks are divided, and their results fill several waves. The whole prompt's are not."""
     layer = Layer([1600], heads=4, kv_heads=1, size=512, window=window, cache_type="fp16")
     whole = layer.attend([[(0, 0, 1600)]])
-    assert attend(layer, [(0, 1205, 1600)], threads=3).equal(whole[1205:])
+    assert attend(layer, [(0, 1405, 1600)], threads=3).equal(whole[1405:])
+
+
+@pytest.mark.parametrize("cache_type", ["fp16", "int8"])
+def test_streams_that_decode_beside_a_prompt_get_their_own_bits(cache_type):
+    """With more KV heads than a thread keeps queries for, and ends on both sides of a segment's."""
+    lengths = [64, 65, 513, 800, 70]
+    layer = Layer(lengths, heads=20, kv_heads=10, cache_type=cache_type)
+    streams = list(enumerate(lengths[:-1]))
+    whole = layer.attend([[(number, 0, length) for number, length in enumerate(lengths)]])
+    before, last = [(number, 0, end - 1) for number, end in streams], [(number, end - 1, end) for number, end in streams]
+    assert layer.attend([before, [*last[:2], (4, 0, 70), *last[2:]]], threads=3).equal(whole)
 
 
 def resident_bytes(kind):

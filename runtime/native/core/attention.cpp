@@ -1,6 +1,7 @@
 #include "core/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <utility>
@@ -11,7 +12,7 @@
 namespace qwen {
 namespace {
 
-constexpr Index kMostHeads = 1024, kMostLayers = 1024;
+constexpr Index kMostHeads = 1024, kMostLayers = 1024, kKeptHeads = 8;
 
 class PartialSpace {
  public:
@@ -21,6 +22,15 @@ class PartialSpace {
   Scratch<float> sums_;
   Scratch<Exponentials> weights_;
 };
+
+struct QuerySpace {
+  std::array<Index, 3> owner{};  // the pass, the first token and the KV head
+  Scratch<float> vectors, steps;
+  Scratch<int16_t> codes;
+  Scratch<Range> visible;
+};
+
+std::atomic<Index> passes{0};
 
 // A query and a key lose least in 16 bits when their channels are of one size. So where the gains of a pair of channels
 // differ between the two norms, they meet halfway. Their products stay as they were, and RoPE turns the pair as one.
@@ -57,111 +67,117 @@ class Attention::Pass {
     const Partials totals = total_space.Take(plan.total_rows, size_);
     for (const Wave& wave : plan.waves) {
       const Partials results = result_space.Take(wave.rows, size_);
-      std::vector<std::atomic<Index>> done(wave.parts.size());
-      machine_.run(static_cast<Index>(wave.tasks.size()), [&](Index task) {
-        const Wave::Piece& piece = wave.tasks[task];
-        const Wave::Part& part = wave.parts[piece.part];
-        if (!part.chunk->divided()) return RunWhole(*part.chunk);
-        const Partials total = totals.From(part.chunk->total_row, size_);
-        RunPiece(part, piece.segments, results, total);
-        if (++done[piece.part] == part.tasks) MergePart(part, results, total);
+      const auto count = static_cast<Index>(wave.tasks.size());
+      machine_.run(count, [&](Index task) {
+        const Wave::Piece &piece = wave.tasks[task], &next = wave.tasks[std::min(task + 1, count - 1)];
+        if (!piece.chunk->divided) return RunWhole(piece, next);
+        Attend(piece, Prepare(piece), next, results.From(piece.row, size_));
       });
+      if (!wave.parts.empty()) MergeAll(wave.parts, results, totals);
     }
   }
 
  private:
   void WriteAll(const std::vector<Tokens>& writes) const {
     if (writes.empty()) return;
-    machine_.run(static_cast<Index>(writes.size()), [&](Index task) { Write(writes[task], writes[task].positions); });
+    machine_.run(static_cast<Index>(writes.size()) * spec_.kv_heads, [&](Index task) {
+      const Tokens& tokens = writes[task / spec_.kv_heads];
+      Write(tokens, task % spec_.kv_heads, tokens.positions);
+    });
   }
 
-  void RunWhole(const Chunk& chunk) const {
-    thread_local PartialSpace space;
-    const Partials total = space.Take(chunk.queries, size_);
-    AttendAndMerge(chunk, chunk.segments, total);
-    Finish(chunk, total);
-  }
-
-  // A chunk's first piece starts its total. The others' results must wait their turn.
-  void RunPiece(const Wave::Part& part, Range segments, const Partials& results, const Partials& total) const {
-    const Chunk& chunk = *part.chunk;
-    if (segments.begin == chunk.segments.begin) return AttendAndMerge(chunk, segments, total);
-    const Queries queries = Prepare(chunk);
-    for (Index segment = segments.begin; segment < segments.end; ++segment) {
-      Attend(chunk, queries, segment, results.From(part.RowOf(segment), size_));
+  void RunWhole(Wave::Piece piece, const Wave::Piece& next_task) const {
+    thread_local PartialSpace total_space, result_space;
+    const Chunk& chunk = *piece.chunk;
+    const Queries queries = Prepare(piece);
+    const Partials total = total_space.Take(chunk.queries, size_), result = result_space.Take(chunk.queries, size_);
+    for (; piece.segment < chunk.segments.end; ++piece.segment) {
+      const Wave::Piece next{&chunk, piece.kv_head, piece.segment + 1, 0};
+      const bool first = piece.segment == chunk.segments.begin;
+      Attend(piece, queries, next.segment < chunk.segments.end ? next : next_task, first ? total : result);
+      if (!first) Merge(kernels_, result, chunk.queries, size_, total);
     }
+    for (Index query = 0; query < chunk.queries; ++query) Finish(chunk, piece.kv_head, query, total.From(query, size_));
   }
 
-  void MergePart(const Wave::Part& part, const Partials& results, const Partials& total) const {
-    const Chunk& chunk = *part.chunk;
-    const Index first = std::max(part.segments.begin, chunk.segments.begin + chunk.task_segments);
-    for (Index segment = first; segment < part.segments.end; ++segment) {
-      Merge(kernels_, results.From(part.RowOf(segment), size_), chunk.queries, size_, total);
-    }
-    if (part.segments.end == chunk.segments.end) Finish(chunk, total);
+  void MergeAll(const std::vector<Wave::Part>& parts, const Partials& results, const Partials& totals) const {
+    const Chunk &first = *parts.front().chunk, &last = *parts.back().chunk;
+    machine_.ForEachRow(last.total_row + spec_.kv_heads * last.queries - first.total_row, [&](Index number) {
+      const Index total_row = first.total_row + number;
+      const auto is_past = [](Index row, const Wave::Part& part) { return row < part.chunk->total_row; };
+      const Wave::Part& part = *(std::upper_bound(parts.begin(), parts.end(), total_row, is_past) - 1);
+      const Chunk& chunk = *part.chunk;
+      const Index own = total_row - chunk.total_row;
+      const Partials total = totals.From(total_row, size_);
+      if (part.segments.begin == chunk.segments.begin) *total.weights = {0, 0};
+      for (Index turn = 0; turn < part.segments.end - part.segments.begin; ++turn) {
+        Merge(kernels_, results.From(part.first_row + turn * spec_.kv_heads * chunk.queries + own, size_), 1, size_,
+              total);
+      }
+      if (part.segments.end == chunk.segments.end) Finish(chunk, own / chunk.queries, own % chunk.queries, total);
+    });
   }
 
-  void AttendAndMerge(const Chunk& chunk, Range segments, const Partials& total) const {
-    thread_local PartialSpace space;
-    const Partials next = space.Take(chunk.queries, size_);
-    const Queries queries = Prepare(chunk);
-    Attend(chunk, queries, segments.begin, total);
-    for (Index segment = segments.begin + 1; segment < segments.end; ++segment) {
-      Attend(chunk, queries, segment, next);
-      Merge(kernels_, next, chunk.queries, size_, total);
-    }
-  }
-
-  void Attend(const Chunk& chunk, const Queries& queries, Index segment, const Partials& out) const {
+  void Attend(const Wave::Piece& piece, const Queries& queries, const Wave::Piece& next, const Partials& out) const {
+    const Chunk& chunk = *piece.chunk;
+    const Range positions = PositionsOf(piece.segment);
     if (chunk.writes) {
-      Write(chunk,
-            {std::max(chunk.positions.begin, StartOf(segment)), std::min(chunk.positions.end, StartOf(segment + 1))});
+      Write(chunk, piece.kv_head,
+            {std::max(chunk.positions.begin, positions.begin), std::min(chunk.positions.end, positions.end)});
     }
-    AttendSegment(kernels_, CacheOf(chunk), queries, segment, out);
+    AttendSegment(kernels_, {CacheOf(chunk, piece.kv_head), positions}, queries,
+                  {CacheOf(*next.chunk, next.kv_head), PositionsOf(next.segment)}, out);
   }
 
-  void Write(const Tokens& tokens, Range positions) const {
-    const HeadCache cache = CacheOf(tokens);
+  void Write(const Tokens& tokens, Index kv_head, Range positions) const {
+    const HeadCache cache = CacheOf(tokens, kv_head);
     alignas(kCacheLine) float key[kLargestHead];
     for (Index position = positions.begin; position < positions.end; ++position) {
       const Index token = tokens.first_token + position - tokens.positions.begin;
-      NormAndTurn(layer_.k_norm_, token, spec_.heads + tokens.kv_head, key);
-      const float* value = HeadOf(token, spec_.heads + spec_.kv_heads + tokens.kv_head);
+      NormAndTurn(layer_.k_norm_, token, spec_.heads + kv_head, key);
+      const float* value = HeadOf(token, spec_.heads + spec_.kv_heads + kv_head);
       layer_.writer_.Write(kernels_, cache.TileAt(position), position % kPageTokens, key, value);
     }
   }
 
-  // Token by token, and within a token head by head. Valid until this thread prepares another chunk.
-  [[nodiscard]] Queries Prepare(const Chunk& chunk) const {
-    thread_local Scratch<float> vector_space, step_space;
-    thread_local Scratch<int16_t> code_space;
-    thread_local Scratch<Range> range_space;
+  // Token by token, and within a token head by head. Valid until this thread prepares others.
+  [[nodiscard]] Queries Prepare(const Wave::Piece& piece) const {
+    // A divided chunk's heads take turns, so each keeps its queries for the next segment.
+    thread_local QuerySpace spaces[kKeptHeads];
+    const Chunk& chunk = *piece.chunk;
+    QuerySpace& space = spaces[chunk.divided ? piece.kv_head % kKeptHeads : 0];
     const Index group = spec_.group(), count = chunk.queries;
-    float *vectors = vector_space.Take(count * size_), *steps = step_space.Take(count);
-    int16_t* codes = code_space.Take(count * size_);
-    Range* visible = range_space.Take(count);
-    for (Index query = 0; query < count; ++query) {
-      NormAndTurn(layer_.q_norm_, chunk.first_token + query / group, chunk.kv_head * group + query % group,
-                  vectors + query * size_);
-      visible[query] = spec_.Visible(chunk.positions.begin + query / group);
+    float *vectors = space.vectors.Take(count * size_), *steps = space.steps.Take(count);
+    int16_t* codes = space.codes.Take(count * size_);
+    Range* visible = space.visible.Take(count);
+    const std::array owner{number_, chunk.first_token, piece.kv_head};
+    if (std::exchange(space.owner, owner) == owner) return {vectors, codes, steps, visible, count};
+
+    for (Index query = 0, token = 0; query < count; ++token) {
+      for (Index head = piece.kv_head * group; head < (piece.kv_head + 1) * group; ++head, ++query) {
+        NormAndTurn(layer_.q_norm_, chunk.first_token + token, head, vectors + query * size_);
+        visible[query] = spec_.Visible(chunk.positions.begin + token);
+      }
     }
-    kernels_.blend(vectors, 1 / std::sqrt(static_cast<float>(size_)), vectors, 0, count * size_, vectors);
-    for (Index query = 0; spec_.element == Element::kHalf && query < count; ++query) {
-      steps[query] = SmallestStep(kernels_.measure(vectors + query * size_, size_));
-      kernels_.to_int16(vectors + query * size_, 1 / steps[query], size_, codes + query * size_);
+    const float factor = 1 / std::sqrt(static_cast<float>(size_));
+    if (spec_.element == Element::kHalf) {
+      for (Index q = 0; q < count; ++q) steps[q] = SmallestStep(kernels_.measure(vectors + q * size_, size_));
+      for (Index q = 0; q < count; ++q) {
+        kernels_.to_int16(vectors + q * size_, 1 / steps[q], size_, codes + q * size_);
+        steps[q] *= factor;
+      }
+    } else {
+      kernels_.blend(vectors, factor, vectors, 0, count * size_, vectors);
     }
     return {vectors, codes, steps, visible, count};
   }
 
-  void Finish(const Chunk& chunk, const Partials& total) const {
-    const Index group = spec_.group();
-    for (Index query = 0; query < chunk.queries; ++query) {
-      const Index token = chunk.first_token + query / group, head = chunk.kv_head * group + query % group;
-      const float* sums = total.sums + query * size_;
-      float* out = out_ + (token * spec_.heads + head) * size_;
-      kernels_.blend(sums, 1 / total.weights[query].sum, sums, 0, size_, out);
-      if (spec_.gated) kernels_.sigmoid_gate(out, HeadOf(token, spec_.heads + 2 * spec_.kv_heads + head), size_, out);
-    }
+  void Finish(const Chunk& chunk, Index kv_head, Index query, const Partials& total) const {
+    const Index group = spec_.group(), token = chunk.first_token + query / group,
+                head = kv_head * group + query % group;
+    float* out = out_ + (token * spec_.heads + head) * size_;
+    kernels_.blend(total.sums, 1 / total.weights->sum, total.sums, 0, size_, out);
+    if (spec_.gated) kernels_.sigmoid_gate(out, HeadOf(token, spec_.heads + 2 * spec_.kv_heads + head), size_, out);
   }
 
   void NormAndTurn(const Norm& norm, Index token, Index head, float* out) const {
@@ -177,8 +193,8 @@ class Attention::Pass {
     return in_.qkv + token * spec_.input_width() + head * size_;
   }
 
-  [[nodiscard]] HeadCache CacheOf(const Tokens& tokens) const {
-    const Index offset = (spec_.layer * spec_.kv_heads + tokens.kv_head) * Tile::Bytes(size_, spec_.element);
+  [[nodiscard]] HeadCache CacheOf(const Tokens& tokens, Index kv_head) const {
+    const Index offset = (spec_.layer * spec_.kv_heads + kv_head) * Tile::Bytes(size_, spec_.element);
     return {.first_tile = in_.pool + offset,
             .page_bytes = in_.page_bytes,
             .pages = in_.page_table + tokens.span->first_page,
@@ -194,6 +210,7 @@ class Attention::Pass {
   const AttentionInputs& in_;
   float* out_;
   Index size_;  // of a head
+  Index number_ = ++passes;
 };
 
 Attention::Attention(AttentionSpec spec) : spec_(std::move(spec)) {

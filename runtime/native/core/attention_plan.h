@@ -7,43 +7,40 @@
 
 namespace qwen {
 
-// Neighbouring tokens of one span, with the query heads that share one KV head.
+// Neighbouring tokens of one span.
 struct Tokens {
   const Span* span;
-  Index kv_head;
   Range positions;
   Index first_token;  // in the step
 };
 
-// Tokens that attend together, and so share each tile while it is in the processor's cache.
+// Tokens that attend together. Those of their queries that share a KV head share each load of its tiles.
 struct Chunk : Tokens {
-  Index queries;
+  Index queries;  // for each KV head
   Range segments;
-  bool writes;          // its own tokens, as it goes
-  Index task_segments;  // how many one task takes
-  Index total_row;      // of the running total of a chunk that is divided
-
-  [[nodiscard]] bool divided() const { return task_segments < segments.end - segments.begin; }
+  bool writes;      // its own tokens, as it goes
+  bool divided;     // into a task for each segment
+  Index total_row;  // where the running totals of a divided chunk start
 };
 
-// One parallel region. A divided chunk's results wait to be merged in order, and there is room for only so many.
+// One parallel region, and then the merging of its divided chunks' results, of which there is room for only so many.
+// A row of results or of totals is one query's. Results are [segment][KV head][query], and totals [KV head][query].
 struct Wave {
-  // The segments of one chunk that fall in this wave.
+  struct Piece {
+    const Chunk* chunk;
+    Index kv_head;
+    Index segment, row;  // a chunk that is not divided starts from this segment, and has no row
+  };
+  // The segments of a divided chunk that fall in this wave.
   struct Part {
     const Chunk* chunk;
     Range segments;
-    Index first_row, tasks;
-
-    [[nodiscard]] Index RowOf(Index segment) const { return first_row + (segment - segments.begin) * chunk->queries; }
-  };
-  struct Piece {
-    Index part;
-    Range segments;
+    Index first_row;
   };
 
-  std::vector<Part> parts;
   std::vector<Piece> tasks;
-  Index rows = 0;  // of results: one for each query and segment
+  std::vector<Part> parts;
+  Index rows = 0;
 };
 
 class AttentionPlan {
@@ -52,7 +49,7 @@ class AttentionPlan {
   AttentionPlan(const AttentionPlan&) = delete;  // the waves point into it
   AttentionPlan& operator=(const AttentionPlan&) = delete;
 
-  // These run in turn. A write is to one tile, and is late if it must follow that of the tile's first position.
+  // These run in turn. A write is to one page, and is late if it must follow that of the page's first position.
   std::vector<Tokens> writes, late_writes;
   std::vector<Wave> waves;
   Index total_rows = 0;
@@ -61,10 +58,10 @@ class AttentionPlan {
   [[nodiscard]] Index WorkOf(Range positions) const;
   [[nodiscard]] Index ChunkTokens(const Span& span) const;
   void AddChunk(const Tokens& tokens, bool writes_itself);
-  void AddTasks(const Chunk& chunk);
+  void Divide(const Chunk& chunk);
 
   const AttentionSpec& spec_;
-  Index task_work_ = 0, wave_rows_;
+  Index task_work_ = 0;
   std::vector<Chunk> chunks_;
 };
 

@@ -18,8 +18,10 @@ Exponentials Weigh(const Kernels& kernels, Range covered, Range visible, float* 
 }
 
 // For up to kBlockQueries queries.
-void AttendInFloats(const Kernels& kernels, const HeadCache& cache, const Queries& queries, Range positions,
+void AttendInFloats(const Kernels& kernels, const Segment& segment, const Queries& queries, const float* next_keys,
                     const Partials& out) {
+  const HeadCache& cache = segment.cache;
+  const Range positions = segment.positions;
   // From here on, positions count from the segment's start.
   const Index base = positions.begin, size = cache.head_dim;
   const Range seen{std::max(queries.visible[0].begin, base) - base,
@@ -60,30 +62,35 @@ void AttendInFloats(const Kernels& kernels, const HeadCache& cache, const Querie
                            .depth = std::min(kPageTokens, seen.end - at),
                            .width = size,
                            .add = at > covered.begin,
-                           .next_b = next < covered.end ? values(next) : keys(next)});
+                           .next_b = next < covered.end ? values(next) : next_keys});
   }
+}
+
+Tiles TilesOf(const Segment& segment) {
+  Tiles tiles{};
+  for (Index at = segment.positions.begin; at < std::min(segment.positions.end, segment.cache.length);
+       at += kPageTokens) {
+    tiles.starts[tiles.count++] = segment.cache.TileAt(at).keys<uint8_t>();
+  }
+  return tiles;
 }
 
 }  // namespace
 
-void AttendSegment(const Kernels& kernels, const HeadCache& cache, const Queries& queries, Index segment,
+void AttendSegment(const Kernels& kernels, const Segment& segment, const Queries& queries, const Segment& next,
                    const Partials& out) {
-  const Range positions{StartOf(segment), StartOf(segment + 1)};
-  const Index size = cache.head_dim;
-  if (cache.element == Element::kFloat) {
+  const Index size = segment.cache.head_dim;
+  if (segment.cache.element == Element::kFloat) {
     for (Index first = 0; first < queries.count; first += kBlockQueries) {
       const Queries few{queries.vectors + first * size, nullptr, nullptr, queries.visible + first,
                         std::min(kBlockQueries, queries.count - first)};
-      AttendInFloats(kernels, cache, few, positions, out.From(first, size));
+      AttendInFloats(kernels, segment, few, next.cache.TileAt(next.positions.begin).keys<float>(),
+                     out.From(first, size));
     }
     return;
   }
-  IntegerSegment integers{positions, size, {}, {}};
-  for (Index page = 0; page < kSegmentPages; ++page) {
-    integers.tiles[page] = cache.TileAt(positions.begin + page * kPageTokens).keys<uint8_t>();
-    integers.next_tiles[page] = cache.TileAt(positions.end + page * kPageTokens).keys<uint8_t>();
-  }
-  (cache.element == Element::kInt8 ? kernels.attend_int8 : kernels.attend_int16)(integers, queries, out);
+  const auto attend = segment.cache.element == Element::kInt8 ? kernels.attend_int8 : kernels.attend_int16;
+  attend({segment.positions, size, TilesOf(segment), TilesOf(next)}, queries, out);
 }
 
 void Merge(const Kernels& kernels, const Partials& next, Index queries, Index head_dim, const Partials& total) {

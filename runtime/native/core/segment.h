@@ -18,6 +18,8 @@ inline Index StartOf(Index segment) {
   return segment < kShortSegments ? kFirstStarts[segment] : kShortEnd + (segment - kShortSegments) * kSegmentTokens;
 }
 
+inline Range PositionsOf(Index segment) { return {StartOf(segment), StartOf(segment + 1)}; }
+
 inline Index SegmentAt(Index position) {
   if (position >= kShortEnd) return kShortSegments + (position - kShortEnd) / kSegmentTokens;
   return std::upper_bound(kFirstStarts, kFirstStarts + kShortSegments, position) - kFirstStarts - 1;
@@ -32,13 +34,18 @@ struct HeadCache {
   Index head_dim;
   Element element;
 
-  // Past the end, this is the last tile.
   [[nodiscard]] Tile TileAt(Index position) const {
-    return {first_tile + pages[std::min(position, length - 1) / kPageTokens] * page_bytes, head_dim, element};
+    return {first_tile + pages[position / kPageTokens] * page_bytes, head_dim, element};
   }
 };
 
-void AttendSegment(const Kernels& kernels, const HeadCache& cache, const Queries& queries, Index segment,
+struct Segment {
+  HeadCache cache;
+  Range positions;
+};
+
+// `next` is what this thread will probably read next.
+void AttendSegment(const Kernels& kernels, const Segment& segment, const Queries& queries, const Segment& next,
                    const Partials& out);
 
 void Merge(const Kernels& kernels, const Partials& next, Index queries, Index head_dim, const Partials& total);

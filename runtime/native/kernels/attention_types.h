@@ -35,7 +35,7 @@ struct Exponentials {
 // The positions that each query sees never go back from one query to the next.
 struct Queries {
   const float* vectors;  // [count][head_dim], normed, turned and scaled
-  const int16_t* codes;  // the same in steps, for the 16-bit cache
+  const int16_t* codes;  // for the 16-bit cache, these times their steps stand in for them
   const float* steps;
   const Range* visible;
   Index count;
@@ -55,6 +55,11 @@ struct TileScales {
   float keys[kPageTokens], values[kPageTokens];
 };
 
+struct Tiles {
+  const uint8_t* starts[kSegmentPages];
+  Index count;  // at least one
+};
+
 // One segment of a cache of integers. What a query does not see may hold anything.
 //
 // Queries are multiplied in 16 bits. So are the weights, which are first multiplied by their values' scales.
@@ -62,8 +67,8 @@ struct TileScales {
 struct IntegerSegment {
   Range positions;
   Index head_dim;
-  const uint8_t* tiles[kSegmentPages];
-  const uint8_t* next_tiles[kSegmentPages];  // fetched into the cache on the way
+  Tiles tiles;
+  Tiles next;  // fetched into the cache on the way
 };
 
 }  // namespace qwen

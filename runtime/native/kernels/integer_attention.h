@@ -3,6 +3,7 @@
 
 #include "kernels/patches.h"
 #include "kernels/softmax.h"
+#include "kernels/tile_fetcher.h"
 
 namespace qwen {
 namespace {
@@ -25,14 +26,15 @@ inline void ToInt16(const float* x, float factor, Index count, int16_t* out) {
 }
 
 // Takes the queries a block at a time: scores for each tile, a softmax, and then the values of all tiles together.
-//
-// A decoding step waits on memory, so fetching never pauses for long. A tile's values are fetched while its keys are
-// multiplied, and the next segment's keys while the values are.
 template <typename Code>
 class SegmentAttention {
  public:
   SegmentAttention(const IntegerSegment& segment, const Queries& queries)
-      : segment_(segment), queries_(queries), size_(segment.head_dim), half_(kPageTokens * size_ * kCodeBytes) {}
+      : segment_(segment),
+        queries_(queries),
+        size_(segment.head_dim),
+        half_(kPageTokens * size_ * kCodeBytes),
+        fetcher_(segment, 2 * half_, kHasGrid ? sizeof(TileScales) + 2 * size_ * sizeof(uint16_t) : 0) {}
 
   void Run(const Partials& out) {
     for (first_ = 0; first_ < queries_.count; first_ += kBlockQueries) {
@@ -40,9 +42,9 @@ class SegmentAttention {
         for (Index q = 0; q < block_.queries; ++q) out.weights[first_ + q] = {0, 0};
         continue;
       }
+      fetcher_.Restart();
       for (Index page = pages_.begin; page < pages_.end; ++page) Score(page);
       WeighBlock(block_, out.weights + first_);
-      fetched_ = 0;
       ForEachPatch<kSums>(block_.queries, size_, [&](auto patch) { MixPatch(patch, out.sums + first_ * size_); });
     }
   }
@@ -72,7 +74,6 @@ class SegmentAttention {
   void Score(Index page) {
     if (page >= pages_with_scales_) ReadScales(page);
     if constexpr (kHasGrid) RescaleQueries(page);
-    fetched_ = 0;
     ForEachPatch<kSums, kPageTokens / kLanes>(block_.queries, kPageTokens,
                                               [&](auto patch) { ScorePatch(patch, page); });
   }
@@ -82,9 +83,6 @@ class SegmentAttention {
     if constexpr (kHasGrid) {
       __builtin_memcpy(keys, Scales(page)->keys, sizeof(TileScales::keys));
       __builtin_memcpy(values, Scales(page)->values, sizeof(TileScales::values));
-      const Index extra_bytes = sizeof(TileScales) + 2 * size_ * sizeof(uint16_t);
-      for (Index i = 0; i < extra_bytes; i += kCacheLine)
-        __builtin_prefetch(segment_.next_tiles[page] + 2 * half_ + i, 0, kToSecondCache);
     } else {
       const auto scale_of = [](Ints code) {
         return code == kNanScale ? Splat(kNan) : Floats(kSmallestScale + (code << kScaleShift));
@@ -126,11 +124,8 @@ class SegmentAttention {
   template <int Rows, int Vectors>
   __attribute__((noinline)) void ScorePatch(Patch<Rows, Vectors> patch, Index page) {
     const int16_t* queries = (kHasGrid ? rescaled_ : queries_.codes + first_ * size_) + patch.row * size_;
-    const Index pace = Pace<Rows, Vectors>(), pairs = size_ / 2;
     PairSums sums[Rows][Vectors] = {};
-    AddProducts(sums, queries, size_, Keys(page) + 2 * patch.column, kPageTokens, pairs,
-                segment_.tiles[page] + half_ + fetched_, pace);
-    fetched_ += pairs * pace;
+    AddProducts(sums, queries, size_, Keys(page) + 2 * patch.column, kPageTokens, size_ / 2);
     QWEN_UNROLL for (Index v = 0; v < Vectors; ++v) {
       const Index at = page * kPageTokens + patch.column + v * kLanes;
       const auto scales = Load<Floats>(key_scales_ + at);
@@ -145,13 +140,12 @@ class SegmentAttention {
 
   template <int Rows, int Vectors>
   __attribute__((noinline)) void MixPatch(Patch<Rows, Vectors> patch, float* out) {
-    const Index pace = Pace<Rows, Vectors>(), size = size_;
+    const Index size = size_;
     PairSums sums[Rows][Vectors] = {};
     for (Index page = pages_.begin; page < pages_.end; ++page) {
       AddProducts(sums, block_.weights[patch.row] + page * kPageTokens, kSegmentTokens, Values(page) + 2 * patch.column,
-                  size, kPagePairs, segment_.next_tiles[page] + fetched_, pace);
+                  size, kPagePairs);
     }
-    fetched_ += kPagePairs * pace;
     out += patch.row * size + patch.column;
     QWEN_UNROLL for (int r = 0; r < Rows; ++r, out += size) {
       const float step = block_.steps[patch.row + r];
@@ -159,40 +153,43 @@ class SegmentAttention {
     }
   }
 
-  // Bytes to fetch for each pair that a patch multiplies, so that a block's patches together fetch as much as they
-  // read.
-  template <int Rows, int Vectors>
-  [[nodiscard]] Index Pace() const {
-    return ((2 * kCodeBytes * kLanes * Vectors * Rows * row_share_ - 1) >> kShareBits) + 1;
-  }
-
   // sums += a[Rows][pairs][2] * b[pairs][width][2]
   template <int Rows, int Vectors>
-  __attribute__((always_inline)) static void AddProducts(PairSums (&sums)[Rows][Vectors], const int16_t* a,
-                                                         Index a_stride, const Code* b, Index width, Index pairs,
-                                                         const uint8_t* next, Index pace) {
-    _Pragma("GCC unroll 2") for (const int16_t* end = a + 2 * pairs; a != end; a += 2, b += 2 * width, next += pace) {
-      QWEN_UNROLL for (Index i = 0; i < 2 * kCodeBytes * kLanes * Vectors; i += kCacheLine)
-          __builtin_prefetch(next + i, 0, kToSecondCache);
+  __attribute__((always_inline)) void AddProducts(PairSums (&sums)[Rows][Vectors], const int16_t* a, Index a_stride,
+                                                  const Code* b, Index width, Index pairs) {
+    constexpr Index kPairBytes = 2 * kCodeBytes * kLanes * Vectors;
+    // The patches of a block's other rows read the same bytes, and do their share of the fetching.
+    const Index pace = ((kPairBytes * Rows * row_share_ - 1) >> kShareBits) + 1;
+    const auto add_pair = [&](const uint8_t*& fetched) __attribute__((always_inline)) {
+      TileFetcher::Fetch(fetched, kPairBytes);
       Ints columns[Vectors];
       QWEN_UNROLL for (Index v = 0; v < Vectors; ++v) columns[v] = LoadPairs(b + 2 * v * kLanes);
       QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints pair = Splat(Load<int32_t>(a + r * a_stride));
-        QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = DotPairs(sums[r][v], pair, columns[v]);
+        const Ints factors = Splat(Load<int32_t>(a + r * a_stride));
+        QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = DotPairs(sums[r][v], factors, columns[v]);
       }
+      a += 2, b += 2 * width, fetched += pace;
+    };
+    TileFetcher::Places places = fetcher_.Take(pairs / 2 * pace);
+    _Pragma("GCC unroll 1") for (const int16_t* end = a + 2 * pairs; a != end;) {
+      add_pair(places.one);
+      add_pair(places.other);
     }
   }
 
-  [[nodiscard]] const Code* Keys(Index page) const { return reinterpret_cast<const Code*>(segment_.tiles[page]); }
+  [[nodiscard]] const Code* Keys(Index page) const {
+    return reinterpret_cast<const Code*>(segment_.tiles.starts[page]);
+  }
   [[nodiscard]] const Code* Values(Index page) const { return Keys(page) + kPageTokens * size_; }
   [[nodiscard]] const TileScales* Scales(Index page) const {
-    return reinterpret_cast<const TileScales*>(segment_.tiles[page] + 2 * half_);
+    return reinterpret_cast<const TileScales*>(segment_.tiles.starts[page] + 2 * half_);
   }
 
   const IntegerSegment& segment_;
   const Queries& queries_;
   const Index size_, half_;  // of a head, and the bytes of a tile's keys
-  Index first_ = 0, pages_with_scales_ = 0, row_share_ = 0, fetched_ = 0;
+  Index first_ = 0, pages_with_scales_ = 0, row_share_ = 0;
+  TileFetcher fetcher_;
   Range pages_{};
   Softmax block_;
   alignas(kCacheLine) float key_scales_[kSegmentTokens];

@@ -158,7 +158,7 @@ Scored Score(const Queries& queries, Index q, const int8_t* tile, Index slot, In
 template <typename Code>
 void AttendInIntegers(const IntegerSegment& segment, const Queries& queries, const Partials& out) {
   const Index size = segment.head_dim, base = segment.positions.begin;
-  const auto tile_at = [&](Index at) { return reinterpret_cast<const Code*>(segment.tiles[at / kPageTokens]); };
+  const auto tile_at = [&](Index at) { return reinterpret_cast<const Code*>(segment.tiles.starts[at / kPageTokens]); };
   for (Index q = 0; q < queries.count; ++q) {
     const Range seen{std::max(queries.visible[q].begin, base) - base,
                      std::min(queries.visible[q].end, segment.positions.end) - base};

@@ -214,9 +214,10 @@ class Cases {
   Floats Attend(decltype(Kernels::attend_int16) attend, const std::vector<Code>& tiles, Index size) {
     IntegerSegment segment{{kSegmentTokens, kSegmentTokens + kPageTokens * (1 + Below(kSegmentPages))}, size, {}, {}};
     for (Index page = 0; page < kSegmentPages; ++page) {
-      segment.tiles[page] = segment.next_tiles[page] =
+      segment.tiles.starts[segment.tiles.count++] =
           reinterpret_cast<const uint8_t*>(&tiles[page * tiles.size() / kSegmentPages]);
     }
+    segment.next = segment.tiles;
     const Index count = 1 + Below(kBlockQueries + 4), end = kSegmentTokens - 8 + Below(kSegmentTokens + 64),
                 window = 1 + Below(2 * kSegmentTokens);
     std::vector<Range> visible(count);

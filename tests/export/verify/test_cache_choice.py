@@ -1,0 +1,25 @@
+"""The gate keeps attention in 16 bits through outliers of 100x, and gives a model that needs it floats."""
+
+import numpy as np
+import pytest
+
+from checkpoints import edit_tensors, export, make_checkpoint, some_ids, transformers_logits
+from qwen_runtime import Model
+
+
+@pytest.mark.parametrize(("outlier", "cache_type"), [(100, "fp16"), (1e4, "fp32")])
+def test_key_biases_get_the_arithmetic_that_they_need(tmp_path, outlier, cache_type):
+    def plant(tensors):
+        """In each head's slowest pair of channels."""
+        for name in [name for name in tensors if name.endswith("k_proj.bias")]:
+            queries = name.replace("k_proj.bias", "q_proj")
+            for part in (".weight", ".bias"):
+                tensors[queries + part] *= 10
+            tensors[name].view(-1, HALF_HEAD)[:, -1] += outlier
+
+    folder, ids = make_checkpoint(tmp_path / "in", "qwen2"), some_ids(100)
+    edit_tensors(folder, plant)
+    model = Model(export(folder, tmp_path / "out.onnx", "--precision", "int8"), kernels="native")
+    assert model.info.cache_type == cache_type
+    expected = transformers_logits(folder, ids)
+    assert np.linalg.norm(model.logits(ids) - expected) < 0.04 * np.linalg.norm(expected)
