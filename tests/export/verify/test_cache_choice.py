@@ -3,19 +3,21 @@
 import numpy as np
 import pytest
 
-from checkpoints import edit_tensors, export, make_checkpoint, some_ids, transformers_logits
+from checkpoints import SHAPE, edit_tensors, export, make_checkpoint, some_ids, transformers_logits
 from qwen_runtime import Model
 
+HALF_HEAD = SHAPE["head_dim"] // 2
 
-@pytest.mark.parametrize(("outlier", "cache_type"), [(100, "fp16"), (1e4, "fp32")])
+
+@pytest.mark.parametrize(("outlier", "cache_type"), [(100, "fp16"), (3e4, "fp32")])
 def test_key_biases_get_the_arithmetic_that_they_need(tmp_path, outlier, cache_type):
     def plant(tensors):
-        """In each head's slowest pair of channels."""
-        for name in [name for name in tensors if name.endswith("k_proj.bias")]:
-            queries = name.replace("k_proj.bias", "q_proj")
-            for part in (".weight", ".bias"):
-                tensors[queries + part] *= 10
-            tensors[name].view(-1, HALF_HEAD)[:, -1] += outlier
+        """In each head's slowest pair of channels, which the queries weigh that much less."""
+        for name, tensor in tensors.items():
+            if name.endswith("k_proj.bias"):
+                tensor[HALF_HEAD - 1 :: HALF_HEAD] += outlier
+            elif ".q_proj." in name:
+                tensor[HALF_HEAD - 1 :: HALF_HEAD] /= outlier
 
     folder, ids = make_checkpoint(tmp_path / "in", "qwen2"), some_ids(100)
     edit_tensors(folder, plant)
