@@ -62,7 +62,10 @@ def test_streams_that_decode_beside_a_prompt_get_their_own_bits(cache_type):
     layer = Layer(lengths, heads=20, kv_heads=10, cache_type=cache_type)
     streams = list(enumerate(lengths[:-1]))
     whole = layer.attend([[(number, 0, length) for number, length in enumerate(lengths)]])
-    before, last = [(number, 0, end - 1) for number, end in streams], [(number, end - 1, end) for number, end in streams]
+    before, last = (
+        [(number, 0, end - 1) for number, end in streams],
+        [(number, end - 1, end) for number, end in streams],
+    )
     assert layer.attend([before, [*last[:2], (4, 0, 70), *last[2:]]], threads=3).equal(whole)
 
 

@@ -70,6 +70,12 @@ def test_the_largest_sums_do_not_wrap_around(instruction_set, size, cache_type):
     assert_near(actual, layer.in_torch(), TOLERANCE if cache_type == "fp16" else 0.04)
 
 
+def test_scores_too_large_for_a_float_to_tell_apart_by_one_still_have_a_winner(instruction_set):
+    layer = make_layer()
+    layer.qkv[0][:, :VALUE] = 4e4 * torch.randn(LENGTH, 1, SIZE).sign()
+    assert_near(layer.attend(WHOLE, instruction_set=instruction_set), layer.in_torch(), TOLERANCE)
+
+
 @pytest.mark.parametrize("cache_type", ["fp16", "int8"])
 @pytest.mark.parametrize("spoiled", [float("nan"), float("inf")])
 def test_what_is_not_finite_reaches_the_rows_that_see_it_and_no_others(instruction_set, cache_type, spoiled):

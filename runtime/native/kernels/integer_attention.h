@@ -168,7 +168,9 @@ class SegmentAttention {
         const Ints factors = Splat(Load<int32_t>(a + r * a_stride));
         QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = DotPairs(sums[r][v], factors, columns[v]);
       }
-      a += 2, b += 2 * width, fetched += pace;
+      a += 2;
+      b += 2 * width;
+      fetched += pace;
     };
     TileFetcher::Places places = fetcher_.Take(pairs / 2 * pace);
     _Pragma("GCC unroll 1") for (const int16_t* end = a + 2 * pairs; a != end;) {
@@ -187,8 +189,10 @@ class SegmentAttention {
 
   const IntegerSegment& segment_;
   const Queries& queries_;
-  const Index size_, half_;  // of a head, and the bytes of a tile's keys
-  Index first_ = 0, pages_with_scales_ = 0, row_share_ = 0;
+  const Index size_, half_;      // of a head, and the bytes of a tile's keys
+  Index first_ = 0;              // of the block's queries
+  Index pages_with_scales_ = 0;  // earlier blocks have read these
+  Index row_share_ = 0;          // one over the block's queries, with kShareBits of fraction
   TileFetcher fetcher_;
   Range pages_{};
   Softmax block_;

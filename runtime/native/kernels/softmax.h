@@ -7,7 +7,7 @@ namespace qwen {
 
 // A few queries and one segment, whose positions count from its start.
 //
-//   weight * step = exp(score * factor - max) * value scale
+//   weight * step = exp((score - largest score) * factor) * value scale
 //
 // Weights are written for all that is covered, and are 0 where a query does not see, whatever the inputs hold there.
 struct Softmax {
@@ -22,14 +22,14 @@ struct Softmax {
   float steps[kBlockQueries];
 };
 
-// e^x for x below 88, to a part in 10,000, which is about a weight's own rounding. NaN for NaN.
-static inline Floats QuickExp(Floats x) {
+// e^(x * factor) for x up to 0, to a part in 10,000, which is about a weight's own rounding. NaN for NaN.
+static inline Floats QuickExp(Floats x, float factor) {
   constexpr float kLowest = -40, kLog2E = 1.44269504F;  // what is lower rounds to no weight, and could be denormal
   constexpr float kBiasedRounder = kRounder + 127;
   constexpr int kFractionBits = 23;
-  const Floats capped = AtLeast(x, kLowest);
-  const Floats shifted = Fma(capped, Splat(kLog2E), Splat(kBiasedRounder));
-  const Floats rest = Fma(capped, Splat(kLog2E), kBiasedRounder - shifted);
+  const Floats capped = AtLeast(x, kLowest / factor), to_twos = Splat(factor * kLog2E);
+  const Floats shifted = Fma(capped, to_twos, Splat(kBiasedRounder));
+  const Floats rest = Fma(capped, to_twos, kBiasedRounder - shifted);
   constexpr float kFit[] = {0.242210959F, 0.693282927F, 1};  // of 2^rest
   Floats series = Splat(0.0550089311F);
   QWEN_UNROLL for (const float coefficient : kFit) series = Fma(series, rest, Splat(coefficient));
@@ -54,19 +54,19 @@ static inline float LargestScore(const Softmax& block, Index q) {
   for (Index i = block.covered.begin; i < block.covered.end; i += 2 * kLanes) {
     largest = Larger(largest, Larger(seen(i), seen(i + kLanes)));
   }
-  return MaxOf(largest) * block.factors[q];
+  return MaxOf(largest);
 }
 
-// Turns scores into weights that are yet to be rounded, and chooses their step. Returns the sum of the exponentials.
+// Turns scores into weights that are yet to be rounded, and chooses their step.
 template <bool Masked>
-static inline float Weigh(Softmax& block, Index q, float max) {
+static inline Exponentials Weigh(Softmax& block, Index q, float max) {
   const Range visible = block.visible[q], covered = block.covered;
-  const Floats factor = Splat(block.factors[q]);
+  const float factor = block.factors[q];
   Floats sums = {}, totals = {}, largest = {};
   for (Index pair = covered.begin; pair < covered.end; pair += 2 * kLanes) {
     QWEN_UNROLL for (Index lane = 0; lane < 2 * kLanes; lane += kLanes) {
       const Index i = pair + lane;
-      const Floats exponential = QuickExp(Fma(Load<Floats>(block.scores[q] + i), factor, Splat(-max)));
+      const Floats exponential = QuickExp(Load<Floats>(block.scores[q] + i) - max, factor);
       const Floats weight = Where<Masked>(visible, i, exponential * Load<Floats>(block.value_scales + i), Floats{});
       Store(weight, block.scores[q] + i);
       sums += Where<Masked>(visible, i, exponential, Floats{});
@@ -76,7 +76,7 @@ static inline float Weigh(Softmax& block, Index q, float max) {
   }
   block.steps[q] =
       Larger(Larger(kSmallestRange, MaxOf(largest) * (1 / kLargestInt16)), SumOf(totals) * (1 / kWeightsTotal));
-  return SumOf(sums);
+  return {max * factor, SumOf(sums)};
 }
 
 static inline void RoundWeights(Softmax& block, Index q) {
@@ -96,7 +96,7 @@ static inline void RoundWeights(Softmax& block, Index q) {
 template <bool Masked>
 static void WeighQueries(Softmax& block, Exponentials* out) {
   for (Index q = 0; q < block.queries; ++q) out[q].max = LargestScore<Masked>(block, q);
-  for (Index q = 0; q < block.queries; ++q) out[q].sum = Weigh<Masked>(block, q, out[q].max);
+  for (Index q = 0; q < block.queries; ++q) out[q] = Weigh<Masked>(block, q, out[q].max);
   for (Index q = 0; q < block.queries; ++q) RoundWeights(block, q);
 }
 

@@ -5,6 +5,7 @@
 //   DotBytes     adds, in each lane, four codes times four activations. Codes come less kByteOffset.
 //   DotNibbles   the same for codes below 64, on a run that starts at zero and that EndRun adds to a sum
 //   kWordsPerRun how many 4-bit words such a run can take without overflow; 0 if DotNibbles can add to the sum itself
+//   LoadPairs    two 16-bit integers in each lane, widened from bytes if need be
 //   DotPairs     adds, in each lane, two 16-bit products to a PairSums, which takes kPairRegisters registers
 //
 // Everything here has internal linkage, and uses no template of the standard library: the linker could otherwise hand
