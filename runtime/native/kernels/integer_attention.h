@@ -160,22 +160,21 @@ class SegmentAttention {
     constexpr Index kPairBytes = 2 * kCodeBytes * kLanes * Vectors;
     // The patches of a block's other rows read the same bytes, and do their share of the fetching.
     const Index pace = ((kPairBytes * Rows * row_share_ - 1) >> kShareBits) + 1;
-    const auto add_pair = [&](const uint8_t*& fetched) __attribute__((always_inline)) {
+    const auto add_pair = [&](const int16_t* pair, const uint8_t*& fetched) __attribute__((always_inline)) {
       TileFetcher::Fetch(fetched, kPairBytes);
       Ints columns[Vectors];
       QWEN_UNROLL for (Index v = 0; v < Vectors; ++v) columns[v] = LoadPairs(b + 2 * v * kLanes);
       QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints factors = Splat(Load<int32_t>(a + r * a_stride));
+        const Ints factors = Splat(Load<int32_t>(pair + r * a_stride));
         QWEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = DotPairs(sums[r][v], factors, columns[v]);
       }
-      a += 2;
       b += 2 * width;
       fetched += pace;
     };
     TileFetcher::Places places = fetcher_.Take(pairs / 2 * pace);
-    _Pragma("GCC unroll 1") for (const int16_t* end = a + 2 * pairs; a != end;) {
-      add_pair(places.one);
-      add_pair(places.other);
+    _Pragma("GCC unroll 1") for (const int16_t* end = a + 2 * pairs; a != end; a += 4) {
+      add_pair(a, places.one);
+      add_pair(a + 2, places.other);
     }
   }
 
