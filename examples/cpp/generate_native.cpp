@@ -43,7 +43,9 @@ void Generate(const char* library, const std::filesystem::path& path, Ids tokens
   if (graph.empty()) throw std::runtime_error("this file has no native graph: " + file.Entry("stock_only"));
 
   Ort::SessionOptions options;
-  options.SetIntraOpNumThreads(threads).DisableMemPattern().RegisterCustomOpsLibrary(library);
+  // Given a count, the library uses threads of its own. With 0, it uses ONNX Runtime's.
+  options.AddConfigEntry("qwen_onnx.threads", std::to_string(threads).c_str());
+  options.SetIntraOpNumThreads(threads > 0 ? 1 : 0).DisableMemPattern().RegisterCustomOpsLibrary(library);
   options.AddConfigEntry("qwen_onnx.cache_type", cache_type.c_str());
   options.AddConfigEntry("qwen_onnx.weights_are_mapped", "1");
   Ort::Session session(env, graph.data(), graph.size(), options);

@@ -46,22 +46,40 @@ class Fetcher {
   Fetcher(const Panel& panel, Index passes)
       : at_(panel.blocks + (passes == 1 ? kPrefetchBytes : panel.columns / panel.block * BlockBytes(panel))),
         word_step_((kWordRowBytes + passes - 1) / passes),
-        scale_step_(kPanelScaleBytes / passes) {}
+        scale_step_(kPanelScaleBytes / passes),
+        is_fleeting_(passes == 1 && FavoursFleetingReads()) {}
 
-  template <int Vectors>
+  template <int Rows, int Vectors>
   void PassWord() {
-    __builtin_prefetch(at_, 0, kToSecondCache);
-    if (Index{Vectors} * kLanes == kPanelRows) __builtin_prefetch(at_ + kCacheLine, 0, kToSecondCache);
+    Fetch<Rows>(at_);
+    if (Index{Vectors} * kLanes == kPanelRows) Fetch<Rows>(at_ + kCacheLine);
     at_ += word_step_;
   }
+  template <int Rows>
   void PassScales() {
-    __builtin_prefetch(at_, 0, kToSecondCache);
+    Fetch<Rows>(at_);
     at_ += scale_step_;
   }
 
  private:
+  // Weights that are read once need not push all else out of the caches. That has been seen to pay only on AMD's.
+  static bool FavoursFleetingReads() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+  }
+
+  template <int Rows>
+  void Fetch(const uint8_t* line) const {
+    if (Rows == 1 && is_fleeting_) return __builtin_prefetch(line, 0, 0);
+    __builtin_prefetch(line, 0, kToSecondCache);
+  }
+
   const uint8_t* at_;
   Index word_step_, scale_step_;
+  bool is_fleeting_;
 };
 
 // Adds one word of each lane's weights to the sums of each row.
@@ -83,7 +101,7 @@ template <int Width, int Rows, int Vectors>
 static inline void AddWords(const uint8_t* words, Index count, const int8_t* codes, Index row_stride, Fetcher& fetcher,
                             Ints (&sums)[Rows][Vectors]) {
   for (Index word = 0; word < count; ++word, words += kWordRowBytes, codes += kWordBytes * 8 / Width) {
-    fetcher.PassWord<Vectors>();
+    fetcher.PassWord<Rows, Vectors>();
     AddWord<Width>(words, codes, row_stride, sums);
   }
 }
@@ -118,7 +136,7 @@ static inline void AddGroups(const uint8_t* words, Index count, const int8_t* co
                              Ints (&sums)[Rows][Vectors]) {
   constexpr int kParts = 8 / (Width - 4), kWords = 1 + kParts / 2;
   for (Index word = 0; word < count; word += kWords, words += kWords * kWordRowBytes, codes += kParts * kWordBytes) {
-    QWEN_UNROLL for (int passed = 0; passed < kWords; ++passed) fetcher.PassWord<Vectors>();
+    QWEN_UNROLL for (int passed = 0; passed < kWords; ++passed) fetcher.PassWord<Rows, Vectors>();
     if constexpr (kWordsPerRun == 0) {
       AddGroup<Width>(words, codes, row_stride, sums);
       continue;
@@ -173,7 +191,7 @@ static Fetcher MultiplyLanes(const Panel& panel, const Activations& activations,
       }
       AddBlock<Width>(data + lane * kWordBytes, words, codes, row_stride, fetcher, sums);
       data += words * kWordRowBytes;
-      fetcher.PassScales();
+      fetcher.PassScales<Rows>();
       QWEN_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Floats scales = ScalesAt(data, lane + Index{v} * kLanes);
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
