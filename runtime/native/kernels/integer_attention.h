@@ -27,7 +27,7 @@ inline void ToInt16(const float* x, float factor, Index count, int16_t* out) {
 
 // Takes the queries a block at a time: scores for each tile, a softmax, and then the values of all tiles together.
 template <typename Code>
-class SegmentAttention {
+class SegmentAttention {  // NOLINT(clang-analyzer-optin.performance.Padding): one, on the stack
  public:
   SegmentAttention(const IntegerSegment& segment, const Queries& queries)
       : segment_(segment),

@@ -51,7 +51,7 @@ static inline float LargestScore(const Softmax& block, Index q) {
     return Where<Masked>(block.visible[q], at, Load<Floats>(block.scores[q] + at), Splat(-kInfinity));
   };
   Floats largest = Splat(-kInfinity);
-  for (Index i = block.covered.begin; i < block.covered.end; i += 2 * kLanes) {
+  for (Index i = block.covered.begin; i < block.covered.end; i += Index{2} * kLanes) {
     largest = Larger(largest, Larger(seen(i), seen(i + kLanes)));
   }
   return MaxOf(largest);
@@ -63,8 +63,8 @@ static inline Exponentials Weigh(Softmax& block, Index q, float max) {
   const Range visible = block.visible[q], covered = block.covered;
   const float factor = block.factors[q];
   Floats sums = {}, totals = {}, largest = {};
-  for (Index pair = covered.begin; pair < covered.end; pair += 2 * kLanes) {
-    QWEN_UNROLL for (Index lane = 0; lane < 2 * kLanes; lane += kLanes) {
+  for (Index pair = covered.begin; pair < covered.end; pair += Index{2} * kLanes) {
+    QWEN_UNROLL for (Index lane = 0; lane < Index{2} * kLanes; lane += kLanes) {
       const Index i = pair + lane;
       const Floats exponential = QuickExp(Load<Floats>(block.scores[q] + i) - max, factor);
       const Floats weight = Where<Masked>(visible, i, exponential * Load<Floats>(block.value_scales + i), Floats{});

@@ -135,7 +135,7 @@ class Cases {
   }
 
   Floats AttendInt8() {
-    const Index size = Length(), codes = 2 * kPageTokens * size, bytes = codes + sizeof(TileScales) + 4 * size;
+    const Index size = Length(), codes = 2 * kPageTokens * size, bytes = codes + Index{sizeof(TileScales)} + 4 * size;
     std::vector<int8_t> tiles = Integers<int8_t>(kSegmentPages * bytes, INT8_MAX);
     for (Index page = 0; page < kSegmentPages; ++page) {
       Floats scales = Normal(2 * kPageTokens, 1 / kLargestInt8);
