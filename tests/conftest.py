@@ -1,4 +1,5 @@
 import functools
+import gc
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +15,12 @@ from qwen_runtime.backend.pacing import Pacer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Otherwise a quarter of each export goes to the garbage collector's walks over torch's modules."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,7 @@ expected = logits_with(1)[1]
 gc.collect()
 before = threads()
 (first, logits), (second, _) = logits_with(5), logits_with(5)
+wait_for(lambda: len(threads() - before) <= 4)  # a thread that read the tokenizer may still be ending
 ours = threads() - before
 print(len(ours), (logits == expected).all(), flush=True)
 wait_for(lambda: asleep(ours))
@@ -85,8 +86,8 @@ def test_a_bad_count_is_refused(count):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_threads_are_shared_sleep_start_again_after_a_fork_and_end(export_of):
     command = [sys.executable, "-c", COUNTING, export_of("qwen3", "--precision", "int8")]
-    lines = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
-    assert lines == ["4 True", "True 5"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout.splitlines()) == (0, ["4 True", "True 5"]), done.stderr
 
 
 def test_a_record_has_every_task_within_its_region(tmp_path):

@@ -12,7 +12,7 @@ import yaml
 
 from servers import wait_until
 
-CONFIG = Path(__file__).parents[3] / "examples/ray-serve.yaml"
+CONFIG = Path(__file__).parents[2] / "examples/ray-serve.yaml"
 
 
 def test_service_outlives_a_replica(tiny, model, monkeypatch, tmp_path):
