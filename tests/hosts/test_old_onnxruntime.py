@@ -37,8 +37,8 @@ def assert_right(path, kernels, limit):
 
 
 def mixture(folder, expert_size, flags):
-    """Its hidden size is 64."""
-    source = make_checkpoint(folder / "source", "qwen3_moe", moe_intermediate_size=expert_size)
+    """Its hidden size is 64. Every expert is chosen, so that no difference in rounding can swap one for another."""
+    source = make_checkpoint(folder / "source", "qwen3_moe", moe_intermediate_size=expert_size, num_experts_per_tok=6)
     return export(source, folder / "out.onnx", *flags.split())
 
 
