@@ -2,7 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ORT_CPP ?= build/onnxruntime-cpp
-GSON ?= /usr/share/java/gson.jar
 NATIVE := $(shell find runtime/native -type f -not -path '*/tests/*')
 CPP := $(shell find runtime/native examples/cpp -name '*.cpp' -o -name '*.h')
 ORT_HEADERS = $(dir $(shell find $(ORT_CPP)/include -name onnxruntime_c_api.h))
@@ -13,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-install test-interop test-hosts test-cuda
+.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-install test-interop test-cuda
 
 # pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
@@ -78,22 +77,8 @@ test-interop: $(READY) build/oracles
 build/oracles: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $@ autoawq==0.2.7.post3 auto-round==0.16.1
 
-# Needs CMake, a C++ compiler, a JDK, Gson, Node, Chromium, and micromamba unless ORT_CPP names an ONNX Runtime of yours.
-test-hosts: $(READY) $(ORT_CPP) build/onnxruntime-java build/ort-oldest examples/js/node_modules tests/hosts/node_modules
-	$(BIN)/pip install --quiet --constraint constraints.txt onnxruntime-genai
-	cmake -S examples/cpp -B build/cpp -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$(abspath $(ORT_CPP))"
-	cmake --build build/cpp
-	javac -Xlint:all -Werror -encoding UTF-8 -cp build/onnxruntime-java/classes:$(GSON) -d build/java examples/java/*.java
-	GSON=$(GSON) $(PYTEST) --dist loadgroup tests/hosts
-
 build/onnxruntime-cpp:
 	micromamba create --quiet --yes --prefix "$(abspath $@)" --channel conda-forge 'onnxruntime-cpp>=1.24,<2[build=*cpu]'
-
-build/onnxruntime-java: | $(ORT_CPP)
-	tests/hosts/build-java-binding $(ORT_CPP) $@
-
-build/ort-oldest: | $(READY)
-	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==1.24.3
 
 %/node_modules: %/package-lock.json
 	cd $* && npm ci --no-audit --no-fund
@@ -109,3 +94,5 @@ test-cuda:
 	.venv-cuda/bin/export-onnx $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) models/cuda.onnx --device cuda
 	.venv-cuda/bin/ort-bench models/cuda.onnx
 	.venv-cuda/bin/ort-bench models/cuda.onnx --no-cuda-graph
+
+include $(wildcard make/*.mk)

@@ -91,6 +91,7 @@ class Metadata:
     chat_template: str = ""
     tool_chat_template: str = ""
     user_turn: list[str] = field(default_factory=list)  # the template's text before and after a lone question
+    style: dict[str, Any] = field(default_factory=dict)  # how it thinks and calls tools, for hosts without Python
     tokenizer: str = field(default="", repr=False)
     native_graph: str = field(default="", repr=False)  # a serialized ONNX model, in base64
     native_cache_type: str = "fp16"
