@@ -1,0 +1,58 @@
+// Chat, embed and rerank with a qwen-onnx export. docs/library.md has the options, requests and events.
+//
+// Strings are UTF-8 and end in NUL. The library keeps no pointer that it is given.
+//
+// A function that takes `error` returns NULL if it fails. Unless `error` is NULL, it then stores a message there,
+// which the caller frees with qwen_free_string; on success it stores NULL.
+//
+// Any function may be called from any thread, and calls on one model may overlap: they take turns, a step at a time.
+// A reply that nobody reads holds up nothing. The only rule is that a handle is not used during or after the call
+// that frees it. Do not use a model in a process that was forked after it was opened.
+#ifndef QWEN_ONNX_H
+#define QWEN_ONNX_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct qwen_model qwen_model;
+typedef struct qwen_reply qwen_reply;
+
+// `options_json` is an object, or NULL for the defaults. ONNX Runtime and the kernels are looked for beside this
+// library.
+qwen_model* qwen_open(const char* path, const char* options_json, char** error);
+
+// Checks the request, {"prompt": ...} or {"messages": [...]} with options, and does no work on it yet.
+qwen_reply* qwen_start(qwen_model* model, const char* request_json, char** error);
+
+// Runs the model until there is an event, which is valid until the next qwen_next or qwen_free_reply on this reply:
+//   {"reasoning": text}, {"content": text} or {"tool_call": {"name": text, "arguments": object}}; and last
+//   {"finish_reason": "stop" | "length" | "cancelled", "token_ids", "prompt_tokens", "cached_tokens"} or {"error":
+//   text}.
+// Returns NULL after the last.
+const char* qwen_next(qwen_reply* reply);
+
+// Returns at once, even during qwen_next. The reply ends within one step of the model, as "cancelled".
+void qwen_cancel(qwen_reply* reply);
+
+// Read to its end or not. NULL is ignored, here and in qwen_cancel, qwen_free_string and qwen_close.
+void qwen_free_reply(qwen_reply* reply);
+
+// `request_json` may be NULL for {}. The caller frees the result with qwen_free_string.
+//   "info"      {}                                     gives {"kernels", "precision", "context", "task", ...}
+//   "tokenize"  a request, as for qwen_start           gives {"token_ids": [...]}
+//   "embed"     {"texts": [...], ...}                  gives {"embeddings": [[...], ...]}
+//   "rerank"    {"query": text, "documents": [...]}    gives {"scores": [...]}
+char* qwen_call(qwen_model* model, const char* name, const char* request_json, char** error);
+
+void qwen_free_string(char* string);
+
+// Waits for a step that is running, and frees the weights and the cache. Open replies stay valid, even during
+// qwen_next: each ends with an {"error"}, and must still be freed.
+void qwen_close(qwen_model* model);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
