@@ -44,7 +44,7 @@ def _facts(metadata: Metadata, graph_bytes: int) -> dict[str, Any]:
         return {name: getattr(metadata, name) for name in names}
 
     return {
-        **own("task", "precision", "device", "graph", "format_version"),
+        **own("task", "precision", "device", "graph", "compact", "format_version"),
         "native_kernels": bool(metadata.native_graph),
         "bytes": graph_bytes + metadata.data_bytes,
         **own("data_file", *_SHAPE),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, get_origin
 
-FORMAT_VERSION = 3  # the highest. Each file takes the lowest that it can: see Metadata.format_version.
+FORMAT_VERSION = 4  # the highest. Each file takes the lowest that it can: see Metadata.format_version.
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
 HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
@@ -97,10 +97,13 @@ class Metadata:
     native_cache_type: str = "fp16"
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
+    compact: bool = False  # only the native graph can read the weights, and the file's own graph is a refusal
 
     @property
     def format_version(self) -> int:
         """The lowest whose readers would not misread the file."""
+        if self.compact:
+            return 4
         if self.dimensions or self.input_format or self.activation != "sigmoid" or self.truncation_side != "right":
             return 3
         return 2 if self.recurrent_layers or self.task != Task.GENERATE else 1
