@@ -19,6 +19,11 @@ def chain(before: Key, tokens: list[int]) -> Key:
     return hashlib.blake2b(before + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
+def salted(root: Key, salt: bytes) -> Key:
+    """The start of another chain. Keyed, so that no salt can pass for tokens."""
+    return hashlib.blake2b(salt, key=root, digest_size=16).digest()
+
+
 def common_prefix(first: list[int], second: list[int]) -> int:
     if first == second:
         return len(first)

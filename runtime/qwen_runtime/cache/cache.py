@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from qwen_runtime.cache.base import Claim, Keeper, Place, Pool, chain
+from qwen_runtime.cache.base import Claim, Keeper, Place, Pool, chain, salted
 
 
 class Cache:
@@ -12,11 +12,16 @@ class Cache:
         self.pool = pool
         self._salt, self._keepers = chain(salt.encode(), []), list(keepers)
 
-    def open(self, tokens: list[int], max_length: int, reuse: int = 0, marks: Iterable[int] = ()) -> Claim | None:
-        """Room for these tokens, of which up to `reuse` may be there already. None means not until another closes."""
+    def open(
+        self, tokens: list[int], max_length: int, reuse: int = 0, marks: Iterable[int] = (), salt: bytes = b""
+    ) -> Claim | None:
+        """Room for these tokens, of which up to `reuse` may be there already. None means not until another closes.
+
+        It shares nothing with a claim of another `salt`.
+        """
         if any(keeper.is_full for keeper in self._keepers):
             return None
-        claim = Claim(self._salt, max_length, sorted(marks))
+        claim = Claim(salted(self._salt, salt), max_length, sorted(marks))
 
         def resumable(length: int) -> int:
             least = min((keeper.resumable(claim, tokens, length) for keeper in self._keepers), default=length)
