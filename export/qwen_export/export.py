@@ -24,7 +24,7 @@ from qwen_export.write import bundle, hub_layout
 from qwen_export.write.single_file import check_fits
 from qwen_runtime import __version__
 from qwen_runtime.errors import InputError
-from qwen_runtime.for_export import around_a_question
+from qwen_runtime.for_export import around_a_question, style_entry
 from qwen_runtime.format.contract import Metadata, Task
 
 
@@ -54,7 +54,8 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
     recipe.check(config)
     metadata = read_assets(checkpoint.folder, config, checkpoint.adapter_folder, job.chat_template)
-    metadata = replace(metadata, origin=_origin(checkpoint, recipe), user_turn=around_a_question(metadata))
+    metadata = replace(metadata, user_turn=around_a_question(metadata), style=style_entry(metadata))
+    metadata = replace(metadata, origin=_origin(checkpoint, recipe))
     if recipe.single_file:
         check_fits(checkpoint, recipe, metadata)
     if hub:

@@ -49,6 +49,10 @@ def around_a_question(metadata: Metadata) -> list[str]:
     return []
 
 
+def style_entry(metadata: Metadata) -> dict[str, Any]:
+    return Style(metadata, None).to_entry() if metadata.chat_template else {}
+
+
 def turn_end_ids(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:
     return Style(metadata, tokenizer).turn_end_ids
 

@@ -24,6 +24,7 @@ class ToolCall:
 
 
 class CallStyle(ABC):
+    name: str  # in an export's metadata
     tagged = True  # whether a call stands between CALL_START and CALL_END. If not, calls are the whole answer.
     opening: str  # how a call's body begins
 
@@ -39,7 +40,7 @@ class CallStyle(ABC):
 class JsonCalls(CallStyle):
     """Qwen2.5 and Qwen3: {"name": "f", "arguments": {...}}"""
 
-    opening, arguments_key = "{", "arguments"
+    name, opening, arguments_key = "json", "{", "arguments"
 
     def read(self, body: str, functions: Functions) -> list[ToolCall]:
         calls, rest = [], body.strip()
@@ -60,7 +61,7 @@ class JsonCalls(CallStyle):
 class BareJsonCalls(JsonCalls):
     """Llama 3: {"name": "f", "parameters": {...}}, with no markers."""
 
-    tagged, arguments_key = False, "parameters"
+    name, tagged, arguments_key = "bare_json", False, "parameters"
 
     def read(self, body: str, functions: Functions) -> list[ToolCall]:
         calls = super().read(body, functions)
@@ -70,7 +71,7 @@ class BareJsonCalls(JsonCalls):
 class XmlCalls(CallStyle):
     """Qwen3-Coder and Qwen3.5: <function=f><parameter=k>value</parameter></function>, a part on each line."""
 
-    opening = "<function="
+    name, opening = "xml", "<function="
     _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 
     def read(self, body: str, functions: Functions) -> list[ToolCall]:

@@ -100,6 +100,11 @@ class Style:
             )
         return self._forms[tools]
 
+    def to_entry(self) -> dict[str, Any]:
+        """For the file, so that a host without Python need not judge the template."""
+        forms = [form and form._asdict() for form in map(self.call_form, (False, True))]
+        return {"takes_tools": self.takes_tools, "calls": self.calls.name, "call_forms": forms}
+
     def _shows(self, form: CallForm, tools: bool, *arguments: Any, id_prefix: str = "call0000") -> bool:
         calls = [
             {"id": f"{id_prefix}{number}", "type": "function", "function": {"name": "f", "arguments": given}}

@@ -1,0 +1,53 @@
+use std::fmt;
+
+/// A message of one line that names the cause.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Error(pub(crate) String);
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+macro_rules! error {
+    ($($words:tt)*) => { $crate::Error(format!($($words)*)) };
+}
+
+macro_rules! bail {
+    ($($words:tt)*) => { return Err(error!($($words)*)) };
+}
+
+macro_rules! ensure {
+    ($condition:expr, $($words:tt)*) => { if !$condition { bail!($($words)*) } };
+}
+
+macro_rules! pattern {
+    ($source:literal) => {{
+        static COMPILED: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($source).expect("a valid pattern"));
+        &*COMPILED
+    }};
+}
+
+/// A panic becomes an error. The locks are not poisoned by one, and what they guard is whole between statements.
+pub fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let words = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        bail!("internal error: {}", words.unwrap_or("a panic"))
+    })
+}
+
+pub const DEEP_STACK: usize = 64 << 20;
+
+/// Templates and grammars recurse, and a host's threads may have little stack.
+pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn_scoped(scope, || catching(work));
+        thread.map_err(|cause| error!("cannot start a thread: {cause}"))?.join().expect("panics are caught")
+    })
+}

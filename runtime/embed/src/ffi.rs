@@ -1,0 +1,114 @@
+//! The C interface. `include/qwen_onnx.h` has each function's rules, which are also what makes it safe to call.
+
+use std::ffi::{CStr, CString, c_char};
+use std::ptr::null_mut;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::error::catching;
+use crate::{Canceller, Model, Reply, Result};
+
+const MAX_JSON_BYTES: usize = 64 << 20;
+
+pub struct Handle {
+    reading: Mutex<(Reply, CString)>, // with the event that the caller is looking at
+    canceller: Canceller,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qwen_open(path: *const c_char, options: *const c_char, error: *mut *mut c_char) -> *mut Model {
+    unsafe { reporting(error, || Ok(boxed(Model::open(text(path, "the path")?, parsed(options, "the options")?)?))) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qwen_start(model: Option<&Model>, request: *const c_char, error: *mut *mut c_char) -> *mut Handle {
+    let start = || {
+        ensure!(!request.is_null(), "the request is a null pointer");
+        let reply = given(model)?.start(unsafe { parsed(request, "the request") }?)?;
+        Ok(boxed(Handle { canceller: reply.canceller(), reading: Mutex::new((reply, CString::default())) }))
+    };
+    unsafe { reporting(error, start) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn qwen_next(handle: Option<&Handle>) -> *const c_char {
+    let Some(handle) = handle else { return std::ptr::null() };
+    let (reply, shown) = &mut *handle.reading.lock();
+    let event = match reply.next() {
+        None => return std::ptr::null(),
+        Some(Ok(event)) => json!(event),
+        Some(Err(error)) => json!({"error": error.0}),
+    };
+    *shown = c_string(&event.to_string());
+    shown.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn qwen_cancel(handle: Option<&Handle>) {
+    if let Some(handle) = handle {
+        handle.canceller.cancel();
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn qwen_free_reply(_: Option<Box<Handle>>) {}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qwen_call(
+    model: Option<&Model>,
+    name: *const c_char,
+    request: *const c_char,
+    error: *mut *mut c_char,
+) -> *mut c_char {
+    unsafe {
+        reporting(error, || {
+            let answer = given(model)?.call(text(name, "the name")?, parsed(request, "the request")?)?;
+            Ok(c_string(&answer.to_string()).into_raw())
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qwen_free_string(string: *mut c_char) {
+    if !string.is_null() {
+        drop(unsafe { CString::from_raw(string) });
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn qwen_close(_: Option<Box<Model>>) {}
+
+unsafe fn reporting<T>(error: *mut *mut c_char, work: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    let outcome = catching(work);
+    if !error.is_null() {
+        unsafe { error.write(outcome.as_ref().err().map_or(null_mut(), |cause| c_string(&cause.0).into_raw())) };
+    }
+    outcome.unwrap_or(null_mut())
+}
+
+fn given(model: Option<&Model>) -> Result<&Model> {
+    model.ok_or_else(|| error!("the model is a null pointer"))
+}
+
+unsafe fn text<'a>(pointer: *const c_char, label: &str) -> Result<&'a str> {
+    ensure!(!pointer.is_null(), "{label} is a null pointer");
+    unsafe { CStr::from_ptr(pointer) }.to_str().map_err(|cause| error!("{label}: not valid UTF-8: {cause}"))
+}
+
+unsafe fn parsed(pointer: *const c_char, label: &str) -> Result<Value> {
+    if pointer.is_null() {
+        return Ok(json!({}));
+    }
+    let source = unsafe { text(pointer, label) }?.trim_start_matches('\u{feff}');
+    ensure!(source.len() <= MAX_JSON_BYTES, "{label}: {} bytes, and the limit is {MAX_JSON_BYTES}", source.len());
+    serde_json::from_str(source).map_err(|cause| error!("{label}: not valid JSON: {cause}"))
+}
+
+fn boxed<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
+}

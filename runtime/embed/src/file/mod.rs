@@ -1,0 +1,78 @@
+//! An export on disk, checked before ONNX Runtime sees it.
+
+pub mod metadata;
+pub mod one_node;
+pub mod protobuf;
+pub mod weights;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::Result;
+use metadata::Metadata;
+use protobuf::Message;
+use weights::Weights;
+
+const GRAPH: u64 = 7; // of ModelProto
+const INITIALIZER: u64 = 5; // of GraphProto
+const DIMENSIONS: u64 = 1; // of TensorProto
+const NAME: u64 = 8;
+
+pub struct Export {
+    pub path: PathBuf,
+    pub metadata: Arc<Metadata>,
+    pub weights: Weights,
+    pub graph: Range<usize>,
+    bytes: Mmap,
+}
+
+impl Export {
+    pub fn open(given: &Path) -> Result<Self> {
+        let path = find_graph(given)?;
+        let named = |cause: &dyn std::fmt::Display| error!("{}: {cause}", path.display());
+        ensure!(path.is_file(), "{}: no such file; give the .onnx file that export-onnx wrote", path.display());
+        // SAFETY: it is read only while the model loads.
+        let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(|cause| named(&cause))?;
+        let model = Message::parse(&bytes).ok_or_else(|| named(&describe(&bytes)))?;
+        let graph = model.first(GRAPH).ok_or_else(|| named(&describe(&bytes)))?;
+        let start = graph.as_ptr().addr() - bytes.as_ptr().addr();
+        let graph = start..start + graph.len();
+        let metadata = Arc::new(Metadata::read(&model).map_err(|cause| named(&cause))?);
+        let weights = Weights::open(&path, &metadata, graph.clone())?;
+        Ok(Self { path, metadata, weights, graph, bytes })
+    }
+
+    pub fn tensor_shapes(&self) -> HashMap<String, Vec<u64>> {
+        let graph = Message::parse(&self.bytes[self.graph.clone()]).unwrap_or_default();
+        let named = |tensor: Message| Some((tensor.text(NAME)?.to_owned(), tensor.numbers(DIMENSIONS).collect()));
+        graph.all(INITIALIZER).filter_map(Message::parse).filter_map(named).collect()
+    }
+}
+
+/// The path itself or, for a folder written with --layout hub, the graph in it.
+fn find_graph(path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(path.into());
+    }
+    let config = std::fs::read(path.join("genai_config.json")).unwrap_or_default();
+    let config: serde_json::Value = serde_json::from_slice(&config).unwrap_or_default();
+    match config["model"]["decoder"]["filename"].as_str().and_then(|name| Path::new(name).file_name()) {
+        Some(name) => Ok(path.join("onnx").join(name)),
+        None => bail!("{}: a folder; give the .onnx file that export-onnx wrote", path.display()),
+    }
+}
+
+fn describe(bytes: &[u8]) -> &'static str {
+    if bytes.starts_with(b"version https://git-lfs") {
+        "a Git LFS pointer, and not the file itself; run git lfs pull"
+    } else if bytes.starts_with(b"GGUF") {
+        "a model in llama.cpp's GGUF format; run export-onnx on the checkpoint that it was made from"
+    } else {
+        "not an ONNX file, or cut short; copy or export it again"
+    }
+}

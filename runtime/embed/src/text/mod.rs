@@ -1,0 +1,17 @@
+//! Prompts to token ids, and token ids to events. Each file follows its namesake in Python's `qwen_runtime.text`,
+//! and the cases in `tests/cases` hold the two together.
+
+pub mod calls;
+pub mod grammar;
+pub mod inputs;
+pub mod json;
+pub mod parser;
+pub mod prompts;
+pub mod schema;
+pub mod transcript;
+pub mod vocabulary;
+
+mod call_grammar;
+mod messages;
+mod template;
+mod xml_arguments;

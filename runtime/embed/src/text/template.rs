@@ -1,0 +1,76 @@
+//! Jinja as transformers sets it up, with a limit on a template's work.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+
+use super::json::{Layout, Object};
+use crate::Result;
+
+const FUEL: u64 = 1 << 23; // each pays for an instruction, or for making 64 bytes
+const MAX_CHARACTERS: usize = 1 << 24;
+
+pub fn render(source: &str, variables: &Object) -> Result<String> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid"));
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", to_json);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+    environment.add_function("strftime_now", |format: &str| {
+        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
+    });
+    // {% generation %} marks text for training, and changes nothing in a prompt.
+    let source = pattern!(r"(\{%[-+]?\s*)generation\b").replace_all(source, "${1}if true");
+    let source = pattern!(r"(\{%[-+]?\s*)endgeneration\b").replace_all(&source, "${1}endif");
+    let source = pattern!(r"\r\n?").replace_all(&source, "\n");
+    let text = environment.render_str(&source, Serde(variables)).map_err(|cause| match cause.kind() {
+        ErrorKind::SyntaxError => error!("the chat template is not valid Jinja: {cause}"),
+        ErrorKind::OutOfFuel => error!(
+            "the chat template failed on these messages: it loops for too long, or makes too many characters; \
+             send fewer messages, or mend the template"
+        ),
+        _ => error!("the chat template failed on these messages: {cause}"),
+    })?;
+    let fits = text.chars().count() <= MAX_CHARACTERS;
+    ensure!(fits, "the chat template failed on these messages: it makes over {MAX_CHARACTERS} characters");
+    Ok(text)
+}
+
+/// Python's json.dumps. Jinja's own filter escapes for HTML and sorts keys; models were trained on neither.
+fn to_json(state: &State, value: Value, named: Kwargs) -> std::result::Result<String, Error> {
+    // First, since a template can make a value that holds one list a billion times over.
+    pay_for(state, &value, 0)?;
+    let mut value = serde_json::to_value(&value).map_err(failure)?;
+    if named.get::<Option<bool>>("sort_keys")? == Some(true) {
+        value.sort_all_objects();
+    }
+    let indent = named.get::<Option<u8>>("indent")?.map(|width| " ".repeat(width.into()));
+    let separators = match named.get::<Option<Vec<String>>>("separators")? {
+        Some(given) => given.try_into().map_err(|_| failure("tojson takes two separators"))?,
+        None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+    };
+    let mut text = Layout { indent, separators }.write(&value, 0);
+    if named.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        let escape =
+            |found: &regex::Captures| String::from_iter(found[0].encode_utf16().map(|n| format!("\\u{n:04x}")));
+        text = pattern!(r"[^\x00-\x7e]").replace_all(&text, escape).into();
+    }
+    named.assert_all_used().map(|()| text)
+}
+
+fn pay_for(state: &State, value: &Value, depth: usize) -> std::result::Result<(), Error> {
+    use minijinja::value::ValueKind::{Iterable, Map, Seq, Undefined};
+    state.consume_fuel(1 + value.as_str().map_or(0, |text| text.len() as u64 / 16))?;
+    match value.kind() {
+        _ if depth > 256 => Err(failure("tojson was given a value that nests too deeply")),
+        Undefined => Err(failure("tojson was given an undefined value")),
+        Map => value.try_iter()?.try_for_each(|key| pay_for(state, &value.get_item(&key)?, depth + 1)),
+        Seq | Iterable => value.try_iter()?.try_for_each(|item| pay_for(state, &item, depth + 1)),
+        _ => Ok(()),
+    }
+}
+
+fn failure(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
