@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -18,6 +17,7 @@ from qwen_runtime.engine.readings import AllLogits
 from qwen_runtime.engine.transcript import Piece, deltas_in
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import Task
+from qwen_runtime.hub.find import find_model
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import GenerateOptions
 from qwen_runtime.prepare.generation import make_request
@@ -31,6 +31,7 @@ from qwen_runtime.text.reply import Delta
 class Model:
     """An exported model. Share it freely between threads and tasks: their requests are batched together.
 
+    path: of an export, or a hub id as a string. A checkpoint's id needs the export that a command has kept for it.
     threads: for ONNX Runtime; by default, the cores that this process may use.
     device: "cpu" or "cuda"; by default, the one that the file was exported for.
     context: the longest sequence, in tokens; by default, the model's own limit.
@@ -55,8 +56,9 @@ class Model:
         cache_bytes: int | None = None,
     ) -> None:
         self._settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
-        self._open: LoadedModel | None = LoadedModel(Path(path), Loading(**self._settings))
-        self._path, self._info, self._driver = Path(path).absolute(), self._open.info, Driver()
+        file, self._name = find_model(path)
+        self._open: LoadedModel | None = LoadedModel(file, Loading(**self._settings))
+        self._info, self._driver = self._open.info, Driver()
 
     @property
     def info(self) -> Info:
@@ -152,10 +154,10 @@ class Model:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Model, **self._settings), (str(self._path),)
+        return partial(Model, **self._settings), (self._name,)
 
     def __repr__(self) -> str:
-        return f"<Model {str(self._path)!r}: {self._info}>"
+        return f"<Model {self._name!r}: {self._info}>"
 
     @property
     def _loaded(self) -> LoadedModel:

@@ -1,5 +1,6 @@
 """What every command shares: help by topic, one-line errors, safe output, and the flags that load a model."""
 
+import functools
 import io
 import json
 import logging
@@ -15,12 +16,16 @@ import click
 
 from qwen_runtime import __version__
 from qwen_runtime.backend.loading import KERNELS
+from qwen_runtime.cli.exporting import export_once
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import CACHE_TYPES
+from qwen_runtime.hub.find import find_model
+from qwen_runtime.hub.ids import Given
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)  # completes file names; whoever opens the file reports on it
+MODEL = click.Path(readable=False)  # stays as typed, since ./a/b is a path and a/b may be a hub id
 _OTHER = "Other"
 
 
@@ -128,8 +133,19 @@ _LOADING_OPTIONS = [
 ]
 
 
+def fetch_model(given: Given) -> Path:
+    """The export that a path or a hub id names. It is downloaded or made, if need be."""
+    return find_model(given, export_once).path
+
+
 def loads_model(function: Callable[..., Any]) -> Callable[..., Any]:
-    return click.argument("model", type=PATH, metavar="MODEL.onnx")(loading_options(function))
+    """Gives the function the path of its `model`."""
+
+    @functools.wraps(function)
+    def with_path(model: str, **flags: Any) -> Any:
+        return function(model=fetch_model(model), **flags)
+
+    return click.argument("model", type=MODEL)(loading_options(with_path))
 
 
 def loading_options(function: Callable[..., Any]) -> Callable[..., Any]:

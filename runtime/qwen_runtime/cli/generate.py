@@ -16,11 +16,13 @@ from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.cli.batch import run_batch
 from qwen_runtime.cli.chat import run_chat
 from qwen_runtime.cli.common import (
+    MODEL,
     PATH,
     Command,
+    fetch_model,
     integers,
     json_object,
-    loads_model,
+    loading_options,
     model_option,
     refuse_together,
     topic,
@@ -43,7 +45,8 @@ _output = topic("Output")
 
 
 @click.command("ort-generate", cls=Command)
-@loads_model
+@click.argument("model", type=MODEL)
+@loading_options
 @model_option("--context", type=int, metavar="N", help="the longest sequence; default: what the request needs")
 @model_option("--slots", type=int, default=DEFAULT_SLOTS, metavar="N", help="batch lines that run at once")
 @_prompt("--prompt", metavar="TEXT")
@@ -78,7 +81,7 @@ _output = topic("Output")
 @_output("--logprobs", type=int, metavar="N", help="for --json and --batch: with N alternatives each")
 @_output("--json", "as_json", is_flag=True, help="print the result as one JSON object")
 def _command(
-    model: Path,
+    model: str,
     prompt: str | None,
     prompt_file: Path | None,
     prompt_ids: list[int] | None,
@@ -88,7 +91,10 @@ def _command(
     as_json: bool,
     **flags: Any,
 ) -> int:
-    """Generate text from a file written by export-onnx."""
+    """Generate text from MODEL: a file written by export-onnx, or a hub id such as Qwen/Qwen3-0.6B.
+
+    A hub id may end in @REVISION or :FILE. A checkpoint is exported the first time; @main looks for a newer one.
+    """
     refuse_together({"--prompt": prompt, "--prompt-file": prompt_file, "--prompt-ids": prompt_ids, "--batch": batch})
     if resume and batch is None:
         raise click.UsageError("--resume needs --batch")
@@ -101,9 +107,13 @@ def _command(
     Options.resolve({}, options)  # refuse a bad value before the model loads
     if (prompt, prompt_ids, prompt_file) != (None, None, None):
         _mention_unread_input(prompt_file, schema_file)
+
+    def load() -> LoadedModel:
+        return LoadedModel(fetch_model(model), loading, template)
+
     if batch is not None:
         with earlier_results(resume) as earlier:
-            loaded = LoadedModel(model, loading, template)
+            loaded = load()
             if loaded.metadata.task != Task.GENERATE:
                 _refuse_given({*option_names, "schema_file"}, loaded.metadata.task)
             return run_batch(loaded, batch, options, earlier)
@@ -111,10 +121,10 @@ def _command(
     if given is None and prompt_file is None and sys.stdin.isatty():
         if options["raw"] or as_json:
             raise InputError("--raw and --json need a prompt; they do not apply to a chat")
-        return run_chat(LoadedModel(model, loading, template), options)
+        return run_chat(load(), options)
     if given is None:
         given = _read_prompt(prompt_file)
-    return _answer(LoadedModel(model, loading, template), given, options, as_json)
+    return _answer(load(), given, options, as_json)
 
 
 main = _command.run

@@ -2,26 +2,26 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import click
 
-from qwen_runtime.cli.common import PATH, Command
+from qwen_runtime.cli.common import MODEL, Command
 from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.integrity import StoredWeights
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.hub.find import find_model
 
 _SHAPE = ["layers", "hidden_size", "kv_heads", "head_dim", "vocab_size", "max_positions"]
 
 
 @click.command("ort-info", cls=Command)
-@click.argument("model", type=PATH, metavar="MODEL.onnx")
+@click.argument("model", type=MODEL)
 @click.option("--json", "as_json", is_flag=True, help="print one JSON object")
 @click.option("--verify", is_flag=True, help="read all the weights, and fail unless they match their stored hash")
-def _command(model: Path, as_json: bool, verify: bool) -> None:
+def _command(model: str, as_json: bool, verify: bool) -> None:
     """Say what a file is, how it was made and what the gate measured. Only --verify reads the weights."""
-    path = find_graph(model)
+    path = find_graph(find_model(model).path)
     metadata = read_metadata(path)
     facts = _facts(metadata, path.stat().st_size)
     if verify:

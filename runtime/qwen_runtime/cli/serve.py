@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from qwen_runtime.cli.common import PATH, Command, Decorator, loading_options, model_option, topic
+from qwen_runtime.cli.common import MODEL, PATH, Command, Decorator, fetch_model, loading_options, model_option, topic
 from qwen_runtime.errors import InputError
 from qwen_runtime.server.settings import API_KEY_VARIABLE, DEFAULT_CONTEXT, Settings
 
@@ -20,7 +20,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 
 
 @click.command("ort-serve", cls=Command)
-@click.argument("model", type=PATH, metavar="MODEL.onnx...", nargs=-1, required=True)
+@click.argument("model", type=MODEL, nargs=-1, required=True)
 @loading_options
 @model_option(
     "--model-name", multiple=True, metavar="NAME", help="once for each model; default: its own, or any if alone"
@@ -37,7 +37,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @_count("--stall-seconds", Settings.stall_seconds, "how long a stream waits for its client to read")
 @_count("--drain-seconds", 60, "how long SIGTERM waits for open requests")
 def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ...], **flags: Any) -> None:
-    """Serve files written by export-onnx behind OpenAI's and Anthropic's APIs."""
+    """Serve each MODEL, a file written by export-onnx or a hub id, behind OpenAI's and Anthropic's APIs."""
     try:
         import uvicorn
 
@@ -53,6 +53,8 @@ def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ..
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host} port {port}: {error}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small writes wait for an ACK
+    for given in settings.sources.values():
+        fetch_model(given)  # only a command runs the exporter
     app = create_app(settings)
     log_to_standard_error()
     address = f"[{host}]" if ipv6 else host

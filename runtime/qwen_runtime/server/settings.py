@@ -4,10 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from qwen_runtime.backend.loading import Loading
 from qwen_runtime.errors import InputError
+from qwen_runtime.hub.find import find_model
+from qwen_runtime.hub.ids import Given, hub_id
 
 API_KEY_VARIABLE = "QWEN_ONNX_API_KEY"
 DEFAULT_CONTEXT = 4096
@@ -40,22 +43,28 @@ class Settings(Loading):
         return [origin.rstrip("/").lower() for origin in given]
 
     @property
-    def paths(self) -> dict[str, Path]:
-        """Of the models, by name."""
-        paths = [Path(path) for path in ([self.model] if isinstance(self.model, str | os.PathLike) else self.model)]
-        names = self.model_name or [_default_name(path) for path in paths]
+    def sources(self) -> dict[str, Given]:
+        """The paths or hub ids of the models, by name."""
+        given = [self.model] if isinstance(self.model, str | os.PathLike) else self.model
+        names = self.model_name or [_default_name(each) for each in given]
         names = [names] if isinstance(names, str) else names
-        if not paths or len(set(names)) != len(paths) or len(names) != len(paths):
+        if not given or len(set(names)) != len(given) or len(names) != len(given):
             raise InputError("each model needs a name of its own; give --model-name once for each, in their order")
-        return dict(zip(names, paths, strict=True))
+        return dict(zip(names, given, strict=True))
+
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        return {name: find_model(given).path for name, given in self.sources.items()}
 
     @property
     def key(self) -> str | None:
         return os.environ.get(API_KEY_VARIABLE) if self.api_key is None else self.api_key
 
 
-def _default_name(path: Path) -> str:
-    """A folder's whole name, or a file's without its extension. The ".6B" of Qwen3-0.6B is none."""
-    if path.is_dir():
+def _default_name(given: Given) -> str:
+    """A hub id, a folder's whole name, or a file's without its extension. The ".6B" of Qwen3-0.6B is none."""
+    if hub_id(given):
+        return str(given)
+    if (path := Path(given)).is_dir():
         return os.path.basename(os.path.abspath(path))
     return path.stem if path.suffix[1:].isalpha() else path.name

@@ -35,7 +35,6 @@ CHECKPOINT = {"config.json": b"{}", "model.safetensors": b'\x10\0\0\0\0\0\0\0{"a
         ({"a.onnx": POINTER}, "a.onnx", "git lfs pull"),
         ({"a.onnx": b"<!DOCTYPE html>\n<html>"}, "a.onnx", "a web page"),
         ({}, "", "no export in it"),
-        ({}, "Qwen/Qwen3-0.6B", "on the hub, run `export-onnx Qwen/Qwen3-0.6B out.onnx`"),
     ],
 )
 def test_the_error_says_what_it_is_and_what_to_do(tmp_path, monkeypatch, files, given, words):

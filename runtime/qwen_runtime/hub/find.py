@@ -1,0 +1,110 @@
+"""From a path or a hub id to an export."""
+
+import logging
+from collections.abc import Callable
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import HUB_CONFIG
+from qwen_runtime.format.modelfile import find_graph, read_metadata
+from qwen_runtime.hub import kept
+from qwen_runtime.hub.ids import Given, HubId, hub_id, local_path
+from qwen_runtime.hub.kept import Found
+
+if TYPE_CHECKING:
+    from qwen_runtime.hub.remote import Repository
+
+Exporter = Callable[[HubId, Path], None]  # writes the export of this commit there
+
+_SETTINGS = ("config.json", "adapter_config.json")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+
+_log = logging.getLogger("qwen_runtime")
+
+
+def find_model(given: Given, exporter: Exporter | None = None) -> Found:
+    """Downloads an export if need be. An id that was found before makes no request, unless it names a branch or tag."""
+    if (asked := hub_id(given)) is None:
+        path = local_path(given)
+        return Found(path, str(path.absolute()))
+    known = kept.recall(asked)
+    if known and not asked.can_move:
+        return known
+
+    from qwen_runtime.hub.remote import Repository, UnreachableError
+
+    try:
+        repository = Repository(asked, or_cached=known is None)
+    except UnreachableError:
+        if known is None:
+            raise
+        _log.warning("%s: the hub is out of reach, so this is the copy that was fetched before", asked)
+        return known
+    pinned = asked._replace(revision=repository.commit)
+    found = kept.recall(pinned) or Found(_fetch(repository, asked, pinned, exporter), str(pinned))
+    kept.remember(pinned, found)
+    kept.remember(asked, found)
+    return found
+
+
+def _fetch(repository: "Repository", asked: HubId, pinned: HubId, exporter: Exporter | None) -> Path:
+    graphs = [file for file in repository.files if file.endswith(".onnx")]
+    if asked.file in graphs and repository.is_export(asked.file):
+        return _download(repository, asked, asked.file)
+    exports = [file for file in graphs if repository.is_export(file)]
+    if asked.file:
+        choices = f"give {_spelt(asked, exports)}" if exports else f"give {asked._replace(file='')} alone"
+        raise InputError(f"{asked}: no such file written by export-onnx; {choices}")
+    if exports:
+        return _download(repository, asked, _choose(repository, asked, exports))
+    _check_checkpoint(repository, asked, bool(graphs))
+    if not kept.is_whole(path := kept.export_path(pinned)):
+        if exporter is None:
+            revision = f" --revision {asked.revision}" if asked.revision else ""
+            raise InputError(
+                f"{asked}: is a checkpoint, which is not exported yet; run `ort-generate {asked} --prompt Hi` once, "
+                f"which keeps an export for this id, or `export-onnx {asked.repository} out.onnx{revision}`"
+            )
+        exporter(pinned, path)
+    return path
+
+
+def _choose(repository: "Repository", asked: HubId, exports: list[str]) -> str:
+    if len(exports) == 1:
+        return exports[0]
+    if HUB_CONFIG in repository.files:
+        folder = repository.download(HUB_CONFIG).parent
+        if (named := find_graph(folder).relative_to(folder).as_posix()) in exports:
+            return named
+    raise InputError(f"{asked}: holds several exports; give {_spelt(asked, exports)}")
+
+
+def _download(repository: "Repository", asked: HubId, graph: str) -> Path:
+    path = repository.download(graph)
+    if name := read_metadata(path).data_file:
+        if (data := str(PurePosixPath(graph).parent / name)) not in repository.files:
+            raise InputError(f"{asked}: has {graph} without {data}, which holds its weights")
+        repository.download(data)
+    return path
+
+
+def _check_checkpoint(repository: "Repository", asked: HubId, has_graphs: bool) -> None:
+    settings = [name for name in _SETTINGS if name in repository.files]
+    if settings and any(fnmatch(file, pattern) for file in repository.files for pattern in _WEIGHTS):
+        repository.download(settings[0])  # a gated one lists its files to anyone, and refuses here
+        return
+    if repository.is_offline:
+        raise InputError(f"{asked}: the hub is out of reach, and this machine has only a part of it")
+    if has_graphs:
+        holds = "ONNX files from another tool, and no checkpoint"
+    elif any(file.endswith(".gguf") for file in repository.files):
+        holds = "GGUF files, which this runtime does not read"
+    else:
+        holds = "neither an export nor a checkpoint"
+    raise InputError(f"{asked}: holds {holds}; give the id of the original model")
+
+
+def _spelt(asked: HubId, files: list[str]) -> str:
+    return " or ".join(str(asked._replace(file=file)) for file in files)

@@ -1,0 +1,60 @@
+"""The user's cache folder: exports that the commands made, and a note of where each hub id last led."""
+
+import hashlib
+import json
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from qwen_runtime.errors import InputError
+from qwen_runtime.format.modelfile import check_data_file, read_metadata
+from qwen_runtime.hub.ids import HubId
+
+PRECISION = "int8"
+
+
+class Found(NamedTuple):
+    path: Path
+    name: str  # which leads to the same export later, from any folder: a hub id with its commit, or a whole path
+
+
+def export_path(pinned: HubId) -> Path:
+    return _folder(pinned) / pinned.revision / f"{PRECISION}.onnx"
+
+
+def is_whole(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        check_data_file(path, read_metadata(path))
+        return True
+    return False
+
+
+def recall(asked: HubId) -> Found | None:
+    with suppress(OSError, TypeError, ValueError):
+        path, name = json.loads(_note(asked).read_bytes())
+        if is_whole(Path(path)):
+            return Found(Path(path), name)
+    return None
+
+
+def remember(asked: HubId, found: Found) -> None:
+    """A note only saves a look-up, so a folder that cannot be written is no failure."""
+    note = _note(asked)
+    partial = note.with_suffix(f".{uuid.uuid4().hex}.partial")
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps([str(found.path), found.name]), "utf-8")
+        os.replace(partial, note)
+
+
+def _note(asked: HubId) -> Path:
+    """An id with no revision shares the note of @main, which is how that moves it on."""
+    name = hashlib.sha256(json.dumps([asked.revision or "main", asked.file]).encode()).hexdigest()[:32]
+    return _folder(asked) / "notes" / f"{name}.json"
+
+
+def _folder(asked: HubId) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    return home / "qwen-onnx" / asked.repository.replace("/", "--")
