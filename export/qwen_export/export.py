@@ -38,6 +38,7 @@ class ExportJob:
     adapter: str | None = None
     task: Task | None = None
     chat_template: Path | None = None
+    yarn: float | None = None
     precision_is_default: bool = False
     verify: bool = True
     verbose: bool = False
@@ -49,7 +50,7 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     out, hub = job.out, recipe.layout == "hub"
     if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
-    checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task)
+    checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn)
     config = checkpoint.config
     recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
     recipe.check(config)
@@ -63,14 +64,14 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     companions = hub_layout.companion_files(checkpoint.folders, config, recipe, metadata) if hub else {}
     graph_path = hub_layout.graph_path(out, recipe) if hub else out
     with bundle.staging(graph_path) as folder:
+        if recipe.precision == "fp32" and recipe.graph == "fused":
+            say("fp32 is exact but slow: --precision int8 is several times as fast, and int5 is faster still")
         model, metadata = _stage(job, checkpoint, recipe, metadata, folder)
         data_name = graph_path.name + ("_data" if hub else ".data")
         others = {out / name: text for name, text in companions.items()}
         size = bundle.publish(model, metadata, folder, graph_path, data_name, others)
     purpose = "" if config.task == Task.GENERATE else f", to {config.task}"
     say(f"wrote {out} ({size / 1e6:.0f} MB{purpose}{'' if job.verify else ', not verified'})")
-    if recipe.precision == "fp32" and recipe.graph == "fused":
-        say("fp32 is exact but slow: --precision int8 is several times as fast, and int5 is faster still")
 
 
 def _stage(
@@ -125,6 +126,7 @@ def _origin(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, object]:
         "exporter": __version__,
         "family": checkpoint.config.family,
         "adapter": checkpoint.adapter_folder is not None,
+        "yarn": checkpoint.config.rope.kind == "yarn" and checkpoint.config.rope.factor,
         "quantized_source": checkpoint.scheme and checkpoint.scheme.method,
         "rounding": recipe.bits and rounding,
     }

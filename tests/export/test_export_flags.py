@@ -7,6 +7,7 @@ import torch
 from checkpoints import export
 from qwen_export.cli import main
 from qwen_runtime.backend.machine import usable_cores
+from qwen_runtime.format.modelfile import read_metadata
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,19 @@ def test_omp_num_threads_is_a_limit_that_the_flag_overrides(monkeypatch, variabl
     monkeypatch.setattr("qwen_export.export.export", lambda *_: seen.append((torch.get_num_threads(), usable_cores())))
     assert main(["source", "out.onnx", *flags]) == 0
     assert seen == [(threads, threads)]
+
+
+def test_yarn_lengthens_the_context_and_fp32_is_called_slow_first(checkpoint, tmp_path, capsys):
+    out = export(checkpoint, tmp_path / "out.onnx", "--yarn", "2.5")
+    assert read_metadata(out).max_positions == 2.5 * 2048
+    said = capsys.readouterr().err
+    assert said.index("fp32 is exact but slow") < said.index("writing")
+
+
+@pytest.mark.parametrize("factor", ["1", "0", "-2", "nan", "inf"])
+def test_a_bad_yarn_factor_is_refused(capsys, factor):
+    assert main(["absent", "out.onnx", "--yarn", factor]) == 2
+    assert "--yarn must be above 1" in capsys.readouterr().err
 
 
 def test_a_second_adapter_is_refused(capsys):

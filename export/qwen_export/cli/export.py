@@ -25,6 +25,7 @@ _gate = topic("Verification")
 @_source("--adapter", "adapters", multiple=True, metavar="SOURCE", help="one PEFT LoRA adapter to merge in")
 @_source("--task", type=click.Choice(Task, case_sensitive=False), help="default: what the checkpoint says")
 @_source("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the checkpoint's")
+@_source("--yarn", type=float, metavar="FACTOR", help="make the context this many times as long, by YaRN")
 @_numbers(
     "--precision",
     type=click.Choice(["fp32", "int8", "int6", "int5", "int4", "auto", "fp16", "bf16"]),
@@ -59,6 +60,7 @@ def _command(
     adapters: tuple[str, ...],
     task: Task | None,
     chat_template: Path | None,
+    yarn: float | None,
     precision: str | None,
     activations: str | None,
     calibration: Path | None,
@@ -83,6 +85,8 @@ def _command(
         raise click.UsageError("--adapter takes one adapter; combine several first, with peft's add_weighted_adapter")
     if max_kl is not None and not max_kl > 0:
         raise click.UsageError(f"--max-kl must be above 0, not {max_kl:g}")
+    if yarn is not None and not 1 < yarn <= 1024:
+        raise click.UsageError(f"--yarn must be above 1 and at most 1024, such as 4, not {yarn:g}")
     if precision == "auto" and max_kl is None:
         raise click.UsageError("--precision auto needs --max-kl, such as 0.05")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, which fault far less often
@@ -102,6 +106,7 @@ def _command(
         adapter=adapters[0] if adapters else None,
         task=task,
         chat_template=chat_template,
+        yarn=yarn,
         precision_is_default=precision is None,
         verify=not no_verify,
         verbose=verbose,

@@ -36,13 +36,18 @@ class Checkpoint:
     """Its tensors read as floats, with any adapter merged in. With no `task`, its files decide."""
 
     def __init__(
-        self, source: str, revision: str | None = None, adapter: str | None = None, task: Task | None = None
+        self,
+        source: str,
+        revision: str | None = None,
+        adapter: str | None = None,
+        task: Task | None = None,
+        yarn: float | None = None,
     ) -> None:
         located, adapter_file = locate(source, revision, adapter)
         adapter_folder = adapter_file.parent if adapter_file else None
         self.folder = located.folder
         self.adapter_folder, self.folders = adapter_folder, [*filter(None, [adapter_folder]), self.folder]
-        config, self.scheme = read_config(self.folder / "config.json"), read_scheme(self.folder)
+        config, self.scheme = read_config(self.folder / "config.json", yarn), read_scheme(self.folder)
         headers = read_headers(located.files)
         if lora := next((entry for key, entry in headers.items() if ".lora_" in key), None):
             raise InputError(f"{lora.file}: {lora.key} belongs to a LoRA adapter; save that apart, and pass --adapter")

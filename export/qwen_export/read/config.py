@@ -14,7 +14,7 @@ from qwen_export.read.rope import read_rope
 _log = logging.getLogger("qwen_export")
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, yarn: float | None = None) -> Config:
     entries = JsonObject(text_settings(read_json(path)), str(path))
     name = _family(entries)
     family, kind = FAMILIES[name].base, FAMILIES[name]
@@ -26,7 +26,7 @@ def read_config(path: Path) -> Config:
     if head_dim % 2:
         entries.refuse("head_dim", f"RoPE needs an even head size, not {head_dim}")
     positions = entries.count("max_position_embeddings", 2048 if family == "llama" else 32768, least=2)
-    rope, rotary_dim = read_rope(entries, positions, head_dim, kind.hybrid)
+    rope, rotary_dim = read_rope(entries, positions, head_dim, kind.hybrid, yarn)
     layers = entries.count("num_hidden_layers")
     if layers > 1024:
         entries.refuse("num_hidden_layers", "the limit is 1024")

@@ -8,6 +8,7 @@ from typing import Any
 
 from qwen_export.model.rope import Rope
 from qwen_export.read.jsonobject import JsonObject
+from qwen_runtime.errors import InputError
 
 _log = logging.getLogger("qwen_export")
 
@@ -15,9 +16,14 @@ _log = logging.getLogger("qwen_export")
 _MEANT = re.compile(r"^((short_|long_)?factor)$|mrope|interleav|_attention$")
 
 
-def read_rope(config: JsonObject, max_positions: int, head_dim: int, hybrid: bool) -> tuple[Rope, int]:
-    """Also returns how many of a head's channels it turns."""
-    entries = _gather(config)
+def read_rope(
+    config: JsonObject, max_positions: int, head_dim: int, hybrid: bool, yarn: float | None
+) -> tuple[Rope, int]:
+    """Also returns how many of a head's channels it turns. `yarn` is a factor to stretch plain RoPE by."""
+    settings = _gather(config)
+    if yarn:
+        settings = _stretched(settings, config, max_positions, yarn)
+    entries = JsonObject(settings, config.origin)
     kind = entries.get("rope_type", "default")
     if kind not in ("default", "linear", "yarn", "llama3"):
         entries.refuse("rope_type", "only default, linear, yarn and llama3 RoPE are supported")
@@ -69,7 +75,16 @@ def _read_yarn(rope: Rope, entries: JsonObject, max_positions: int) -> Rope:
     )
 
 
-def _gather(config: JsonObject) -> JsonObject:
+def _stretched(settings: dict[str, Any], config: JsonObject, max_positions: int, factor: float) -> dict[str, Any]:
+    if (kind := settings.get("rope_type") or "default") != "default":
+        raise InputError(f"{config.origin}: RoPE is scaled already, by {kind}; leave out --yarn")
+    # Qwen3's 40,960 is the 32,768 that it was trained on and that its recipe names, and room for a prompt.
+    is_padded = str(config.get("model_type")).startswith("qwen3") and max_positions == 40960
+    trained = {"original_max_position_embeddings": 32768 if is_padded else max_positions}
+    return trained | settings | {"rope_type": "yarn", "factor": factor}
+
+
+def _gather(config: JsonObject) -> dict[str, Any]:
     """RoPE's settings have lived in three places; merge them, and refuse any that disagree."""
     top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     merged: dict[str, Any] = {key: config.get(key) for key in top_level if config.get(key) is not None}
@@ -83,4 +98,4 @@ def _gather(config: JsonObject) -> JsonObject:
                 merged[key] = value
             elif value is not None and value != merged[key]:
                 config.refuse(place, f"its {name}, {value}, conflicts with {key} {merged[key]}; keep one")
-    return JsonObject(merged, config.origin)
+    return merged

@@ -167,6 +167,18 @@ def test_yarn_extends_the_context(checkpoint):
     assert read_config(checkpoint / "config.json").max_positions == 4 * 2048
 
 
+@pytest.mark.parametrize(("positions", "trained"), [(2048, 2048), (40960, 32768)])
+def test_the_yarn_flag_is_qwens_edit_of_the_config(checkpoint, positions, trained):
+    path = checkpoint / "config.json"
+    edit_json(path, DERIVED, max_position_embeddings=positions)
+    flagged = read_config(path, yarn=4.0)
+    edit_json(path, rope_scaling={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": trained})
+    assert flagged == read_config(path)
+    assert flagged.max_positions == 4 * trained
+    with pytest.raises(InputError, match="scaled already, by yarn; leave out --yarn"):
+        read_config(path, yarn=2.0)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [('{"a": 1,}', "line 1"), ("", "not valid JSON"), ("[]", "object"), ('{"a": 1, "a": 2}', "'a' is given twice")],
