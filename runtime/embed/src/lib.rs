@@ -1,16 +1,4 @@
 //! Chat, embed and rerank with a qwen-onnx export. Options and requests are JSON: `docs/library.md` lists them.
-//!
-//! ```no_run
-//! use qwen_onnx::{Event, Model, json};
-//!
-//! let model = Model::open("out.onnx", json!({}))?;
-//! for event in model.start(json!({"prompt": "Hello"}))? {
-//!     if let Event::Content(text) = event? {
-//!         print!("{text}");
-//!     }
-//! }
-//! # Ok::<(), qwen_onnx::Error>(())
-//! ```
 
 #[macro_use]
 mod error;

@@ -10,7 +10,7 @@ from qwen_runtime import InputError, Model
 from qwen_runtime.engine import trial
 from qwen_runtime.prepare.generation import make_requests
 from recommended import tiny as tiny
-from schemas import SCHEMA, chain_of_references
+from schemas import RUINOUS_CONSTRAINTS, RUINOUS_TEMPLATES, SCHEMA
 from scripted import script
 from templates import model_with
 
@@ -30,32 +30,11 @@ for case in json.load(sys.stdin):
     except InputError as error:
         print(error, flush=True)
 """
-LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
-
-
-def template(text):
-    return {"metadata": {"chat_template": text}}
-
-
 RUINOUS = [
-    ({"json_schema": chain_of_references(1500)}, "256 levels"),
-    ({"json_schema": {"enum": list(range(300_000))}}, "200000 values"),
-    (
-        {"json_schema": {"allOf": [{"anyOf": [{"required": [f"{n}{c}"]} for c in "ab"]} for n in range(40)]}},
-        "too complex",
-    ),
-    ({"regex": "a?" * 100_000}, "limit is 2048"),
-    ({"json_schema": {"type": "string", "pattern": "b" + "(a|)" * 50_000}}, "limit is 2048"),
-    ({"regex": "a" * 300_000}, "limit is 262144"),
+    *RUINOUS_CONSTRAINTS,
     ({"prompt": "word " * 400_000}, "no room to answer"),
     ({"prompt": [{"role": "user", "content": ""}] * 9000}, "limit is 8192"),
-    (template(LOOP.replace("BODY", "")), "over 2 seconds"),
-    (template("{% set x %}" + LOOP.replace("BODY", "word" * 999) + "{% endset %}"), "characters"),
-    (template("{% set n = namespace(s='a') %}" + LOOP.replace("BODY", "{% set n.s = n.s ~ n.s %}")), "characters"),
-    (template("{{ 'a' * 10**10 }}"), "characters"),
-    (template("{{ 9 ** (9 ** 9) }}"), "characters"),
-    (template("{{ 'a' | center(10**10) }}"), "characters"),
-    (template("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}"), "over 2 seconds"),
+    *[({"metadata": {"chat_template": source}}, words) for source, words in RUINOUS_TEMPLATES],
 ]
 
 

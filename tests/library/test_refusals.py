@@ -1,0 +1,89 @@
+import pytest
+
+from c_library import Library, RefusalError
+from qwen_runtime.format.modelfile import read_metadata
+from schemas import RUINOUS_CONSTRAINTS, RUINOUS_TEMPLATES
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"draft": "small.onnx"}, "draft is not supported"),
+        ({"adapters": {"a": "b"}}, "adapters is not supported"),
+        ({"cache_dir": "cache"}, "cache_dir is not supported"),
+        ({"device": "cuda"}, "device cuda is not supported"),
+        ({"thread": 1}, "unknown option thread"),
+        ({"context": 4096}, "this model's 2048"),
+        ({"context": 2048, "cache_bytes": 1000}, "more cache_bytes"),
+        ({"kernels": "stock", "cache_type": "int8"}, "int8 needs the native ones"),
+        ({"onnxruntime": "/no/such.so"}, "cannot load ONNX Runtime from /no/such.so"),
+    ],
+)
+def test_options_of_a_model(tiny, options, words):
+    with pytest.raises(RefusalError, match=words):
+        Library(tiny, **options)
+
+
+def test_requests(tiny):
+    library = Library(tiny)
+    for request, words in [
+        ({"speculate": True}, "speculate is not supported"),
+        ({"adapter": "pirate"}, "adapter is not supported"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "images are not supported"),
+        ({"messages": []}, "either prompt or messages"),
+        ({"logit_bias": {"263": 1}}, "no token id from 0 to 262"),
+        ({"regex": "("}, "a pattern is not valid"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"prompt": "a" * (2**21 + 1)}, "limit is 2097152"),
+        ({"prompt": "word " * 400_000}, "no room to answer"),
+        ({"prompt": [{"role": "user", "content": ""}] * 9000}, "limit is 8192"),
+        ({"tools": [{"name": "f"}] * 1025}, "limit is 1024"),
+        ({"regex": r"(\w*\s?a?){1,200}" * 99}, "too complex"),
+        *RUINOUS_CONSTRAINTS,
+    ]:
+        with pytest.raises(RefusalError, match=words):
+            library.generate(**{"prompt": "hi"} | request)
+    with pytest.raises(RefusalError, match="cannot embed"):
+        library.call("embed", texts=["a"])
+
+
+def test_templates(tiny, changed):
+    for template in [source for source, _ in RUINOUS_TEMPLATES] + ["{% if %}", "{{ " + "(" * 99999]:
+        with pytest.raises(RefusalError, match="the chat template"):
+            Library(changed(tiny, chat_template=template, style={})).start("hi")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage", "words"),
+    [
+        ("", lambda _: b"", "not an ONNX file"),
+        ("", lambda whole: whole[: len(whole) // 2], "cut short"),
+        ("", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("", lambda whole: whole.replace(b"format_version\x12\x011", b"format_version\x12\x019"), "version 9 is newer"),
+        (".data", lambda whole: whole[:-1], "cut short"),
+        (".data", lambda whole: whole[:-1] + b"x", "from another export"),
+        (".data", lambda whole: whole[:99] + bytes([whole[99] ^ 1]) + whole[100:], "stored hash"),
+    ],
+)
+def test_damaged_files(tiny, changed, suffix, damage, words):
+    path = changed(tiny)
+    file = path.with_name(path.name + suffix)
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(RefusalError, match=words):
+        Library(path)
+
+
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+def test_damaged_metadata(tiny, changed, kernels):
+    cut_graph = {"native_graph": read_metadata(tiny).native_graph[:400]}
+    for changes, words in [
+        ({"data_file": "../other"}, "outside its folder"),
+        ({"data_file": "other"}, "missing"),
+        ({"tokenizer": "{}x"}, "tokenizer in this export cannot be read"),
+        ({"layers": 2**40}, "impossible size"),
+        ({"head_dim": 8}, "ONNX Runtime failed"),
+        ({"vocab_size": 9999}, "graph and metadata disagree"),
+        *[(cut_graph, "native graph is damaged")] * (kernels == "native"),
+    ]:
+        with pytest.raises(RefusalError, match=words):
+            Library(changed(tiny, **changes), kernels=kernels).generate("hi")
