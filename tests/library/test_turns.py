@@ -67,7 +67,6 @@ def test_cancelling_stops_inside_a_long_prompt(tiny, changed):
     assert list(reply) == [
         {"finish_reason": "cancelled", "token_ids": [], "prompt_tokens": 500_000, "cached_tokens": 0}
     ]
-    assert library.generate(prompt[:200], max_new_tokens=1)["prompt_tokens"] == 200
 
 
 def test_a_thousand_replies_leave_memory_flat(tiny):

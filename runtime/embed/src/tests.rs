@@ -24,7 +24,8 @@ use crate::{Event, Result, Value, json};
 const STYLES: [CallStyle; 3] = [CallStyle::Json, CallStyle::BareJson, CallStyle::Xml];
 
 fn read(name: &str) -> Value {
-    let folder = std::env::var("QWEN_ONNX_CASES").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/cases").into());
+    let folder =
+        std::env::var("QWEN_ONNX_CASES").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/cases").into());
     serde_json::from_slice(&std::fs::read(format!("{folder}/{name}.json")).unwrap()).unwrap()
 }
 
@@ -64,7 +65,9 @@ fn outcome(encoder: &Encoder, case: &Value) -> Result<Value> {
     let Some(text) = case["writes"].as_str() else {
         let is_added = |id: &u32| vocabulary.added.contains_key(id);
         let runs = encoded.ids.chunk_by(|a, b| !is_added(a) && !is_added(b));
-        return Ok(runs.map(|run| if is_added(&run[0]) { json!(run[0]) } else { json!(vocabulary.decode(run)) }).collect());
+        return Ok(runs
+            .map(|run| if is_added(&run[0]) { json!(run[0]) } else { json!(vocabulary.decode(run)) })
+            .collect());
     };
     let (mut transcript, mut events) = (Transcript::new(encoder, &encoded, &options)?, Vec::new());
     for (index, token) in vocabulary.tokenize(text)?.into_iter().map(Some).chain([None]).enumerate() {
@@ -79,7 +82,9 @@ fn outcome(encoder: &Encoder, case: &Value) -> Result<Value> {
 #[test]
 fn the_shared_cases() {
     let mut failures = Vec::new();
-    for case in ["prompts", "replies", "arguments", "refusals"].map(read).iter().flat_map(|file| file.as_array().unwrap()) {
+    for case in
+        ["prompts", "replies", "arguments", "refusals"].map(read).iter().flat_map(|file| file.as_array().unwrap())
+    {
         let found = outcome(&encoder(case["template"].as_str().unwrap_or("qwen")), case);
         let is_right = match &found {
             Ok(result) => *result == case["gives"],
@@ -113,7 +118,8 @@ fn any_value(random: &mut ChaCha8Rng, depth: usize) -> Value {
 #[test]
 fn events_do_not_depend_on_the_cuts() {
     let call = r#"{"name": "f", "arguments": {"a": "é"}}"#;
-    let others = [call, "<function=f>", "<parameter=a>", "</parameter>", "</function>", "\n", " ", "<", "{", "\"", "'", "北"];
+    let others =
+        [call, "<function=f>", "<parameter=a>", "</parameter>", "</function>", "\n", " ", "<", "{", "\"", "'", "北"];
     let words = [&MARKERS[..], &others].concat();
     rounds(|random| {
         let text: String = (0..random.random_range(0..12)).map(|_| *words.choose(random).unwrap()).collect();
@@ -140,7 +146,10 @@ fn any_schema_or_message_gives_a_result_or_a_refusal() {
             results += usize::from(reply_grammar(&given, *STYLES.choose(random).unwrap(), false, loose).is_ok());
         }
         let reader = CallReader { style: CallStyle::Xml, functions: [("f".into(), parameters)].into_iter().collect() };
-        assert_eq!(reader.read(&format!("<function=f><parameter=a>{}</parameter></function>", any_value(random, 2))).len(), 1);
+        assert_eq!(
+            reader.read(&format!("<function=f><parameter=a>{}</parameter></function>", any_value(random, 2))).len(),
+            1
+        );
         let call = json!({"name": "f", "arguments": any_value(random, 2), "id": any_value(random, 1)});
         let messages = json!([{"role": "assistant", "content": any_value(random, 2), "tool_calls": [call]}]);
         for prompt in [messages, any_value(random, 3)] {
@@ -153,13 +162,23 @@ fn any_schema_or_message_gives_a_result_or_a_refusal() {
 #[test]
 fn a_damaged_file_is_read_or_refused() {
     let entry = |key, value: &str| {
-        bytes_field(14, &[bytes_field(1, format!("qwen_onnx.{key}").as_bytes()), bytes_field(2, value.as_bytes())].concat())
+        bytes_field(
+            14,
+            &[bytes_field(1, format!("qwen_onnx.{key}").as_bytes()), bytes_field(2, value.as_bytes())].concat(),
+        )
     };
-    let node = [bytes_field(1, b"x"), bytes_field(2, b"y"), bytes_field(4, b"Op"), bytes_field(5, &bytes_field(1, b"n"))];
-    let graph = [bytes_field(1, &node.concat()), bytes_field(11, &bytes_field(1, b"x")), bytes_field(12, &bytes_field(1, b"y"))];
-    let sizes = ["format_version", "layers", "kv_heads", "head_dim", "vocab_size", "max_positions"].map(|key| entry(key, "1"));
+    let node =
+        [bytes_field(1, b"x"), bytes_field(2, b"y"), bytes_field(4, b"Op"), bytes_field(5, &bytes_field(1, b"n"))];
+    let graph = [
+        bytes_field(1, &node.concat()),
+        bytes_field(11, &bytes_field(1, b"x")),
+        bytes_field(12, &bytes_field(1, b"y")),
+    ];
+    let sizes =
+        ["format_version", "layers", "kv_heads", "head_dim", "vocab_size", "max_positions"].map(|key| entry(key, "1"));
     let file = [bytes_field(7, &graph.concat()), sizes.concat()].concat();
-    let is_whole = |bytes: &[u8]| as_one_node(bytes).is_some() & Message::parse(bytes).is_some_and(|m| Metadata::read(&m).is_ok());
+    let is_whole =
+        |bytes: &[u8]| as_one_node(bytes).is_some() & Message::parse(bytes).is_some_and(|m| Metadata::read(&m).is_ok());
     assert!(is_whole(&file));
     rounds(|random| {
         let mut damaged = file.clone();
@@ -179,7 +198,8 @@ fn a_shortlist_gives_the_token_that_the_whole_row_would() {
         let best: Vec<_> = likeliest(&logits, 65).into_iter().take(65).collect();
         let given = json!({"seed": 1, "top_k": random.random_range(0..70), "top_p": 0.9, "repetition_penalty": 1.1});
         let sampler = || Sampler::new(&options(given.clone()).unwrap(), &[best[0].0, best[5].0]);
-        if let Some(token) = sampler().sample_shortlist(&Shortlist { best: best[..64].into(), bound: best[64].1 }, 1500) {
+        if let Some(token) = sampler().sample_shortlist(&Shortlist { best: best[..64].into(), bound: best[64].1 }, 1500)
+        {
             assert_eq!(token, sampler().sample(&mut logits));
             settled += 1;
         }
@@ -205,7 +225,10 @@ fn tokens_come_as_often_as_the_filters_say() {
         let (mut sampler, mut counts) = (Sampler::new(&options(given).unwrap(), &[]), [0.0_f64; 4]);
         (0..10_000).for_each(|_| counts[sampler.sample(&mut logits.clone()) as usize / 300] += 1e-4);
         for (count, own) in counts.into_iter().zip(odds) {
-            assert!((count - own / odds.iter().sum::<f64>()).abs() < 0.015 && (count == 0.0) == (own == 0.0), "{counts:?}");
+            assert!(
+                (count - own / odds.iter().sum::<f64>()).abs() < 0.015 && (count == 0.0) == (own == 0.0),
+                "{counts:?}"
+            );
         }
     }
 }

@@ -52,7 +52,7 @@ impl Layout {
 }
 
 /// Python's exponents have a sign and two digits.
-fn python_float(number: f64) -> String {
+pub fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     let Some((digits, exponent)) = text.split_once('e') else { return text };
     format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())

@@ -4,7 +4,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::json::{Layout, Object};
+use super::json::{Layout, Object, python_float};
 use crate::Result;
 
 const FUEL: u64 = 1 << 23; // each pays for an instruction, or for making 64 bytes
@@ -16,6 +16,14 @@ pub fn render(source: &str, variables: &Object) -> Result<String> {
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", to_json);
+    // Where minijinja's own differ from Python's.
+    environment.add_filter("string", |state: &State, value: &Value| pay_for(state, value, 0).map(|()| printed(value)));
+    environment.set_formatter(|out, state, value| match value.is_number() {
+        true => Ok(out.write_str(&printed(value))?),
+        false => minijinja::escape_formatter(out, state, value),
+    });
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| value.len().is_some());
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
@@ -37,10 +45,17 @@ pub fn render(source: &str, variables: &Object) -> Result<String> {
     Ok(text)
 }
 
+fn printed(value: &Value) -> String {
+    let float = f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
+    float.map_or_else(|| value.to_string(), python_float)
+}
+
 /// Python's json.dumps. Jinja's own filter escapes for HTML and sorts keys; models were trained on neither.
 fn to_json(state: &State, value: Value, named: Kwargs) -> std::result::Result<String, Error> {
-    // First, since a template can make a value that holds one list a billion times over.
     pay_for(state, &value, 0)?;
+    if value.is_undefined() {
+        return Err(failure("tojson was given an undefined value"));
+    }
     let mut value = serde_json::to_value(&value).map_err(failure)?;
     if named.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
@@ -59,12 +74,12 @@ fn to_json(state: &State, value: Value, named: Kwargs) -> std::result::Result<St
     named.assert_all_used().map(|()| text)
 }
 
+/// Before a value is printed, since a template can make one that holds a list a billion times over.
 fn pay_for(state: &State, value: &Value, depth: usize) -> std::result::Result<(), Error> {
-    use minijinja::value::ValueKind::{Iterable, Map, Seq, Undefined};
+    use minijinja::value::ValueKind::{Iterable, Map, Seq};
     state.consume_fuel(1 + value.as_str().map_or(0, |text| text.len() as u64 / 16))?;
     match value.kind() {
-        _ if depth > 256 => Err(failure("tojson was given a value that nests too deeply")),
-        Undefined => Err(failure("tojson was given an undefined value")),
+        _ if depth > 256 => Err(failure("a value nests too deeply")),
         Map => value.try_iter()?.try_for_each(|key| pay_for(state, &value.get_item(&key)?, depth + 1)),
         Seq | Iterable => value.try_iter()?.try_for_each(|item| pay_for(state, &item, depth + 1)),
         _ => Ok(()),
