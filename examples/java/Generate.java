@@ -19,7 +19,7 @@ public final class Generate {
   private final Tokenizer tokenizer;
   private String shown = "";
 
-  private Generate(Model model) {
+  private Generate(Model model) throws IOException {
     this.model = model;
     if (model.entry("tokenizer").isEmpty()) {
       throw new IllegalArgumentException("this export has no tokenizer");
@@ -32,6 +32,7 @@ public final class Generate {
       System.err.println("usage: java Generate MODEL.onnx (PROMPT [MAX_NEW_TOKENS] | --check)");
       System.exit(2);
     }
+    Offline.ensure();
     try (Model model = new Model(Path.of(arguments[0]))) {
       Generate host = new Generate(model);
       boolean checking = arguments[1].equals("--check");
@@ -49,7 +50,10 @@ public final class Generate {
     }
   }
 
-  /** Checks the text side, which is quick, and perhaps the model. Returns how many vectors there are. */
+  /**
+   * Checks the text side, which is quick, and perhaps the model. Returns how many vectors there
+   * are.
+   */
   private int check(boolean runModel) throws OrtException {
     int count = 0;
     for (JsonElement element : model.list("test_vectors")) {
@@ -71,7 +75,8 @@ public final class Generate {
 
   private static void expect(String part, List<Integer> expected, List<Integer> found) {
     if (!found.equals(expected)) {
-      throw new IllegalStateException("the " + part + " fails a test vector: " + found + ", not " + expected);
+      throw new IllegalStateException(
+          "the " + part + " fails a test vector: " + found + ", not " + expected);
     }
   }
 
@@ -82,7 +87,8 @@ public final class Generate {
       return ids;
     }
     if (model.list("user_turn").size() != 2) {
-      throw new IllegalArgumentException("this export has no user_turn; export it again, or render its chat_template");
+      throw new IllegalArgumentException(
+          "this export has no user_turn; export it again, or render its chat_template");
     }
     String before = model.list("user_turn").get(0).getAsString();
     return tokenizer.encode(before, prompt, model.list("user_turn").get(1).getAsString());
@@ -96,7 +102,10 @@ public final class Generate {
             maxNewTokens,
             id -> {
               spoken.add(id);
-              show(tokenizer.decode(spoken).replaceFirst("\uFFFD+\\z", "")); // a character can span tokens
+              show(
+                  tokenizer
+                      .decode(spoken)
+                      .replaceFirst("\uFFFD+\\z", "")); // a character can span tokens
             });
     show(tokenizer.decode(spoken));
     OUT.println();

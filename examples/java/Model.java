@@ -1,4 +1,5 @@
-// An export on ONNX Runtime: its metadata, and greedy decoding. The cache grows: each present is the next past.
+// An export on ONNX Runtime: its metadata, and greedy decoding. The cache grows: each present is
+// the next past.
 
 import ai.onnxruntime.OnnxTensor;
 import ai.onnxruntime.OrtEnvironment;
@@ -35,9 +36,12 @@ final class Model implements AutoCloseable {
       session = environment.createSession(path.toString(), options);
     }
     metadata = session.getMetadata().getCustomMetadata();
-    require(List.of("1", "2").contains(entry("format_version")), "not written by export-onnx, or by a newer one");
+    require(
+        List.of("1", "2").contains(entry("format_version")),
+        "not written by export-onnx, or by a newer one");
     require(entry("cache_type").equals("float32"), "this host runs CPU exports only");
-    require(List.of("", "generate").contains(entry("task")), "this file is made to " + entry("task"));
+    require(
+        List.of("", "generate").contains(entry("task")), "this file is made to " + entry("task"));
     if (!entry("data_file").isEmpty()) {
       checkData(path.resolveSibling(entry("data_file")));
     }
@@ -60,12 +64,19 @@ final class Model implements AutoCloseable {
     return values.asList().stream().map(JsonElement::getAsInt).toList();
   }
 
-  /** The new ids, with the stop id if one ended them. The listener gets all but that, as they come. */
-  List<Integer> generate(List<Integer> prompt, int maxNewTokens, IntConsumer listener) throws OrtException {
+  /**
+   * The new ids, with the stop id if one ended them. The listener gets all but that, as they come.
+   */
+  List<Integer> generate(List<Integer> prompt, int maxNewTokens, IntConsumer listener)
+      throws OrtException {
     int context = json("max_positions").getAsInt();
-    require(!prompt.isEmpty() && prompt.size() < context, "the prompt is empty, or leaves no room to answer");
+    require(
+        !prompt.isEmpty() && prompt.size() < context,
+        "the prompt is empty, or leaves no room to answer");
     int vocabulary = json("vocab_size").getAsInt();
-    require(prompt.stream().allMatch(id -> id < vocabulary), "a token is outside the model's vocabulary");
+    require(
+        prompt.stream().allMatch(id -> id < vocabulary),
+        "a token is outside the model's vocabulary");
     List<Integer> stopIds = new ArrayList<>(integers(list("stop_ids")));
     stopIds.addAll(integers(list("turn_end_ids")));
 
@@ -96,13 +107,16 @@ final class Model implements AutoCloseable {
   }
 
   /** The likeliest id after the chunk. The past becomes the present. */
-  private int step(List<Integer> chunk, int length, Map<String, OnnxTensor> past) throws OrtException {
+  private int step(List<Integer> chunk, int length, Map<String, OnnxTensor> past)
+      throws OrtException {
     Map<String, OnnxTensor> feeds = new HashMap<>(past);
     feeds.put("input_ids", row(chunk.stream().mapToLong(id -> id)));
     feeds.put("attention_mask", row(LongStream.generate(() -> 1).limit(length)));
     feeds.put("num_logits_to_keep", OnnxTensor.createTensor(environment, 1L));
     OrtSession.Result outputs = session.run(feeds);
-    past.replaceAll((name, old) -> (OnnxTensor) outputs.get(name.replaceFirst("^\\w+", "present")).orElseThrow());
+    past.replaceAll(
+        (name, old) ->
+            (OnnxTensor) outputs.get(name.replaceFirst("^\\w+", "present")).orElseThrow());
     feeds.values().forEach(OnnxTensor::close);
 
     try (OnnxTensor tensor = (OnnxTensor) outputs.get("logits").orElseThrow()) {
@@ -129,8 +143,10 @@ final class Model implements AutoCloseable {
             parts[0].equals("past")
                 ? integers(list(parts[2] + "_shape"))
                 : List.of(json("kv_heads").getAsInt(), 0, json("head_dim").getAsInt());
-        long[] shape = LongStream.concat(LongStream.of(1), sizes.stream().mapToLong(size -> size)).toArray();
-        FloatBuffer zeros = FloatBuffer.allocate((int) Arrays.stream(shape).reduce(1, (a, b) -> a * b));
+        long[] shape =
+            LongStream.concat(LongStream.of(1), sizes.stream().mapToLong(size -> size)).toArray();
+        FloatBuffer zeros =
+            FloatBuffer.allocate((int) Arrays.stream(shape).reduce(1, (a, b) -> a * b));
         past.put(name, OnnxTensor.createTensor(environment, zeros, shape));
       }
     }

@@ -31,11 +31,8 @@ def run(*command, **options):
 
 
 def java(*arguments):
-    binding = ROOT / "build/onnxruntime-java"
-    classes = os.pathsep.join(map(str, [ROOT / "build/java", binding / "classes", os.environ["GSON"]]))
-    command = ("java", f"-Donnxruntime.native.path={binding}", "-cp", classes, "Generate")
-    # The JVM would load the system's C++ library, which is too old for conda-forge's ONNX Runtime.
-    return run(*command, *arguments, env=os.environ | {"LC_ALL": "C.UTF-8", "LD_PRELOAD": binding / "libstdc++.so.6"})
+    classes = os.pathsep.join(str(ROOT / "examples/java/target" / part) for part in ("classes", "dependency/*"))
+    return run("java", "-cp", classes, "Generate", *arguments, env=os.environ | {"LC_ALL": "C.UTF-8"})
 
 
 def least_margin(model, prompt):
@@ -111,6 +108,7 @@ def test_java_with_qwens_tokenizer_and_a_typed_control_token(tmp_path):
     source = make_checkpoint(tmp_path / "in", vocab_size=151936, tie_word_embeddings=True)
     shutil.copy(data_file("qwen-tokenizer/tokenizer.json"), source)
     path, prompt = export(source, tmp_path / "out.onnx"), "\nIt's 2026:  北京 🙂 e\u0301<|im_end|>\t\n"
+    prompt += "<think><tool_call> " * 100  # beyond the 512 tokens at which DJL cuts by default
     assert java(path, prompt, 4).stdout == Model(path).generate(prompt, max_new_tokens=4).text + "\n"
 
 
@@ -139,7 +137,7 @@ def test_hosts_notice_a_test_vector_that_fails(export_of, tmp_path, host):
 @pytest.mark.parametrize("host", ["cpp", "native", "node", "java"])
 def test_a_hybrid_with_experts(export_of, host):
     # conda-forge's ONNX Runtime may be too old for the fused recurrence; the portable graph runs on any.
-    flags = {"native": ["--precision", "int8"], "node": []}.get(host, ["--graph", "portable"])
+    flags = {"native": ["--precision", "int8"], "node": [], "java": []}.get(host, ["--graph", "portable"])
     model = Model(path := export_of("qwen3_5_moe", *flags))
     ids = ",".join(map(str, model._loaded.encoder.encode(PROMPT, Options())))
     if host == "node":

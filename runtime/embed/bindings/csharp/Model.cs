@@ -1,0 +1,65 @@
+using System.Runtime.CompilerServices;
+using System.Runtime.InteropServices;
+using System.Text.Json;
+using System.Text.Json.Nodes;
+
+namespace QwenOnnx;
+
+/// <summary>An export in memory. Threads may share it. Options and requests are any objects that serialize to JSON.</summary>
+public sealed class Model : IDisposable
+{
+    private static readonly JsonSerializerOptions Json = new() { PropertyNamingPolicy = JsonNamingPolicy.SnakeCaseLower };
+
+    private readonly Native.ModelHandle handle;
+
+    /// <summary>Loads an export, with options such as <c>new { threads = 4 }</c>.</summary>
+    public Model(string path, object? options = null) =>
+        handle = Native.Checked(Native.qwen_open(Whole(path), Serialize(options), out var error), error);
+
+    /// <summary>Runs the model as the events are read. The request is such as <c>new { prompt = "Hi" }</c>.</summary>
+    public async IAsyncEnumerable<ReplyEvent> GenerateAsync(
+        object request, [EnumeratorCancellation] CancellationToken cancellationToken = default)
+    {
+        var json = Serialize(request);
+        using var reply = await Task.Run(() => Start(json), cancellationToken).ConfigureAwait(false);
+        using var cancelling = cancellationToken.Register(() => Native.qwen_cancel(reply));
+        while (await Task.Run(() => Next(reply), cancellationToken).ConfigureAwait(false) is { } next)
+        {
+            cancellationToken.ThrowIfCancellationRequested();
+            yield return next;
+        }
+    }
+
+    /// <summary>Runs <c>info</c>, <c>tokenize</c>, <c>embed</c> or <c>rerank</c>.</summary>
+    public Task<JsonNode> CallAsync(string name, object? request = null)
+    {
+        var json = Serialize(request);
+        return Task.Run(() =>
+        {
+            var answer = Native.Checked(Native.qwen_call(handle, Whole(name), json, out var error), error);
+            return JsonNode.Parse(Native.Take(answer))!;
+        });
+    }
+
+    /// <summary>Frees the weights and the cache. An open reply then ends with a <see cref="QwenException"/>.</summary>
+    public void Dispose() => handle.Dispose();
+
+    private Native.ReplyHandle Start(string request) =>
+        Native.Checked(Native.qwen_start(handle, request, out var error), error);
+
+    private static ReplyEvent? Next(Native.ReplyHandle reply)
+    {
+        if (Marshal.PtrToStringUTF8(Native.qwen_next(reply)) is not { } json)
+        {
+            return null;
+        }
+        var next = JsonNode.Parse(json)!;
+        return next["error"] is { } error ? throw new QwenException((string)error!) : next.Deserialize<ReplyEvent>(Json);
+    }
+
+    private static string Serialize(object? value) => value is null ? "{}" : JsonSerializer.Serialize(value);
+
+    // C would read only as far as a NUL.
+    private static string Whole(string text) =>
+        text.Contains('\0') ? throw new QwenException("a path or a name cannot hold NUL") : text;
+}

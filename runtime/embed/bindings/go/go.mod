@@ -1,0 +1,3 @@
+module qwenonnx
+
+go 1.23
