@@ -14,4 +14,8 @@ class NoGpuError(QwenOnnxError):
 
 
 class ContextFullError(InputError):
-    """The prompt does not fit the context."""
+    """The prompt does not fit the context. Both lengths are 0 unless it is a prompt to be answered."""
+
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.context = tokens, context

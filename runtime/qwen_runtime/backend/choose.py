@@ -1,6 +1,7 @@
 """Open the runner that was asked for, or the fastest that can run a file."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from qwen_runtime.backend import buffers, library
@@ -43,6 +44,8 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner,
     check_onnxruntime(path, metadata)
     if asked.kernels == "auto" and _is_quantized_for_cpu(metadata) and not metadata.stock_only:
         _log.warning("running on stock kernels, and not the faster native ones: %s", reason)
+    if asked.context is None and asked.stock_context:
+        asked = replace(asked, context=min(asked.stock_context, metadata.max_positions))
     state_count, cache_bytes = _divide_budget(metadata, asked)
     # Alone, it may use all of the memory. Beside others it has its budget, or what one sequence takes.
     one = buffers.cache_bytes(metadata, 1, asked.context or 0)
@@ -61,9 +64,15 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner,
     return StockRunner(session, asked.slots, asked.context), asked.context or metadata.max_positions
 
 
+def default_budget(weight_bytes: int) -> int:
+    """For the caches of all models: half of the memory that their weights leave, which counts as a quarter at least."""
+    memory = usable_memory()
+    return max(memory - weight_bytes, memory // 4) // 2
+
+
 def _divide_budget(metadata: Metadata, asked: Loading) -> tuple[int, int]:
     """How many recurrent states to keep, and the bytes that are left for keys and values. States get up to half."""
-    budget = asked.cache_bytes or usable_memory() // 2 // asked.models
+    budget = asked.cache_bytes or default_budget(asked.weight_bytes) // asked.models
     if not (size := 4 * metadata.state_floats):
         return 0, budget
     count = max(snapshots.PER_SEQUENCE, min(snapshots.PER_SLOT * asked.slots, budget // 2 // size))

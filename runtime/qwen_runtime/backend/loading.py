@@ -22,6 +22,8 @@ class Loading:
     cache_bytes: int | None = None
     profile_prefix: Path | None = None
     models: int = 1  # in this process, which share its cores and the default budget of memory
+    weight_bytes: int = 0  # of those, to be left out of that budget
+    stock_context: int | None = None  # the default on stock kernels, where every slot has room for all of it
 
     def check(self, metadata: Metadata) -> None:
         context, most = self.context, metadata.max_positions

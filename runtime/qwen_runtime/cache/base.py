@@ -69,6 +69,10 @@ class Pool(ABC):
     shares_running_prefixes = True  # whether a new sequence can start from what an open one has cached
 
     @abstractmethod
+    def occupancy(self) -> tuple[float, float]:
+        """The shares of it that open sequences hold, and that are kept for later ones. Safe from any thread."""
+
+    @abstractmethod
     def preallocate(self) -> None: ...
 
     @abstractmethod

@@ -33,6 +33,9 @@ class PagePool(Pool):
     def available(self) -> int:
         return self._store.page_count - self._touched + len(self._free) + len(self._idle)
 
+    def occupancy(self) -> tuple[float, float]:
+        return 1 - self.available / self._store.page_count, len(self._idle) / self._store.page_count
+
     def preallocate(self) -> None:
         self._wanted = self._store.page_count
 

@@ -45,6 +45,11 @@ class SlotPool(Pool):
         self._slots: list[_Slot] = []
         self._clock = count(1)
 
+    def occupancy(self) -> tuple[float, float]:
+        slots, room = self._slots, max(1, len(self._slots) * self._store.shape[1])
+        held, kept = (sum(len(slot.tokens) for slot in slots if slot.users == users) for users in (1, 0))
+        return held / room, kept / room
+
     def preallocate(self) -> None:
         capacity = max(self._least_capacity, self._store.shape[1])
         for slots in range(self._max_slots, 1, -1):

@@ -13,7 +13,9 @@ from qwen_runtime.engine.request import Request
 from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.prepare.shortening import Conversation, fits, newest_turns
 
 HISTORY_VARIABLE = "QWEN_ONNX_HISTORY"
 _HELP = f"""\
@@ -30,7 +32,7 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
     if not model.metadata.chat_template:
         raise InputError("this model has no chat template, so it cannot chat; give --prompt")
     _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves. /help says more.")
-    history: list[dict[str, str]] = []
+    history: Conversation = []
     read = _line_reader()
     while (line := _ask(read)) != "/exit":
         if line == "/help":
@@ -39,16 +41,27 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
             history.clear()
             _note("The conversation is cleared.")
         elif line:
-            question = {"role": "user", "content": line}
             try:
-                request = make_request(model, [*history, question], options)
+                messages = _with_room_to_answer(model, [*history, {"role": "user", "content": line}], options)
+                request = make_request(model, messages, options)
             except ContextFullError as error:
-                _note(f"The context is full: {error}. Send less, /clear to start over, or restart with more --context.")
+                _note(f"That is too long: {error}. Send less, or restart with more --context.")
             except InputError as error:
                 _note(str(error))
             else:
-                history += [question, {"role": "assistant", "content": _answer(model, request)}]
+                if dropped := (len(history) + 1 - len(messages)) // 2:
+                    turns = "turn is" if dropped == 1 else f"{dropped} turns are"
+                    _note(f"The context is full, so the oldest {turns} dropped.")
+                history = [*messages, {"role": "assistant", "content": _answer(model, request)}]
     return 0
+
+
+def _with_room_to_answer(model: LoadedModel, messages: Conversation, options: Mapping[str, Any]) -> Conversation:
+    """What is left after a drop has to be read again, so one drop frees half of the context."""
+    room = min(Options.resolve({}, options).max_new_tokens, model.context // 4)
+    if fits(model, messages, options, model.context - room):
+        return messages
+    return newest_turns(model, messages, options, model.context // 2)
 
 
 def _line_reader() -> Callable[[], str]:
@@ -91,7 +104,7 @@ def _answer(model: LoadedModel, request: Request) -> str:
     if request.finish_reason == "cancelled":
         _note("Stopped.")
     elif request.finish_reason == "length" and len(request.tokens) >= model.context:
-        _note(f"The context of {model.context} tokens is full. /clear to start over, or restart with more --context.")
+        _note(f"The context of {model.context} tokens is full. The next turn drops the oldest ones.")
     elif request.finish_reason == "length":
         _note(f"Cut off at --max-new-tokens {request.options.max_new_tokens}.")
     return text

@@ -9,7 +9,7 @@ import click
 
 from qwen_runtime.cli.common import MODEL, PATH, Command, Decorator, fetch_model, loading_options, model_option, topic
 from qwen_runtime.errors import InputError
-from qwen_runtime.server.settings import API_KEY_VARIABLE, DEFAULT_CONTEXT, Settings
+from qwen_runtime.server.settings import API_KEY_VARIABLE, STOCK_CONTEXT, Settings
 
 _network = topic("Network")
 _limit = topic("Limits")
@@ -25,12 +25,18 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @model_option(
     "--model-name", multiple=True, metavar="NAME", help="once for each model; default: its own, or any if alone"
 )
+@model_option("--alias", multiple=True, metavar="THEIRS=OURS", help="a client's name for a model; * matches any text")
 @model_option("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
 @_network("--host", default="127.0.0.1", metavar="HOST", help="default: 127.0.0.1")
 @_network("--port", type=int, default=8000, metavar="P", help="0 picks a free one; default: 8000")
 @_network("--api-key", metavar="KEY", help=f"require this key; default: ${API_KEY_VARIABLE}")
 @_network("--cors-origin", multiple=True, metavar="ORIGIN", help="let pages from here call; may be repeated")
-@_limit("--context", type=int, metavar="N", help=f"the longest sequence; default: {DEFAULT_CONTEXT}")
+@_limit(
+    "--context",
+    type=int,
+    metavar="N",
+    help=f"the longest sequence; default: the model's if the cache has room, or {STOCK_CONTEXT} on stock kernels",
+)
 @_count("--slots", Settings.slots, "requests that run at once")
 @_count("--max-queue", Settings.max_queue, "requests that may wait")
 @_count("--max-body-bytes", Settings.max_body_bytes, "the largest request")

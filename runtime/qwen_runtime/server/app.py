@@ -25,7 +25,7 @@ from qwen_runtime.server.fields import Body, Json
 from qwen_runtime.server.messages.body import CountBody, MessagesBody
 from qwen_runtime.server.messages.call import CountCall, MessagesCall
 from qwen_runtime.server.problems import Problem, is_anthropic
-from qwen_runtime.server.request_log import RequestLog
+from qwen_runtime.server.request_log import SUMMARY, RequestLog
 from qwen_runtime.server.responses.body import ResponsesBody
 from qwen_runtime.server.responses.call import ResponsesCall
 from qwen_runtime.server.responses.store import Store
@@ -52,7 +52,7 @@ def create_app(settings: Settings) -> FastAPI:
         return JSONResponse({"status": "ok"})
 
     async def on_error(request: Request, error: Exception) -> Response:
-        return service.report(error).response(request.scope)
+        return service.report(error, request.scope.get(SUMMARY, {}).get("model", "")).response(request.scope)
 
     for kind in (Problem, QwenOnnxError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
@@ -81,6 +81,8 @@ def _working_routes(service: Service) -> APIRouter:
     def handler(kind: type[Body], call_of: Callable[[Any], Call]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             body = kind.model_validate_json(await _read_body(request, service.settings.max_body_bytes))
+            for line in body.ignored():
+                service.notes.tell_once(line)
             return Exchange(service, body.model, call_of(body))
 
         return handle

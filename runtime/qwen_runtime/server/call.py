@@ -37,6 +37,10 @@ class Call(ABC):
         """For one request's next pieces."""
         return ()
 
+    def heartbeat(self) -> Iterable[str]:
+        """An event that changes nothing. Agents hang up on a silent stream, and a comment does not count."""
+        return ()
+
     def closing(self) -> Iterable[str]:
         return ()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
 
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -12,6 +12,8 @@ from qwen_runtime.server.call import Call
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.request_log import SUMMARY
 from qwen_runtime.server.service import Service
+
+HEARTBEAT_SECONDS = 15
 
 
 class Exchange(Response):
@@ -24,6 +26,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, call, arrived_at = self._service, self._call, time.perf_counter()
+        scope[SUMMARY] = {"model": self._name}
         if call.places > service.limit:
             raise Problem(400, f"this asks for {call.places} choices, and the limit is {service.limit}", "n")
         if service.admitted + call.places > service.limit:
@@ -32,7 +35,7 @@ class Exchange(Response):
         watcher, loop = None, asyncio.get_running_loop()
         try:
             await loop.run_in_executor(service.preparers, call.prepare, self._model, self._name)
-            watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+            watcher, queued_at = asyncio.create_task(self._cancel_on_disconnect(receive)), time.perf_counter()
             if call.readings:
                 await service.driver.finish(self._model.engine, call.readings)
             if watcher.done():
@@ -42,13 +45,13 @@ class Exchange(Response):
             else:
                 await (await self._whole())(scope, receive, send)
         except asyncio.CancelledError as error:  # the time for draining is over
-            await service.report(error).response(scope)(scope, receive, send)
+            await service.report(error, self._name).response(scope)(scope, receive, send)
         finally:
             service.admitted -= call.places
             if watcher is not None:
                 watcher.cancel()
                 self._cancel()
-                self._account(scope, arrived_at)
+                self._account(scope, arrived_at, queued_at)
 
     async def _whole(self) -> Response:
         service, call = self._service, self._call
@@ -60,29 +63,46 @@ class Exchange(Response):
         return await loop.run_in_executor(service.preparers, lambda: JSONResponse(call.whole()))
 
     async def _stream(self, send: Send) -> None:
+        is_silent = False
+
         async def send_in_time(message: Message) -> None:
+            nonlocal is_silent
+            is_silent = is_silent and not message.get("body")
             async with asyncio.timeout(self._service.settings.stall_seconds):
                 await send(message)
 
+        async def beat() -> None:
+            nonlocal is_silent
+            with suppress(TimeoutError):
+                while True:
+                    is_silent = True
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
+                    if is_silent and (body := "".join(self._call.heartbeat()).encode()):
+                        await send_in_time({"type": "http.response.body", "body": body, "more_body": True})
+
         # Returning with the response unfinished closes the connection.
         with suppress(TimeoutError, asyncio.CancelledError):
-            async with aclosing(self._events()) as events:
+            async with aclosing(self._events(beat)) as events:
                 response = StreamingResponse(
                     events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
                 )
                 await response.stream_response(send_in_time)
 
-    async def _events(self) -> AsyncGenerator[str, None]:
+    async def _events(self, beat: Callable[[], Coroutine[None, None, None]]) -> AsyncGenerator[str, None]:
         call = self._call
         yield "".join(call.opening())
+        beating = asyncio.create_task(beat())
         try:
             async with aclosing(self._service.driver.pieces(self._model.engine, call.requests)) as news:
                 async for index, pieces, last in news:
                     yield "".join(call.events(index, pieces, last))
         except (Exception, asyncio.CancelledError) as error:  # the status line has gone, so this goes as an event
-            yield call.failure(self._service.report(error))
-            return
-        yield "".join(call.closing())
+            ending = call.failure(self._service.report(error, self._name))
+        else:
+            ending = "".join(call.closing())
+        finally:
+            beating.cancel()
+        yield ending
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -93,15 +113,14 @@ class Exchange(Response):
         for work in [*self._call.readings, *self._call.requests]:
             work.cancel()
 
-    def _account(self, scope: Scope, arrived_at: float) -> None:
+    def _account(self, scope: Scope, arrived_at: float, queued_at: float) -> None:
         metrics, readings, requests = self._service.metrics, self._call.readings, self._call.requests
         for request in requests:
-            metrics.count(request, arrived_at)
-        for reading in () if requests else readings:
-            metrics.count_reading(reading)
+            metrics.count(self._name, request, arrived_at, queued_at)
+        if readings and not requests:
+            metrics.count_readings(self._name, readings, queued_at)
         works = requests or readings
-        scope[SUMMARY] = {
-            "model": self._name,
+        scope[SUMMARY] |= {
             "prompt": sum(work.prompt_tokens for work in works),
             "cached": sum(work.cached_tokens for work in works),
             "generated": sum(len(request.generated) for request in requests),

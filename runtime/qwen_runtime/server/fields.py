@@ -1,28 +1,53 @@
-"""What the protocols' request bodies share. A field that is not listed is refused, unless it is null."""
+"""What the protocols' request bodies share.
 
+Each field that an API defines is listed: with its type if we honour it, or else as a Hint or as Refused.
+"""
+
+from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import PydanticCustomError
 
 from qwen_runtime.options import whole
 from qwen_runtime.server.problems import refusal
 
+
+def _asks_for_nothing(value: Any) -> None:
+    if value not in (None, False, [], "", "none", {"type": "disabled"}):
+        raise PydanticCustomError("refused", "this parameter is not supported")
+
+
 Json = dict[str, Any]
 Whole = Annotated[int, BeforeValidator(whole)]
 Count = Annotated[Whole, Field(ge=1)]
+Hint = Annotated[Any, "changes no result"]
+Refused = Annotated[Any, AfterValidator(_asks_for_nothing)]
 
 
 class Strict(BaseModel):
+    """Strict about the types of the fields that it lists. Any other is ignored."""
+
     model_config = ConfigDict(extra="allow", strict=True)
-    __pydantic_extra__: dict[str, None] = Field(init=False)
+
+    def ignored(self, place: str = "") -> Iterator[str]:
+        """A line for the log about each thing that will have no effect, in it or inside it."""
+        for name, value in (self.model_extra or {}).items():
+            if value is not None:
+                yield f"ignoring the unknown field {place + name[:80]!a}"
+        for name in type(self).model_fields:
+            for part in value if isinstance(value := getattr(self, name), list) else [value]:
+                if isinstance(part, Strict):
+                    yield from part.ignored(f"{place}{name}.")
 
 
 class Body(Strict):
     model: str | None = None
 
 
-class GeneratingBody(Body):
-    stream: bool | None = None
+class _Sampling(Strict):
+    """Under the names of the engine's options."""
+
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: float | None = None
     seed: Whole | None = None
@@ -38,26 +63,64 @@ class GeneratingBody(Body):
     ignore_eos: bool | None = None
     regex: str | None = None
 
+
+class GeneratingBody(Body, _Sampling):
+    stream: bool | None = None
+    # The habits of other local servers.
+    repeat_penalty: float | None = None
+    cache_prompt: Hint = None
+    keep_alive: Hint = None
+    grammar: Refused = None
+    json_schema: Refused = None
+    structured_outputs: Refused = None
+    guided_json: Refused = None
+    guided_regex: Refused = None
+    guided_choice: Refused = None
+    guided_grammar: Refused = None
+    bad_words: Refused = None
+    use_beam_search: Refused = None
+
     def sampling(self) -> Json:
-        options = {name: getattr(self, name) for name in GeneratingBody.model_fields.keys() - {"model", "stream"}}
+        options = {name: getattr(self, name) for name in _Sampling.model_fields}
+        if self.repetition_penalty is None:
+            options["repetition_penalty"] = self.repeat_penalty
         if self.top_p == 0:  # OpenAI takes it to mean the likeliest token
             options |= {"top_p": None, "temperature": 0}
         return options | {"seed": None if self.seed is None else self.seed % 2**64}
+
+
+class _CacheOptions(Strict):
+    mode: Hint = None
+    ttl: Hint = None
+    comparison_response_id: Hint = None
+    prewarm: Refused = None
 
 
 class OpenAiBody(GeneratingBody):
     """What a chat completion and a response both take."""
 
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Json | None = None  # beyond the API
     store: bool | None = None
-    # Labels, and hints that change no result.
     metadata: dict[str, str] | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    prompt_cache_options: Json | None = None
-    service_tier: str | None = None
+    prompt_cache_options: _CacheOptions | None = None
+    prompt_cache_key: Hint = None
+    prompt_cache_retention: Hint = None
+    safety_identifier: Hint = None
+    service_tier: Hint = None
+    moderation: Refused = None
+    # Beyond the API.
+    chat_template_kwargs: Json | None = None
+    enable_thinking: bool | None = None
+
+    def template_variables(self) -> Json | None:
+        if self.enable_thinking is None:
+            return self.chat_template_kwargs
+        return {"enable_thinking": self.enable_thinking, **(self.chat_template_kwargs or {})}
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    include_obfuscation: Hint = None
 
 
 class NamedSchema(Strict):
@@ -78,13 +141,6 @@ def text_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "
             raise refusal(place, f"only text is supported here, and this is {kind!r:.40}")
         texts.append(text)
     return separator.join(texts)
-
-
-def with_one_system_message(messages: list[Json]) -> list[Json]:
-    """Some templates take only one, and only at the start."""
-    count = next((index for index, item in enumerate(messages) if item["role"] != "system"), len(messages))
-    texts = [item["content"] for item in messages[:count] if item["content"]]
-    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[count:]] if texts else messages[count:]
 
 
 def check_prompt_ending(add_generation_prompt: bool | None, continue_final_message: bool | None) -> None:

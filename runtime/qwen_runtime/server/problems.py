@@ -26,7 +26,7 @@ class Problem(Exception):
         kind = _TYPES.get(status, "invalid_request_error")
         self.body: dict[str, Any] = {"error": {"message": self.message, "type": kind, "param": param, "code": code}}
         kind = _ANTHROPIC_TYPES.get(status, kind)
-        self.anthropic_body = {"type": "error", "error": {"type": kind, "message": self.message}}
+        self.anthropic_body: dict[str, Any] = {"type": "error", "error": {"type": kind, "message": self.message}}
 
     def response(self, scope: Scope) -> JSONResponse:
         body = self.anthropic_body if is_anthropic(scope) else self.body
@@ -43,14 +43,23 @@ class Problem(Exception):
             return Problem(error.status_code, words if error.status_code == 404 else error.detail)
         if isinstance(error, ValidationError):
             first = max(error.errors(), key=lambda item: len(item["loc"]))  # of a union's branches, the closest
-            reason = "this parameter is not supported" if first["type"] == "none_required" else first["msg"]
             place = [str(part) for part in first["loc"]]
-            return Problem(400, f"{'.'.join(place) or 'body'}: {reason}", place[0] if place else None)
+            return Problem(400, f"{'.'.join(place) or 'body'}: {first['msg']}", place[0] if place else None)
+        if isinstance(error, ContextFullError) and error.context:
+            return _too_long(error.tokens, error.context)
         if isinstance(error, InputError):
             code = "context_length_exceeded" if isinstance(error, ContextFullError) else None
             return Problem(400, str(error), code=code)
         logging.getLogger("qwen_runtime").error("a request failed", exc_info=error)
         return Problem(500, str(error) if isinstance(error, QwenOnnxError) else "internal error; see the server's log")
+
+
+def _too_long(tokens: int, context: int) -> Problem:
+    """In each API's own words, which agents match to know that they must compact, and by how much."""
+    words = f"This model's maximum context length is {context} tokens. However, your messages resulted in {tokens}"
+    problem = Problem(400, f"{words} tokens, which leaves no room to answer.", code="context_length_exceeded")
+    problem.anthropic_body["error"]["message"] = f"prompt is too long: {tokens} tokens > {context - 1} maximum"
+    return problem
 
 
 def refusal(place: str, reason: str) -> Problem:

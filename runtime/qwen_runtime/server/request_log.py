@@ -1,4 +1,4 @@
-"""One log line for each request, without its text."""
+"""One log line for each request, without its text, and one for each thing that requests ask in vain."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 SUMMARY = "qwen_onnx.summary"  # in a request's scope: more fields for its line
-_BACKLOG = 1000  # lines
+_BACKLOG = _MOST_NOTES = 1000  # lines
 
 _log = logging.getLogger("qwen_runtime.requests")
 
@@ -36,6 +36,16 @@ class RequestLog:
             fields = "".join(f" {name}={value}" for name, value in scope.get(SUMMARY, {}).items())
             seconds = time.perf_counter() - started
             _log.info("%s %s %d %.3fs%s", scope["method"], quote(scope["path"][:100]), status, seconds, fields)
+
+
+class Notes:
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def tell_once(self, line: str) -> None:
+        if line not in self._told and len(self._told) < _MOST_NOTES:
+            self._told.add(line)
+            _log.warning("%s", line)
 
 
 def log_to_standard_error() -> None:

@@ -12,8 +12,9 @@ from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.reading import make_embeddings, make_relevances
 from qwen_runtime.server.call import Call, new_id
-from qwen_runtime.server.fields import Body, Count, Json, Strict
+from qwen_runtime.server.fields import Body, Count, Hint, Json, Strict
 from qwen_runtime.server.problems import refusal
+from qwen_runtime.text.cutting import first_ids
 
 MAX_TEXTS = 2048
 
@@ -22,7 +23,7 @@ class _RetrievalBody(Body):
     instruction: str | None = None
     truncate: bool | None = None
     truncate_prompt_tokens: Count | Literal[-1] | None = None  # vLLM's; -1 is the context
-    user: str | None = None
+    user: Hint = None
 
     @property
     def cut(self) -> bool | int:
@@ -36,15 +37,22 @@ class EmbeddingsBody(_RetrievalBody):
     prompt_name: str | None = None
 
 
-class _Document(Strict):
-    text: str
+class _Spans(Strict):
+    mode: Literal["disabled"]
+    threshold: Hint = None
+    max_spans: Hint = None
 
 
 class RerankBody(_RetrievalBody):
     query: str
-    documents: Annotated[list[str | _Document], Field(max_length=MAX_TEXTS)]
+    documents: Annotated[list[str | Json], Field(max_length=MAX_TEXTS)]
     top_n: Annotated[int, Field(ge=0)] | None = None  # 0 is all
     return_documents: bool | None = None
+    rank_fields: list[str] | None = None
+    max_tokens_per_doc: Count | None = None
+    relevant_spans: _Spans | None = None
+    max_chunks_per_doc: Hint = None  # a document is always read in one piece
+    priority: Hint = None
 
 
 class EmbeddingsCall(Call):
@@ -76,19 +84,36 @@ class RerankCall(Call):
 
     def __init__(self, body: RerankBody) -> None:
         self._body = body
-        self._texts = [document if isinstance(document, str) else document.text for document in body.documents]
+        self._documents = [{"text": each} if isinstance(each, str) else each for each in body.documents]
 
     def prepare(self, model: LoadedModel, name: str) -> None:
-        self._name = name
-        self.readings = make_relevances(model, self._body.query, self._texts, self._body.instruction, self._body.cut)
+        model.check_task(Task.RERANK)
+        body, self._name = self._body, name
+        texts = [self._text(index) for index in range(len(self._documents))]
+        if body.max_tokens_per_doc:
+            texts = [_beginning(model, text, body.max_tokens_per_doc) for text in texts]
+        self.readings = make_relevances(model, body.query, texts, body.instruction, body.cut)
+
+    def _text(self, index: int) -> str:
+        if isinstance(document := self._body.documents[index], str):
+            return document
+        names = self._body.rank_fields or ["text"]
+        if missing := [name for name in names if not isinstance(document.get(name), str)]:
+            raise refusal(f"documents.{index}", f"it needs a string under {missing[0]!r:.40}")
+        return "\n".join(document[name] for name in names)
 
     def whole(self) -> Json:
         results = []
         for index, reading in sorted(enumerate(self.readings), key=lambda pair: -pair[1].score):
-            shown = {} if self._body.return_documents is False else {"document": {"text": self._texts[index]}}
+            shown = {} if self._body.return_documents is False else {"document": self._documents[index]}
             results.append({"index": index, "relevance_score": reading.score, **shown})
         best = results[: self._body.top_n or None]
         return {"id": new_id("rerank-"), "model": self._name, "results": best, "usage": _usage(self.readings)}
+
+
+def _beginning(model: LoadedModel, text: str, tokens: int) -> str:
+    ids, _ = first_ids(model.encoder.with_context(None).tokenize_as_text, text, tokens)
+    return model.encoder.detokenize(ids[:tokens]) if len(ids) > tokens else text
 
 
 def _usage(readings: Sequence[Work]) -> Json:

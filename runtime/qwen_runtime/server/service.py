@@ -2,23 +2,29 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from qwen_runtime.backend.choose import default_budget
 from qwen_runtime.engine.driver import Driver
 from qwen_runtime.format.contract import Task
-from qwen_runtime.format.modelfile import find_graph, read_metadata
+from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.metrics import Metrics
 from qwen_runtime.server.problems import Problem
-from qwen_runtime.server.settings import DEFAULT_CONTEXT, Settings
+from qwen_runtime.server.request_log import Notes
+from qwen_runtime.server.settings import STOCK_CONTEXT, Settings
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings, self._several = settings, len(settings.paths) > 1
+        self._aliases = settings.aliases
+        self._weight_bytes = sum(map(_weight_bytes, settings.paths.values()))
         self.models = {name: self._load(path) for name, path in settings.paths.items()}
         self.driver = Driver()
-        self.metrics = Metrics([model.engine for model in self.models.values()])
+        self.metrics = Metrics({name: model.engine for name, model in self.models.items()})
+        self.notes = Notes()
         self.limit = settings.slots + settings.max_queue
         self.admitted = 0
         self.preparers = ThreadPoolExecutor(self.limit)  # so that no request waits for another's preparation
@@ -31,29 +37,48 @@ class Service:
         return self.check_name(name)
 
     def check_name(self, name: str) -> str:
-        if name not in self.models:
-            words = f"there is no model {name!r:.200}; this server has {', '.join(map(repr, self.models))}"
-            raise Problem(404, words, "model", "model_not_found")
-        return name
+        """Our own for it."""
+        if name in self.models:
+            return name
+        for pattern, own in self._aliases.items():
+            if name == pattern or fnmatchcase(name, pattern):
+                return own
+        words = f"there is no model {name!r:.200}; this server has {', '.join(map(repr, self.models))}"
+        raise Problem(404, f"{words}, and --alias adds names", "model", "model_not_found")
 
     def describe(self) -> str:
-        return "serving " + "; ".join(
-            f"{name}: {self.settings.slots} slots of {model.context} tokens, "
-            f"{model.engine.runner.session.cache_bytes >> 20} MiB of cache, {model.info.kernels} kernels"
+        models = "; ".join(
+            f"{name}: a context of {_context(model)}, {self.settings.slots} slots, "
+            f"up to {model.engine.runner.session.cache_bytes >> 20} MiB of cache, {model.info.kernels} kernels"
             for name, model in self.models.items()
         )
+        each = self.settings.cache_bytes
+        budget = each * len(self.models) if each else default_budget(self._weight_bytes)
+        return f"serving {models}; the budget for caches is {budget >> 20} MiB"
 
-    def report(self, error: BaseException) -> Problem:
+    def report(self, error: BaseException, model: str) -> Problem:
         problem = Problem.of(error)
-        self.metrics.refusals.labels(problem.status).inc()
+        self.metrics.errors.labels(model, problem.status).inc()
         return problem
 
     def _load(self, path: Path) -> LoadedModel:
         settings, metadata = self.settings, read_metadata(find_graph(path))
-        context = DEFAULT_CONTEXT if settings.context is None else settings.context
-        if settings.context is None or self._several:
+        context = settings.context
+        if context is not None and self._several:
             context = min(context, metadata.max_positions)
-        asked = replace(settings, context=context, models=len(settings.paths))
+        shared = replace(settings, models=len(settings.paths), weight_bytes=self._weight_bytes)
+        asked = replace(shared, context=context, stock_context=STOCK_CONTEXT)
         model = LoadedModel(path, asked, settings.chat_template if metadata.task == Task.GENERATE else None)
         model.engine.preallocate()
         return model
+
+
+def _weight_bytes(path: Path) -> int:
+    metadata = read_metadata(graph := find_graph(path))
+    check_data_file(graph, metadata)
+    return (graph.parent / metadata.data_file if metadata.data_file else graph).stat().st_size
+
+
+def _context(model: LoadedModel) -> str:
+    most = model.metadata.max_positions
+    return f"{model.context} tokens" + (f" (the model allows {most})" if model.context < most else "")

@@ -13,7 +13,7 @@ from qwen_runtime.hub.find import find_model
 from qwen_runtime.hub.ids import Given, hub_id
 
 API_KEY_VARIABLE = "QWEN_ONNX_API_KEY"
-DEFAULT_CONTEXT = 4096
+STOCK_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Settings(Loading):
     stall_seconds: int = 30
     cors_origin: str | Sequence[str] = ()
     chat_template: Path | str | None = None
+    alias: str | Sequence[str] = ()  # each is PATTERN=NAME
 
     def __post_init__(self) -> None:
         if self.max_queue < 0 or min(self.max_body_bytes, self.stall_seconds) < 1:
@@ -55,6 +56,18 @@ class Settings(Loading):
     @cached_property
     def paths(self) -> dict[str, Path]:
         return {name: find_model(given).path for name, given in self.sources.items()}
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Our name for each pattern of clients' names."""
+        aliases: dict[str, str] = {}
+        for given in [self.alias] if isinstance(self.alias, str) else self.alias:
+            pattern, _, name = given.partition("=")
+            if not pattern or name not in self.paths:
+                raise InputError(f"the alias {given!r} must be THEIRS=OURS, and ours are: {', '.join(self.paths)}")
+            if pattern in self.paths or aliases.setdefault(pattern, name) != name:
+                raise InputError(f"the alias {given!r} takes a name that another model has")
+        return aliases
 
     @property
     def key(self) -> str | None:

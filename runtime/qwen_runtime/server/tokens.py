@@ -6,6 +6,7 @@ from qwen_runtime.prepare.reading import tokenize
 from qwen_runtime.server.call import Call
 from qwen_runtime.server.fields import Body, Json, Whole, check_prompt_ending
 from qwen_runtime.server.problems import refusal
+from qwen_runtime.server.system_messages import for_template
 
 
 class TokenizeBody(Body):
@@ -50,7 +51,7 @@ def _tokenize(model: LoadedModel, body: TokenizeBody) -> list[int]:
     if body.messages is not None and body.prompt is None:
         check_prompt_ending(body.add_generation_prompt, body.continue_final_message)
         options = body.model_dump(include={"tools", "chat_template_kwargs", "continue_final_message"})
-        return tokenize(model, body.messages, options)
+        return tokenize(model, for_template(body.messages, model), options)
     if body.prompt is None or body.messages is not None:
         raise refusal("prompt", "give either prompt or messages")
     if body.add_special_tokens is False or not body.prompt:

@@ -1,7 +1,9 @@
 """Tools and the choice among them, from any protocol's form to the engine's options."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import Discriminator
 
 from qwen_runtime.server.fields import Json, Strict
 
@@ -12,12 +14,31 @@ class Tool(Strict):
         raise NotImplementedError
 
 
+class BuiltInTool(Strict):
+    """One that only the API's makers can run or describe. To offer it asks for nothing, so it is left out."""
+
+    type: str
+
+    def ignored(self, place: str = "") -> Iterator[str]:
+        yield f"leaving out the built-in tool {self.type[:80]!a}"
+
+
 AnyTool = TypeVar("AnyTool", bound=Tool)
 
 
 class AllowedTools(Strict, Generic[AnyTool]):
     mode: Literal["auto", "required"]
     tools: list[AnyTool]
+
+
+def kind_of_tool(default: str, *others: str) -> Discriminator:
+    """For a union of tools, tagged with their types, and of "built-in" for any other."""
+
+    def kind(tool: Any) -> str:
+        given = (tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)) or default
+        return given if given in (default, *others) else "built-in"
+
+    return Discriminator(kind)
 
 
 def tool_options(tools: Sequence[Tool] | None, choice: str | Json | Tool | AllowedTools[Any] | None) -> Json:

@@ -42,10 +42,11 @@ def check_message(given: Any, index: int) -> Message:
 
 
 def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A null is the same as a key that is left out."""
+    """Those for the template. A null is the same as a key that is left out."""
     return [
         without_nulls(tool) | ({"function": without_nulls(tool["function"])} if "function" in tool else {})
         for tool in tools
+        if not tool.get("defer_loading")  # it may be called, but a message is what describes it
     ]
 
 

@@ -156,9 +156,8 @@ class PromptEncoder:
 
     def _check_room(self, count: int, about: str = "") -> None:
         if self.context and count >= self.context:
-            raise ContextFullError(
-                f"the prompt has {about}{count} tokens, which leaves no room to answer in a context of {self.context}"
-            )
+            words = f"has {about}{count} tokens, which leaves no room to answer in a context of {self.context}"
+            raise ContextFullError(f"the prompt {words}", count, self.context)
 
 
 def check_text(text: str, label: str) -> None:

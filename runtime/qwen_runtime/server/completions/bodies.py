@@ -8,9 +8,12 @@ from qwen_runtime.options import MAX_ALTERNATIVES
 from qwen_runtime.server.fields import (
     Count,
     GeneratingBody,
+    Hint,
     Json,
     NamedSchema,
     OpenAiBody,
+    Refused,
+    StreamOptions,
     Strict,
     Whole,
     check_prompt_ending,
@@ -20,14 +23,9 @@ from qwen_runtime.server.tools import AllowedTools, Tool, tool_options
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.style import Effort
 
-_CHAT_NAMES = {"parallel_tool_calls", "continue_final_message", "chat_template_kwargs", "allow_control_tokens"}
+_CHAT_NAMES = {"parallel_tool_calls", "continue_final_message", "allow_control_tokens"}
 
 _AlternativeCount = Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)]
-
-
-class _StreamOptions(Strict):
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None
 
 
 class _ResponseFormat(Strict):
@@ -38,9 +36,9 @@ class _ResponseFormat(Strict):
 class ChoicesBody(GeneratingBody):
     stop: str | list[str] | None = None
     n: Annotated[Whole, Field(ge=1, le=128)] | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     response_format: _ResponseFormat | None = None
-    user: str | None = None  # a label
+    user: Hint = None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -61,13 +59,15 @@ class CompletionBody(ChoicesBody):
     logprobs: _AlternativeCount | None = None
     echo: bool | None = None
     best_of: Literal[1] | None = None
-    suffix: Literal[""] | None = None
+    suffix: str | None = None
 
     def prompts(self) -> list[Prompt]:
         prompt: Any = self.prompt
         return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
 
     def options(self) -> Json:
+        if self.suffix and self.echo:
+            raise refusal("suffix", "it cannot go with echo")
         return super().options() | {"raw": True, "max_new_tokens": self.max_tokens, "logprobs": self.logprobs}
 
 
@@ -94,13 +94,16 @@ class ChatBody(ChoicesBody, OpenAiBody):
     tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedTools | None = None
     reasoning_effort: Effort | None = None
     modalities: list[Literal["text"]] | None = None
+    verbosity: Hint = None
+    prediction: Hint = None
+    audio: Refused = None
+    functions: Refused = None
+    function_call: Refused = None
+    web_search_options: Refused = None
     # Beyond OpenAI's API.
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     allow_control_tokens: bool | None = None
-    # Hints that change no result.
-    verbosity: str | None = None
-    prediction: Json | None = None
 
     def prompts(self) -> list[Prompt]:
         return [self.messages]
@@ -112,6 +115,7 @@ class ChatBody(ChoicesBody, OpenAiBody):
         choice = self.tool_choice
         return super().options() | {
             **{name: getattr(self, name) for name in _CHAT_NAMES},
+            "chat_template_kwargs": self.template_variables(),
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
             **tool_options(self.tools, choice.allowed_tools if isinstance(choice, _AllowedTools) else choice),

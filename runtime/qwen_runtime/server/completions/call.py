@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from qwen_runtime.engine.readings import Scoring
 from qwen_runtime.engine.request import Request
 from qwen_runtime.engine.transcript import Piece
-from qwen_runtime.errors import ContextFullError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
@@ -14,8 +13,10 @@ from qwen_runtime.prepare.generation import make_requests
 from qwen_runtime.server.call import Call, event, new_id
 from qwen_runtime.server.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from qwen_runtime.server.completions.choices import ChatChoice, Choice, EchoChoice
+from qwen_runtime.server.completions.middle import middle_endings, middle_prompt
 from qwen_runtime.server.effort import with_budget, with_effort
 from qwen_runtime.server.fields import Json
+from qwen_runtime.server.system_messages import for_template
 from qwen_runtime.text.prompts import Prompt
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -29,6 +30,7 @@ class ChoicesCall(Call):
         self.readings: list[Scoring] = []
         self.requests: list[Request] = []
         self._choices: list[Choice] = []
+        self._ended: set[int] = set()
         self._prompt_tokens = 0
         self._extra: Json = {"usage": None} if body.stream_options and body.stream_options.include_usage else {}
 
@@ -44,8 +46,12 @@ class ChoicesCall(Call):
         asked = options["max_new_tokens"]
         options["max_new_tokens"] = asked or (model.context if kind is ChatChoice else _COMPLETION_TOKENS)
         if isinstance(body, ChatBody):
-            effort = body.reasoning_effort
-            options = with_budget(with_effort(options, effort, model), effort, model, body.messages)
+            effort, messages = body.reasoning_effort, for_template(body.messages, model)
+            options = with_budget(with_effort(options, effort, model), effort, model, messages)
+            self._prompts = [messages]
+        elif isinstance(body, CompletionBody) and body.suffix:
+            self._prompts = [middle_prompt(model, prompt, body.suffix) for prompt in self._prompts]
+            options["stop_token_ids"] = (body.stop_token_ids or []) + ([] if body.ignore_eos else middle_endings(model))
         for prompt in self._prompts:
             self._add(model, prompt, options, asked)
 
@@ -58,7 +64,12 @@ class ChoicesCall(Call):
                 yield self._event(first)
 
     def events(self, index: int, pieces: list[Piece], last: bool) -> Iterator[str]:
+        self._ended |= {index} if last else set()
         yield self._event(self._choices[index].chunk(pieces, last))
+
+    def heartbeat(self) -> Iterator[str]:
+        for index in sorted(set(range(len(self.requests))) - self._ended)[:1]:
+            yield from self.events(index, [], last=False)
 
     def closing(self) -> Iterator[str]:
         if self._extra:
@@ -72,8 +83,6 @@ class ChoicesCall(Call):
         else:
             self.requests += (made := make_requests(model, prompt, options, self._per_prompt))
             requests, ids = [*made], made[0].tokens
-        if asked and len(ids) + asked > model.context:
-            raise ContextFullError(f"{len(ids)} prompt + {asked} new tokens exceed the context of {model.context}")
         self._prompt_tokens += len(ids)
 
         numbered, scored = enumerate(requests, len(self._choices)), options["logprobs"] is not None

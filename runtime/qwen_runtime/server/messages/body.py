@@ -1,41 +1,32 @@
 """The request body, as messages and engine options."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.effort import with_budget, with_effort
-from qwen_runtime.server.fields import Count, GeneratingBody, Json, Strict, text_of, with_one_system_message
+from qwen_runtime.server.fields import Count, GeneratingBody, Hint, Json, Refused, Strict, text_of
+from qwen_runtime.server.messages.tools import OfferedTool, Toolbox
 from qwen_runtime.server.problems import refusal
-from qwen_runtime.server.tools import Tool, tool_options
+from qwen_runtime.server.system_messages import for_template, with_one_system_prompt
 from qwen_runtime.text.style import Effort
+
+# Claude Code's first line is for Anthropic's accounts. It differs between conversations, which would lose the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class _Effort(Strict):
+    effort: Effort | None = None
 
 
 class _Message(Strict):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
-
-
-class _Tool(Tool):
-    type: Literal["custom"] | None = None
-    name: str
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
-    # Hints.
-    cache_control: Json | None = None
-    input_examples: list[Json] | None = None
-    eager_input_streaming: bool | None = None
-    defer_loading: bool | None = None
-
-    def definition(self) -> Json:
-        return {
-            "name": self.name,
-            "description": self.description,
-            "parameters": self.input_schema,
-            "strict": self.strict,
-        }
+    content: str | list[Json] = ""
+    # Of a system message.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _Effort | None = None
 
 
 class _ToolChoice(Strict):
@@ -45,9 +36,10 @@ class _ToolChoice(Strict):
 
 
 class _Thinking(Strict):
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: Count | None = None
-    display: str | None = None
+    display: Hint = None
+    block_binding: Hint = None
 
 
 class _Format(Strict):
@@ -55,69 +47,93 @@ class _Format(Strict):
     json_schema: Json = Field(alias="schema")
 
 
-class _Output(Strict):
-    effort: Effort | None = None
+class _Output(_Effort):
     format: _Format | None = None
+    task_budget: Hint = None
 
 
 class CountBody(GeneratingBody):
     messages: Annotated[list[_Message], Field(min_length=1)]
     system: str | list[Json] | None = None
-    tools: list[_Tool] | None = None
+    tools: list[OfferedTool] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _Output | None = None
     output_format: _Format | None = None  # its older name
     stop_sequences: list[str] | None = None
     chat_template_kwargs: Json | None = None
-    # Labels, and hints that change no result.
-    metadata: Json | None = None
-    cache_control: Json | None = None
-    service_tier: str | None = None
-    speed: str | None = None
-    inference_geo: str | None = None
-    context_management: Json | None = None
+    billing_policy: Hint = None
+    cache_control: Hint = None
+    context_management: Hint = None
+    diagnostics: Hint = None
+    fallback_credit_token: Hint = None
+    fallbacks: Hint = None
+    inference_geo: Hint = None
+    metadata: Hint = None
+    server_timeout_minutes: Hint = None
+    service_tier: Hint = None
+    speed: Hint = None
+    compaction: Refused = None
+    container: Refused = None
+    mcp_servers: Refused = None
+    resumption: Refused = None
+    thread: Refused = None
 
-    def conversation(self) -> list[Json]:
-        turns = [{"role": "system", "content": text_of(self.system, "system", ("text",), "\n\n")}]
+    @property
+    def _thinks(self) -> bool:
+        """In this API, only if it is asked for."""
+        return self.thinking is not None and self.thinking.type in ("enabled", "adaptive")
+
+    @property
+    def _effort(self) -> Effort | None:
+        """The latest that was given."""
+        given = [self.output_config, *(message.output_config for message in self.messages)]
+        return next((each.effort for each in reversed(given) if each and each.effort), None)
+
+    def prompt(self, model: LoadedModel) -> tuple[list[Json], Json]:
+        """The conversation, and the options."""
+        system = _BILLING_LINE.sub("", text_of(self.system, "system", ("text",), "\n\n"))
+        turns, toolbox = [{"role": "system", "content": system}], Toolbox(self.tools or [])
+        last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
         for index, message in enumerate(self.messages):
-            turns += _turns(message, f"messages.{index}")
-        return with_one_system_message(turns)
+            is_cleared = message.clear_at == "next_user_message" and index < last_user
+            if message.role != "system" or (message.content and not is_cleared):
+                turns += _turns(message, f"messages.{index}", toolbox)
+        return for_template(with_one_system_prompt(turns), model), self._options(model, toolbox)
 
-    def options(self, model: LoadedModel) -> Json:
-        """In this API, thinking is off unless it is asked for."""
+    def _options(self, model: LoadedModel, toolbox: Toolbox) -> Json:
         choice, output = self.tool_choice or _ToolChoice(type="auto"), self.output_config or _Output()
         if (choice.type == "tool") != (choice.name is not None):
             raise refusal("tool_choice", "name goes with the type tool")
         form, mode = output.format or self.output_format, "required" if choice.type == "any" else choice.type
         options = self.sampling() | {
             "stop": self.stop_sequences,
-            **tool_options(self.tools, {"name": choice.name} if mode == "tool" else mode),
+            "tools": toolbox.for_options(),
+            "tool_choice": {"name": choice.name} if mode == "tool" else mode,
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "json_schema": form and form.json_schema,
             "continue_final_message": self.messages[-1].role == "assistant",
             "chat_template_kwargs": self.chat_template_kwargs,
         }
         style = model.encoder.style
-        if self.thinking is None or self.thinking.type == "disabled":
+        if not self._thinks:
             return options | {"think": False if style.can_skip_thinking else None}
-        return with_effort(options | {"think": style.thinks or None}, output.effort, model)
+        return with_effort(options | {"think": style.thinks or None}, self._effort, model)
 
 
 class MessagesBody(CountBody):
     max_tokens: Count
 
-    def options(self, model: LoadedModel) -> Json:
-        options = super().options(model) | {"max_new_tokens": min(self.max_tokens, model.context)}
-        if self.thinking is None or self.thinking.type == "disabled":
-            return options
-        effort = (self.output_config or _Output()).effort or "high"
-        return with_budget(
-            options | {"thinking_budget": self.thinking.budget_tokens}, effort, model, self.conversation()
-        )
+    def prompt(self, model: LoadedModel) -> tuple[list[Json], Json]:
+        messages, options = super().prompt(model)
+        options["max_new_tokens"] = min(self.max_tokens, model.context)
+        if self.thinking and self._thinks:
+            options["thinking_budget"] = self.thinking.budget_tokens
+            options = with_budget(options, self._effort or "high", model, messages)
+        return messages, options
 
 
-def _turns(message: _Message, place: str) -> list[Json]:
+def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
     """The results of tools are turns of their own, before the user's words."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
@@ -127,7 +143,9 @@ def _turns(message: _Message, place: str) -> list[Json]:
     for block in message.content:
         kind = block.get("type")
         if kind == "tool_result":
-            text = text_of(block.get("content"), place, ("text",), "\n")
+            if isinstance(content := block.get("content"), list):
+                content = [toolbox.as_text(part, place) for part in content]
+            text = text_of(content, place, ("text",), "\n")
             text = f"Error: {text}" if block.get("is_error") else text
             results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
         elif kind == "tool_use":
@@ -136,6 +154,6 @@ def _turns(message: _Message, place: str) -> list[Json]:
         elif kind == "thinking":
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text_of(block.get("thinking"), place, ())
         elif kind != "redacted_thinking":
-            words.append(block)
+            words.append(toolbox.as_text(block, place))
     turn["content"] = text_of(words, place, ("text",), "\n")
     return results if results and not words else [*results, turn]

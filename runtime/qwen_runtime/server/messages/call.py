@@ -23,7 +23,7 @@ class CountCall(Call):
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         model.check_task(Task.GENERATE)
-        self._count = len(tokenize(model, self._body.conversation(), self._body.options(model)))
+        self._count = len(tokenize(model, *self._body.prompt(model)))
 
     def whole(self) -> Json:
         return {"input_tokens": self._count}
@@ -35,13 +35,15 @@ class MessagesCall(BlockCall):
         self._body, self.streamed = body, bool(body.stream)
 
     def prepare(self, model: LoadedModel, name: str) -> None:
-        body = self._body
-        self.requests = [make_request(model, body.conversation(), body.options(model))]
+        self.requests = [make_request(model, *self._body.prompt(model))]
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": name}
 
     def opening(self) -> Iterator[str]:
         start: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         yield self._event({"type": "message_start", "message": self._message | start})
+
+    def heartbeat(self) -> Iterator[str]:
+        yield self._event({"type": "ping"})
 
     def closing(self) -> Iterator[str]:
         yield self._event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
@@ -79,7 +81,14 @@ class MessagesCall(BlockCall):
         return {"stop_reason": reason, "stop_sequence": request.transcript.stop_string or None}
 
     def _usage(self) -> Json:
-        return {"input_tokens": self.requests[0].prompt_tokens, "output_tokens": len(self.requests[0].generated)}
+        """This API's three kinds of input add up to the prompt. What is cached is known once it has a slot."""
+        [request] = self.requests
+        return {
+            "input_tokens": request.prompt_tokens - request.cached_tokens,
+            "cache_read_input_tokens": request.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(request.generated),
+        }
 
 
 def _content(block: Block) -> Json:

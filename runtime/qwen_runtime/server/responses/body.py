@@ -1,12 +1,21 @@
 """The request body, as messages and engine options."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field
-
-from qwen_runtime.server.fields import Count, Json, NamedSchema, OpenAiBody, Strict, Whole, text_of
+from qwen_runtime.server.fields import (
+    Count,
+    Hint,
+    Json,
+    NamedSchema,
+    OpenAiBody,
+    Refused,
+    StreamOptions,
+    Strict,
+    text_of,
+)
 from qwen_runtime.server.problems import refusal
-from qwen_runtime.server.tools import AllowedTools, Tool, tool_options
+from qwen_runtime.server.responses.tools import Custom, Function, OfferedTool, flattened, full_name
+from qwen_runtime.server.tools import AllowedTools, tool_options
 from qwen_runtime.text.style import Effort
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
@@ -18,31 +27,20 @@ class _Format(NamedSchema):
 
 class _Text(Strict):
     format: _Format | None = None
-    verbosity: str | None = None
+    verbosity: Hint = None
 
 
 class _Reasoning(Strict):
     effort: Effort | None = None
     # The thinking itself always comes back, and no summary of it.
-    summary: str | None = None
-    generate_summary: str | None = None
-    context: str | None = None
+    summary: Hint = None
+    generate_summary: Hint = None
+    context: Hint = None
+    mode: Hint = None
+    experimental: Refused = None
 
 
-class _Function(Tool):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-    output_schema: Json | None = None
-    defer_loading: bool | None = None
-
-    def definition(self) -> Json:
-        return self.model_dump(include={"name", "description", "parameters", "strict"})
-
-
-class _AllowedTools(AllowedTools[_Function]):
+class _AllowedTools(AllowedTools[Function | Custom]):
     type: Literal["allowed_tools"]
 
 
@@ -53,27 +51,34 @@ class ResponsesBody(OpenAiBody):
     max_output_tokens: Count | None = None
     text: _Text | None = None
     reasoning: _Reasoning | None = None
-    tools: list[_Function] | None = None
-    tool_choice: Literal["none", "auto", "required"] | _Function | _AllowedTools | None = None
-    # Features that are accepted only while they ask for nothing.
-    background: Literal[False] | None = None
-    truncation: Literal["disabled"] | None = None
-    top_logprobs: Literal[0] | None = None
-    include: list[Literal["reasoning.encrypted_content"]] | None = None
-    context_management: Annotated[list[Json], Field(max_length=0)] | None = None
-    # Labels, and hints that change no result.
+    tools: list[OfferedTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Function | Custom | _AllowedTools | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    stream_options: StreamOptions | None = None
+    include: list[str] | None = None  # but for logprobs, these are parts of what we never make
     user: str | None = None
-    stream_options: Json | None = None
-    max_tool_calls: Whole | None = None  # of built-in tools, and there are none
+    access_programs: Hint = None
+    background_options: Hint = None
+    client_metadata: Hint = None  # Codex's
+    image: Hint = None
+    max_tool_calls: Hint = None  # of built-in tools
+    storage_routing: Hint = None
+    background: Refused = None
+    context_management: Refused = None
+    conversation: Refused = None
+    prompt: Refused = None
+    top_logprobs: Refused = None
 
     def items(self) -> list[Json]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def options(self) -> Json:
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise refusal("include", "logprobs are not supported here; chat completions have them")
         options = self.sampling() | {
-            **tool_options(self.tools, self.tool_choice),
+            **tool_options(list(flattened(self.tools or ())), self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": self.template_variables(),
         }
         if self.text and (form := self.text.format) and form.type != "text":
             if (form.type == "json_schema") != (form.json_schema is not None):
@@ -104,10 +109,13 @@ def messages_of(items: list[Json]) -> list[Json]:
         elif kind == "reasoning":
             if text := text_of(item.get("content") or item.get("summary"), place, ("reasoning_text", "summary_text")):
                 turn("content", "tool_calls", "reasoning_content")["reasoning_content"] = text
-        elif kind == "function_call":
-            call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
-            turn().setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind in ("function_call", "custom_tool_call"):
+            arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+            name = full_name(item.get("namespace"), item.get("name"))
+            turn().setdefault("tool_calls", []).append(
+                {"id": item.get("call_id"), "name": name, "arguments": arguments}
+            )
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             text = text_of(item.get("output"), place, _TEXT_PARTS)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
         else:

@@ -7,16 +7,21 @@ from collections.abc import Iterator
 
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.prepare.shortening import fits, newest_turns
 from qwen_runtime.server.blocks import Block, BlockCall
 from qwen_runtime.server.call import new_id
 from qwen_runtime.server.effort import with_budget, with_effort
-from qwen_runtime.server.fields import Json, with_one_system_message
+from qwen_runtime.server.fields import Json
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.responses.body import ResponsesBody, messages_of
 from qwen_runtime.server.responses.store import Store
+from qwen_runtime.server.responses.tools import Custom, flattened
+from qwen_runtime.server.system_messages import for_template, with_one_system_prompt
+from qwen_runtime.text.calls import ToolCall
 
 _PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
+_FUNCTION_DEFAULTS = {"parameters": None, "strict": False}
 _ECHOED = {"instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p", "user", "reasoning"}
 
 
@@ -25,6 +30,7 @@ class ResponsesCall(BlockCall):
         super().__init__()
         self._body, self._store, self.streamed = body, store, bool(body.stream)
         self._numbers = itertools.count()
+        self._tools = {tool.definition()["name"]: tool for tool in flattened(body.tools or ())}
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         body, store = self._body, self._store
@@ -35,12 +41,15 @@ class ResponsesCall(BlockCall):
             earlier = inputs + previous["output"]
         self._inputs = earlier + items
         messages = [{"role": "system", "content": body.instructions}, *messages_of(earlier), *messages_of(items)]
-        messages, effort = with_one_system_message(messages), body.reasoning.effort if body.reasoning else None
-        options = body.options() | {"max_new_tokens": body.max_output_tokens or model.context}
-        options = with_budget(with_effort(options, effort, model), effort, model, messages)
-        self.requests = [make_request(model, messages, options)]
+        messages = for_template(with_one_system_prompt(messages), model)
+        effort, most = body.reasoning.effort if body.reasoning else None, body.max_output_tokens or model.context
+        options = with_effort(body.options() | {"max_new_tokens": most}, effort, model)
+        if body.truncation == "auto" and not fits(model, messages, options, model.context - 1):
+            messages = newest_turns(model, messages, options, model.context - min(most, model.context // 4))
+        self.requests = [make_request(model, messages, with_budget(options, effort, model, messages))]
 
-        given = body.model_dump(by_alias=True, exclude_none=True, exclude={"input"})
+        given = body.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"input"})
+        tools = given.get("tools", [])
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
@@ -51,17 +60,20 @@ class ResponsesCall(BlockCall):
             **dict.fromkeys(["usage", "error", "incomplete_details"]),
             **{key: given.get(key) for key in _ECHOED},
             "text": {"format": {"type": "text"}} | given.get("text", {}),
-            "tools": [{"parameters": None, "strict": False} | tool for tool in given.get("tools", [])],
+            "tools": [(_FUNCTION_DEFAULTS if tool["type"] == "function" else {}) | tool for tool in tools],
             "tool_choice": given.get("tool_choice", "auto"),
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": body.store is not False,
             "metadata": body.metadata or {},
-            "truncation": "disabled",
+            "truncation": body.truncation or "disabled",
         }
 
     def opening(self) -> Iterator[str]:
         for kind in ("created", "in_progress"):
             yield self._event({"type": f"response.{kind}", "response": self._response})
+
+    def heartbeat(self) -> Iterator[str]:
+        yield self._event({"type": "response.in_progress", "response": self._response})
 
     def closing(self) -> Iterator[str]:
         response = self._answer()
@@ -76,8 +88,8 @@ class ResponsesCall(BlockCall):
         return super()._event(data | {"sequence_number": next(self._numbers)})
 
     def _begun(self, block: Block) -> Iterator[Json]:
-        empty: Json = {"arguments": ""} if block.call else {"content": []}
-        item = _item(block) | empty | {"status": "in_progress"}
+        item = self._item(block) | {"status": "in_progress"}
+        item |= {"input" if "input" in item else "arguments": ""} if block.call else {"content": []}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
@@ -88,9 +100,9 @@ class ResponsesCall(BlockCall):
     def _ended(self, block: Block) -> Iterator[Json]:
         item, place = self._finished(block), _place(block)
         if block.call:
-            kind = "response.function_call_arguments"
-            yield {"type": f"{kind}.delta", **place, "delta": item["arguments"]}
-            yield {"type": f"{kind}.done", **place, "name": item["name"], "arguments": item["arguments"]}
+            key = "input" if "input" in item else "arguments"
+            yield {"type": f"response.{item['type']}_{key}.delta", **place, "delta": item[key]}
+            yield {"type": f"response.{item['type']}_{key}.done", **place, "name": item["name"], key: item[key]}
         else:
             yield {"type": f"response.{_TEXT_TYPES[block.kind]}.done", **place, "text": block.text, "logprobs": []}
             yield {"type": "response.content_part.done", **place, "part": _part(block)}
@@ -98,7 +110,7 @@ class ResponsesCall(BlockCall):
 
     def _finished(self, block: Block) -> Json:
         is_cut = block is self.blocks[-1] and not block.call and self.requests[0].finish_reason == "length"
-        return _item(block) | {"status": "incomplete" if is_cut else "completed"}
+        return self._item(block) | {"status": "incomplete" if is_cut else "completed"}
 
     def _answer(self) -> Json:
         [request] = self.requests
@@ -119,17 +131,24 @@ class ResponsesCall(BlockCall):
             self._store.put(response, self._inputs)
         return response
 
+    def _item(self, block: Block) -> Json:
+        own: Json
+        if block.call:
+            own = {"call_id": f"call_{block.id}", **self._call(block.call)}
+        elif block.kind == "reasoning":
+            own = {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        else:
+            own = {"type": "message", "role": "assistant", "content": [_part(block)]}
+        return {"id": _PREFIXES[block.kind] + block.id} | own
 
-def _item(block: Block) -> Json:
-    own: Json
-    if block.call:
-        arguments = json.dumps(block.call.arguments, ensure_ascii=False)
-        own = {"type": "function_call", "call_id": f"call_{block.id}", "name": block.call.name, "arguments": arguments}
-    elif block.kind == "reasoning":
-        own = {"type": "reasoning", "summary": [], "content": [_part(block)]}
-    else:
-        own = {"type": "message", "role": "assistant", "content": [_part(block)]}
-    return {"id": _PREFIXES[block.kind] + block.id} | own
+    def _call(self, call: ToolCall) -> Json:
+        """As the client named the tool, and of its kind."""
+        tool, arguments = self._tools.get(call.name), json.dumps(call.arguments, ensure_ascii=False)
+        names = {"name": tool.name, "namespace": tool.namespace} if tool and tool.namespace else {"name": call.name}
+        if isinstance(tool, Custom):
+            text = call.arguments.get("input")
+            return {"type": "custom_tool_call", **names, "input": text if isinstance(text, str) else arguments}
+        return {"type": "function_call", **names, "arguments": arguments}
 
 
 def _part(block: Block) -> Json:
