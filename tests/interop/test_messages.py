@@ -29,7 +29,10 @@ def test_text_counts_and_a_prefilled_answer(server, model):
     expected = model.generate(HI, system="Be brief.", think=False, max_new_tokens=9)
     assert (answer.content[0].text, answer.stop_reason) == (expected.content, "max_tokens")
     count = messages.count_tokens(model="m", messages=HI, system=system).input_tokens
-    assert count == answer.usage.input_tokens == expected.prompt_tokens
+    assert count == answer.usage.input_tokens + answer.usage.cache_read_input_tokens == expected.prompt_tokens
+    with messages.stream(**ASK | {"max_tokens": 1}, system=system) as stream:
+        usage = stream.get_final_message().usage
+    assert usage.cache_read_input_tokens == count - usage.input_tokens > 0
     begun = [*HI, {"role": "assistant", "content": "It is"}]
     expected = model.generate(begun, continue_final_message=True, max_new_tokens=5)
     assert messages.create(model="m", messages=begun, max_tokens=5).content[0].text == expected.content

@@ -4,7 +4,6 @@ import asyncio
 import json
 from typing import Literal
 
-import agents
 import anthropic
 import langchain_openai
 import lm_eval
@@ -14,6 +13,7 @@ import pytest
 from lm_eval.tasks import TaskManager
 from pydantic import BaseModel
 
+import agents
 from servers import KEY, serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

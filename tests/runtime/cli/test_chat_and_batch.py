@@ -67,7 +67,15 @@ def test_line_editing_and_a_full_context(commands, tiny):
     chat.expect("context of 40 tokens is full")
     chat.expect(PROMPT)
     chat.sendline("more")
-    chat.expect("The context is full.*--context")
+    chat.expect("The context is full, so the oldest turn is dropped")
+    chat.expect("context of 40 tokens is full")
+    chat.expect(PROMPT)
+    chat.sendline("x" * 40)
+    chat.expect("too long: the prompt has 59 tokens.*--context")
+    chat.sendline("again")  # what was too long has cost no turn
+    chat.expect("the oldest turn is dropped")
+    chat.expect("context of 40 tokens is full")
+    chat.expect(PROMPT)
     chat.sendline("clear\x01/")  # Ctrl-A goes to the start of the line
     chat.expect("cleared")
     chat.expect(PROMPT)

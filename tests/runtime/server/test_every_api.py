@@ -1,11 +1,13 @@
 """What chat completions, responses and messages must all get right, over plain HTTP."""
 
 import json
+import threading
 
 import pytest
 
 from checkpoints import TEMPLATE
 from qwen_runtime.backend import library
+from qwen_runtime.engine.scheduler import Scheduler
 from qwen_runtime.text.prompts import PromptEncoder
 from schemas import CALL
 from servers import in_process, scripted
@@ -48,7 +50,8 @@ def test_a_message_is_the_models(server, model):
     answer, expected = ask(server, MESSAGES, limit=9).json(), model.generate("hi", think=False, max_new_tokens=9)
     assert (answer["content"], answer["stop_reason"]) == ([{"type": "text", "text": expected.content}], "max_tokens")
     count = server.http.post(f"{MESSAGES}/count_tokens", json={"messages": [{"role": "user", "content": "hi"}]})
-    assert count.json()["input_tokens"] == answer["usage"]["input_tokens"] == expected.prompt_tokens
+    read = answer["usage"]["input_tokens"] + answer["usage"]["cache_read_input_tokens"]
+    assert count.json()["input_tokens"] == read == expected.prompt_tokens
 
 
 def test_a_message_streams_as_blocks(tiny, monkeypatch):
@@ -64,6 +67,60 @@ def test_a_message_streams_as_blocks(tiny, monkeypatch):
         "tool_use",
         "message_stop",
     )
+
+
+@pytest.mark.parametrize(
+    ("api", "ending", "error"),
+    [
+        (CHAT, '"length"', "maximum context length is 2048 tokens. However, your messages resulted in 3019 tokens"),
+        (RESPONSES, '"max_output_tokens"}', '"code":"context_length_exceeded"'),
+        (MESSAGES, '"model_context_window_exceeded"', "tokens > 2047 maximum"),
+    ],
+)
+def test_a_limit_past_the_room_is_clamped_and_a_prompt_past_it_is_refused(server, api, ending, error):
+    answer = ask(server, api, "x" * 2020, limit=32000, ignore_eos=True)
+    assert (answer.status_code, ending in answer.text) == (200, True)
+    answer = ask(server, api, "x" * 3000, stream=True)
+    assert (answer.status_code, error in answer.text) == (400, True)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_an_unknown_field_changes_nothing_and_is_logged_once(server, caplog, api):
+    name = f"new\n{api}"
+    answers = [
+        ask(server, api, **more).json() for more in ({}, {name: 1, "cache_prompt": True}, {name: 2, "nil": None})
+    ]
+    assert (
+        len({str(each.get("choices") or each.get("content") or each["output"][0]["content"]) for each in answers})
+        == 1
+    )
+    assert [line for line in caplog.messages if "ignoring" in line] == [f"ignoring the unknown field {name!r}"]
+
+
+def test_other_servers_names_are_honoured(server, model):
+    answer = ask(server, CHAT, limit=30, repeat_penalty=9.0, enable_thinking=False).json()
+    expected = model.generate("hi", max_new_tokens=30, repetition_penalty=9, think=False)
+    assert answer["choices"][0]["message"]["content"] == expected.content
+    assert answer["usage"]["prompt_tokens"] == expected.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("api", "beat"), [(CHAT, '"delta": {}'), (RESPONSES, "event: response.in_progress"), (MESSAGES, "event: ping")]
+)
+def test_a_stream_that_waits_sends_events_that_change_nothing(server, monkeypatch, api, beat):
+    heard, schedule = threading.Event(), Scheduler.schedule
+    monkeypatch.setattr("qwen_runtime.server.exchange.HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(Scheduler, "schedule", lambda scheduler: (heard.wait(30), schedule(scheduler)))
+    hi = [{"role": "user", "content": "hi"}]
+    body = {"input": hi, "max_output_tokens": 2} if api == RESPONSES else {"messages": hi, "max_tokens": 2}
+    lines = []
+    with server.http.stream("POST", api, json=body | {"stream": True}) as answer:
+        for line in filter(None, answer.iter_lines()):
+            lines.append(line)
+            if sum(beat in line for line in lines) == 3:
+                heard.set()
+    assert heard.is_set()
+    assert any(end in lines[-1] for end in ("[DONE]", "response.incomplete", "message_stop"))
 
 
 @pytest.mark.parametrize("name", ["none", "auto", "required"])

@@ -83,6 +83,15 @@ def test_the_store_is_bounded(server, monkeypatch, limit, value):
     assert responses.create(**ask, previous_response_id=newest).usage.input_tokens > 1800
 
 
+def test_truncation_drops_the_oldest_turns(server, conversations):
+    turns = [{"role": role, "content": letter * 400} for letter in "abc" for role in ("user", "assistant")]
+    ask = {"instructions": "Be brief.", "input": [*turns, {"role": "user", "content": "d"}], "max_output_tokens": 2}
+    with pytest.raises(openai.BadRequestError, match="context length"):
+        server.client.responses.create(**ask)
+    assert server.client.responses.create(**ask, truncation="auto").truncation == "auto"
+    assert "".join(message["content"][0] for message in conversations[-1]) == "Bbbccd"
+
+
 def test_structured_output_and_a_forced_call(server):
     form = {"type": "json_schema", "name": "trip", "schema": SCHEMA}
     assert fits_schema(json.loads(server.client.responses.create(input="hi", text={"format": form}).output_text))
@@ -106,7 +115,7 @@ def test_effort_is_a_budget_in_both_of_openais_apis(tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"background": True}, "background"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"type": "mcp_call"}]}, "mcp_call"),

@@ -120,9 +120,9 @@ def test_thinking_and_tool_calls_stream_as_fields(tiny, monkeypatch):
         ({"top_p": 2}, "top_p"),
         ({"top_logprobs": 2}, "logprobs"),
         ({"n": 100}, "limit is 72"),
-        ({"max_tokens": 5000}, "context of 2048"),
+        ({"guided_json": {}}, "guided_json"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": "x" * 3000}], "stream": True}, "context of 2048"),
+        ({"messages": [{"role": "user", "content": "x" * 3000}], "stream": True}, "context length is 2048"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
             "text parts",

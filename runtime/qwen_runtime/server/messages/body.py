@@ -15,6 +15,8 @@ from qwen_runtime.text.style import Effort
 
 # Claude Code's first line is for Anthropic's accounts. It differs between conversations, which would lose the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# What it adds to a tool's result. As a user's turn, that would make a template rewrite the whole tool loop.
+_NOTE = re.compile(r"<system-reminder>.*</system-reminder>\s*|Tool loaded\.", re.DOTALL)
 
 
 class _Effort(Strict):
@@ -153,6 +155,8 @@ def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
             turn.setdefault("tool_calls", []).append(call)
         elif kind == "thinking":
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text_of(block.get("thinking"), place, ())
+        elif kind == "text" and results and _NOTE.fullmatch(str(block.get("text"))):
+            results[-1]["content"] += f"\n\n{block['text']}"
         elif kind != "redacted_thinking":
             words.append(toolbox.as_text(block, place))
     turn["content"] = text_of(words, place, ("text",), "\n")

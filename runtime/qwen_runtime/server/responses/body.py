@@ -1,5 +1,6 @@
 """The request body, as messages and engine options."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from qwen_runtime.server.fields import (
@@ -14,7 +15,7 @@ from qwen_runtime.server.fields import (
     text_of,
 )
 from qwen_runtime.server.problems import refusal
-from qwen_runtime.server.responses.tools import Custom, Function, OfferedTool, flattened, full_name
+from qwen_runtime.server.responses.tools import Custom, Function, OfferedTool, added_by, full_name
 from qwen_runtime.server.tools import AllowedTools, tool_options
 from qwen_runtime.text.style import Effort
 
@@ -72,11 +73,16 @@ class ResponsesBody(OpenAiBody):
     def items(self) -> list[Json]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
-    def options(self) -> Json:
+    def ignored(self, place: str = "") -> Iterator[str]:
+        yield from super().ignored()
+        for item in added_by(self.items()):
+            yield from item.ignored("input.")
+
+    def options(self, tools: Sequence[Function | Custom]) -> Json:
         if "message.output_text.logprobs" in (self.include or ()):
             raise refusal("include", "logprobs are not supported here; chat completions have them")
         options = self.sampling() | {
-            **tool_options(list(flattened(self.tools or ())), self.tool_choice),
+            **tool_options(tools, self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "chat_template_kwargs": self.template_variables(),
         }
@@ -118,6 +124,6 @@ def messages_of(items: list[Json]) -> list[Json]:
         elif kind in ("function_call_output", "custom_tool_call_output"):
             text = text_of(item.get("output"), place, _TEXT_PARTS)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
-        else:
+        elif kind != "additional_tools":
             raise refusal(place, f"items of type {kind!r:.40} are not supported")
     return messages

@@ -15,7 +15,7 @@ from qwen_runtime.server.fields import Json
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.responses.body import ResponsesBody, messages_of
 from qwen_runtime.server.responses.store import Store
-from qwen_runtime.server.responses.tools import Custom, flattened
+from qwen_runtime.server.responses.tools import Custom, added_by, flattened
 from qwen_runtime.server.system_messages import for_template, with_one_system_prompt
 from qwen_runtime.text.calls import ToolCall
 
@@ -30,7 +30,6 @@ class ResponsesCall(BlockCall):
         super().__init__()
         self._body, self._store, self.streamed = body, store, bool(body.stream)
         self._numbers = itertools.count()
-        self._tools = {tool.definition()["name"]: tool for tool in flattened(body.tools or ())}
 
     def prepare(self, model: LoadedModel, name: str) -> None:
         body, store = self._body, self._store
@@ -40,10 +39,12 @@ class ResponsesCall(BlockCall):
             previous, inputs = store.get(body.previous_response_id)
             earlier = inputs + previous["output"]
         self._inputs = earlier + items
+        offered = [*(body.tools or ()), *(tool for item in added_by(self._inputs) for tool in item.tools)]
+        self._tools = {tool.definition()["name"]: tool for tool in flattened(offered)}
         messages = [{"role": "system", "content": body.instructions}, *messages_of(earlier), *messages_of(items)]
         messages = for_template(with_one_system_prompt(messages), model)
         effort, most = body.reasoning.effort if body.reasoning else None, body.max_output_tokens or model.context
-        options = with_effort(body.options() | {"max_new_tokens": most}, effort, model)
+        options = with_effort(body.options(list(self._tools.values())) | {"max_new_tokens": most}, effort, model)
         if body.truncation == "auto" and not fits(model, messages, options, model.context - 1):
             messages = newest_turns(model, messages, options, model.context - min(most, model.context // 4))
         self.requests = [make_request(model, messages, with_budget(options, effort, model, messages))]
@@ -88,8 +89,9 @@ class ResponsesCall(BlockCall):
         return super()._event(data | {"sequence_number": next(self._numbers)})
 
     def _begun(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
-        item |= {"input" if "input" in item else "arguments": ""} if block.call else {"content": []}
+        item = self._item(block)
+        empty: Json = {_key_of_input(item): ""} if block.call else {"content": []}
+        item |= empty | {"status": "in_progress"}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
@@ -100,7 +102,7 @@ class ResponsesCall(BlockCall):
     def _ended(self, block: Block) -> Iterator[Json]:
         item, place = self._finished(block), _place(block)
         if block.call:
-            key = "input" if "input" in item else "arguments"
+            key = _key_of_input(item)
             yield {"type": f"response.{item['type']}_{key}.delta", **place, "delta": item[key]}
             yield {"type": f"response.{item['type']}_{key}.done", **place, "name": item["name"], key: item[key]}
         else:
@@ -149,6 +151,10 @@ class ResponsesCall(BlockCall):
             text = call.arguments.get("input")
             return {"type": "custom_tool_call", **names, "input": text if isinstance(text, str) else arguments}
         return {"type": "function_call", **names, "arguments": arguments}
+
+
+def _key_of_input(call: Json) -> str:
+    return "arguments" if call["type"] == "function_call" else "input"
 
 
 def _part(block: Block) -> Json:

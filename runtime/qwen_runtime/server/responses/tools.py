@@ -68,6 +68,19 @@ OfferedTool = Annotated[
 ]
 
 
+class AdditionalTools(Strict):
+    """An item of the input. Codex sends all of its tools so, when it takes the model for one of OpenAI's."""
+
+    type: Literal["additional_tools"]
+    tools: list[OfferedTool]
+    id: Hint = None
+    role: Hint = None
+
+
+def added_by(items: list[Json]) -> list[AdditionalTools]:
+    return [AdditionalTools.model_validate(item) for item in items if item.get("type") == "additional_tools"]
+
+
 def flattened(tools: Sequence[OfferedTool]) -> Iterator[Function | Custom]:
     """A namespace's description goes with its first tool."""
     for tool in tools:
