@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-install test-interop test-cuda
+.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-interop test-cuda
 
 # pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
@@ -64,9 +64,6 @@ bench-kernels:
 	cmake -S runtime/native -B build/bench -DQWEN_TESTS=ON
 	cmake --build build/bench --parallel 2 --target bench_kernels
 	build/bench/bench_kernels $(or $(SET),best) '$(ONLY)'
-
-test-install: $(READY)
-	.ci/check-install $(BIN)/python
 
 # Against other people's clients and formats.
 test-interop: $(READY) build/oracles

@@ -47,7 +47,8 @@ def search(
     def measure(candidate: Recipe) -> float:
         (own := folder / f"attempt{len(within)}").mkdir()
         model, metadata = write(candidate, own)
-        figures = score(Model(own / bundle.STAGED_GRAPH).logits, text, reference_logits(checkpoint, text))
+        with Model(own / bundle.STAGED_GRAPH) as loaded:
+            figures = score(loaded.logits, text, reference_logits(checkpoint, text))
         widths, loss, tokens = widths_of(candidate, harms), figures["kl"], figures["tokens"]
         mean_bits = harms.mean_bits(widths)
         say(f"{_in_words(candidate)}, {mean_bits:.2f} bits on average: KL {loss:.3g} on {tokens} fresh tokens")
@@ -57,7 +58,7 @@ def search(
             origin = metadata.origin | found | ({} if candidate.calibrate else {"rounding": "to nearest"})
             within.append(_Staged(candidate, model, replace(metadata, precision=recipe.precision, origin=origin), own))
         else:
-            shutil.rmtree(own)
+            bundle.discard(own)
         return loss
 
     best = choose(recipe, harms, budget, measure)

@@ -1,6 +1,5 @@
 """The export from end to end: read, convert, write, verify, publish."""
 
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -103,7 +102,7 @@ def _stage(
         ids = samples.from_model(sampler, assets) if ids is None else ids
         if searching:
             return auto.search(checkpoint, recipe, job.max_kl, ids, sampler, folder, write)
-        shutil.rmtree(sampler.parent)
+        bundle.discard(sampler.parent)
     return write(recipe, folder)
 
 

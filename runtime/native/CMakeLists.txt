@@ -4,6 +4,7 @@ include(CheckCXXSourceCompiles)
 
 option(QWEN_TESTS "Build the tests of the kernels" OFF)
 set(QWEN_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+set(QWEN_ARM_FLAG -march=armv8.2-a CACHE STRING "How the compiler is told of Armv8.2; +dotprod and +i8mm are appended")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -25,7 +26,7 @@ if(QWEN_SANITIZE)
   add_link_options(-fsanitize=${QWEN_SANITIZE})
 endif()
 
-add_library(kernels STATIC kernels/scalar.cpp kernels/select.cpp)
+add_library(kernels STATIC kernels/processor.cpp kernels/scalar.cpp kernels/select.cpp)
 
 # Compiles `source` for one instruction set, if the compiler can target it.
 function(add_instruction_set name source table macro)
@@ -43,12 +44,12 @@ function(add_instruction_set name source table macro)
 endfunction()
 
 add_instruction_set(avx2 vectorized kAvx2 __AVX2__ -mavx2 -mfma -mf16c)
-add_instruction_set(neon_dot vectorized kNeonDot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
+add_instruction_set(neon_dot vectorized kNeonDot __ARM_FEATURE_DOTPROD ${QWEN_ARM_FLAG}+dotprod)
 if(NOT QWEN_SANITIZE STREQUAL thread)  # for which one set is enough
   add_instruction_set(avx512_vnni vectorized kAvx512Vnni __AVX512VNNI__
                       -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
   add_instruction_set(avx_vnni vectorized kAvxVnni __AVXVNNI__ -mavx2 -mavxvnni -mfma -mf16c)
-  add_instruction_set(neon_i8mm neon_i8mm NeonI8mm __ARM_FEATURE_MATMUL_INT8 -march=armv8.2-a+dotprod+i8mm)
+  add_instruction_set(neon_i8mm neon_i8mm NeonI8mm __ARM_FEATURE_MATMUL_INT8 ${QWEN_ARM_FLAG}+dotprod+i8mm)
 endif()
 
 find_package(Threads REQUIRED)
@@ -57,9 +58,17 @@ add_library(core STATIC ${core_sources})
 target_link_libraries(core PUBLIC kernels Threads::Threads)
 
 file(GLOB binding CONFIGURE_DEPENDS ort/*.cpp)
-add_library(qwen_kernels MODULE ${binding})
+add_library(qwen_kernels SHARED ${binding})
 target_link_libraries(qwen_kernels PRIVATE core)
-set_target_properties(qwen_kernels PROPERTIES SUFFIX .so)
+if(WIN32)
+  set_target_properties(qwen_kernels PROPERTIES PREFIX "")
+  target_compile_definitions(core PRIVATE NOMINMAX)
+else()
+  set_target_properties(qwen_kernels PROPERTIES SUFFIX .so)
+endif()
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_options(qwen_kernels PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map)
+endif()
 
 if(QWEN_TESTS)
   add_executable(compare_kernels tests/compare_kernels.cpp)

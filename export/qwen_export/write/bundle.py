@@ -1,8 +1,10 @@
 """Publish a graph and its data file so that, killed at any moment, the old or the new export is whole."""
 
+import gc
 import glob
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,12 +29,19 @@ def staging(out: Path) -> Iterator[Path]:
     out.parent.mkdir(parents=True, exist_ok=True)
     if _sweep(out):
         raise InputError(f"{out}: another export is writing to this path")
+    _check_replaceable(out)
     folder = Path(tempfile.mkdtemp(_SUFFIX, f".{out.name}.", out.parent))
     try:
         with FileLock(folder / "lock"):
             yield folder
     finally:
         _sweep(out)
+
+
+def discard(folder: Path) -> None:
+    """A staged export that is no longer needed."""
+    _close_dropped_sessions()
+    shutil.rmtree(folder)
 
 
 def save_graph(model: ir.Model, metadata: Metadata, path: Path) -> None:
@@ -47,6 +56,8 @@ def publish(
     model: ir.Model, metadata: Metadata, folder: Path, out: Path, data_name: str, others: Mapping[Path, str]
 ) -> int:
     """Move the export into place, with any other text files that go with it. Returns its size."""
+    _close_dropped_sessions()
+    _check_replaceable(out)
     final, data = folder / "final", out.with_name(data_name)
     staged_others = {target: folder / f"other{index}" for index, target in enumerate(others)}
     for target, staged in staged_others.items():
@@ -80,6 +91,24 @@ def _replace_pair(folder: Path, out: Path, data: Path) -> None:
     os.replace(folder / "interim", out)
     os.replace(second_name, data)
     os.replace(folder / "final", out)
+
+
+def _close_dropped_sessions() -> None:
+    """They hold their files until they are collected, and Windows neither moves nor deletes an open file."""
+    if sys.platform == "win32":
+        gc.collect()
+
+
+def _check_replaceable(out: Path) -> None:
+    """Windows refuses to rename an open file, even to its own name."""
+    if sys.platform == "win32":
+        for path in (out, out.parent / (_data_file_of(out) or out.name)):
+            try:
+                os.replace(path, path)
+            except FileNotFoundError:
+                pass
+            except PermissionError as error:
+                raise InputError(f"{path}: is in use; close the model, or export to another name") from error
 
 
 def _data_file_of(out: Path) -> str:

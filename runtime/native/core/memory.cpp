@@ -1,7 +1,11 @@
 #include "core/memory.h"
 
+#if defined(_WIN32)
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <cstring>
 #include <new>
@@ -32,17 +36,30 @@ std::vector<float> WeightFile::TransposedFloats(Index offset, Index rows, Index 
   return values;
 }
 
+// A mapping is whole pages, and any of them that is needed again is just mapped again.
 void WeightFile::Release(const uint8_t* start, Index length) const {
   if (!mapped_) return;
-  // A mapping is whole pages, and any of them that is needed again is just mapped again.
+#if defined(_WIN32)
+  VirtualUnlock(const_cast<uint8_t*>(start), length);  // pages that were never locked leave the working set
+#else
   const auto before = static_cast<Index>(reinterpret_cast<uintptr_t>(start) % getpagesize());
   madvise(const_cast<uint8_t*>(start) - before, length + before, MADV_DONTNEED);
+#endif
 }
 
 #if defined(__SANITIZE_ADDRESS__)  // which watches the heap alone
 
 Buffer::Buffer(Index size) : data_(new (std::align_val_t{kCacheLine}) uint8_t[size]()), size_(size) {}
 Buffer::~Buffer() { operator delete[](data_, std::align_val_t{kCacheLine}); }
+
+#elif defined(_WIN32)  // whose large pages need a privilege that users do not have
+
+Buffer::Buffer(Index size)
+    : data_(static_cast<uint8_t*>(VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE))), size_(size) {
+  if (data_ == nullptr) throw std::bad_alloc();
+}
+
+Buffer::~Buffer() { VirtualFree(data_, 0, MEM_RELEASE); }
 
 #else
 

@@ -1,6 +1,8 @@
 #include "core/pool_lender.h"
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <algorithm>
 
@@ -16,11 +18,13 @@ struct Shelf {
 // Never freed: a session may still be running while the process exits.
 Shelf& TheShelf() {
   static Shelf* const shelf = [] {
+#if !defined(_WIN32)  // which has no fork
     const auto in_child = [] {
       TheShelf().idle.clear();  // freeing them would wait for threads that the child does not have
       TheShelf().mutex.unlock();
     };
     pthread_atfork([] { TheShelf().mutex.lock(); }, [] { TheShelf().mutex.unlock(); }, in_child);
+#endif
     return new Shelf;
   }();
   return *shelf;

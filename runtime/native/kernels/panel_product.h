@@ -1,6 +1,7 @@
 // Quantized weights times quantized activations, a panel at a time.
 #pragma once
 
+#include "kernels/processor.h"
 #include "kernels/vector.h"
 
 namespace qwen {
@@ -63,13 +64,7 @@ class Fetcher {
 
  private:
   // Weights that are read once need not push all else out of the caches. That has been seen to pay only on AMD's.
-  static bool FavoursFleetingReads() {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-  }
+  static bool FavoursFleetingReads() { return ThisProcessor().is_amd; }
 
   template <int Rows>
   void Fetch(const uint8_t* line) const {

@@ -102,7 +102,11 @@ ort::Domain* MakeDomain(const ort::Functions& api) {
 }  // namespace
 }  // namespace qwen
 
+#if defined(_WIN32)
+#define QWEN_EXPORT extern "C" __declspec(dllexport)
+#else
 #define QWEN_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 QWEN_EXPORT qwen::ort::Status* RegisterCustomOps(qwen::ort::SessionOptions* options, const qwen::ort::ApiBase* base) {
   using namespace qwen;

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -85,16 +86,20 @@ def _names(metadata: Metadata, recurrent: bool) -> list[tuple[str, str]]:
     return [pair for index, pair in enumerate(pairs) if (index // 2 in states) == recurrent]
 
 
+# So that a forked child has its own. Windows has no fork, and would count the memory twice against its commit limit.
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+
+
 def _untouched_zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     # np.zeros asks for huge pages, which would make the whole capacity resident at the first token.
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+    return np.frombuffer(mmap.mmap(-1, size, access=_PRIVATE), dtype).reshape(shape)
 
 
 def untouched_pool(pages: int, size: int) -> NDArray[np.uint8]:
     """Address space alone: memory becomes resident as pages are written."""
     try:
-        memory = mmap.mmap(-1, pages * size or 1, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, pages * size or 1, access=_PRIVATE)
     except (OSError, OverflowError) as error:
         raise InputError(
             f"cannot set aside {pages * size >> 20} MiB for the cache; give a lower --cache-bytes"

@@ -1,6 +1,8 @@
 """How many threads a session takes when it is not told."""
 
+import ctypes
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -19,10 +21,30 @@ def useful_threads(hidden_size: int) -> int:
 def performance_cores() -> int | None:
     """Those that this process may use. None if all cores are alike, or too few are fast, or the system does not say."""
     try:
-        count = _apple_performance_cores() if sys.platform == "darwin" else _linux_performance_cores()
+        count = _count_performance_cores()
     except (AttributeError, OSError, ValueError, subprocess.CalledProcessError):
         return None
     return count if count >= _FEWEST_FAST_CORES else None
+
+
+def _count_performance_cores() -> int:
+    if sys.platform == "win32":
+        size, ask = ctypes.c_ulong(), ctypes.windll.kernel32.GetSystemCpuSetInformation
+        ask(None, 0, ctypes.byref(size), None, 0)
+        ask(records := ctypes.create_string_buffer(size.value), size, ctypes.byref(size), None, 0)
+        return _windows_performance_cores(records.raw)
+    return _apple_performance_cores() if sys.platform == "darwin" else _linux_performance_cores()
+
+
+def _windows_performance_cores(records: bytes) -> int:
+    """From a SYSTEM_CPU_SET_INFORMATION for each thread of each core."""
+    classes, start = {}, 0
+    while start < len(records):
+        size, group, core, efficiency_class = struct.unpack_from("<I8xHxB2xB", records, start)
+        classes[group, core] = efficiency_class  # the highest is the fastest
+        start += size or len(records)
+    fast = list(classes.values()).count(max(classes.values()))
+    return 0 if fast == len(classes) else fast
 
 
 def _apple_performance_cores() -> int:

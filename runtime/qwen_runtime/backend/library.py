@@ -4,14 +4,16 @@ import ctypes
 import functools
 import itertools
 import os
+import sys
 from pathlib import Path
 
 # Both are for tests and benchmarks.
 PATH_VARIABLE, INSTRUCTION_SET_VARIABLE = "QWEN_ONNX_LIBRARY", "QWEN_ONNX_INSTRUCTION_SET"
+_FILE_NAME = "qwen_kernels.dll" if sys.platform == "win32" else "libqwen_kernels.so"
 
 
 def path() -> Path:
-    return Path(os.environ.get(PATH_VARIABLE) or Path(__file__).with_name("libqwen_kernels.so"))
+    return Path(os.environ.get(PATH_VARIABLE) or Path(__file__).with_name(_FILE_NAME))
 
 
 def why_unusable() -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -98,7 +99,11 @@ def _profile(runner: Runner, depth: int, steps: int) -> dict[str, dict[str, floa
 
 
 def peak_memory() -> int:
-    """The most that this process has had resident. Off Linux and Windows, what it has now."""
+    """The most that this process has had resident."""
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     status = Path("/proc/self/status")
     if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(found[1]) * 1024

@@ -88,7 +88,9 @@ class Command(click.Command):
     def run(self, argv: Sequence[str] | None = None) -> int:
         """The entry point: returns the exit status."""
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
+            # Windows gives files and pipes an old code page, which has few of the world's letters.
+            is_old = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+            sys.stdout.reconfigure(encoding="utf-8" if is_old else None, errors="replace")
         logging.basicConfig(format=f"{self.name}: %(message)s")
         try:
             status: int = self.main(argv, self.name, standalone_mode=False, windows_expand_args=False)

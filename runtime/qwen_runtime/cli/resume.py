@@ -2,17 +2,14 @@
 
 import json
 import os
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
+from qwen_runtime.cli import output_file
 from qwen_runtime.cli.batch_input import Line
 from qwen_runtime.errors import InputError
-
-if sys.platform != "win32":
-    import fcntl
 
 _RECORD_START = b'{"line": '
 
@@ -39,32 +36,16 @@ class EarlierResults:
 @contextmanager
 def earlier_results(resume: bool) -> Iterator[EarlierResults]:
     """Those in the file behind standard output, which stays locked against another run that would double them."""
-    output = _reopen_output()
+    output = output_file.reopen()
     if output is None:
         if resume:
             raise InputError("--resume reads the results so far from the file that they go to: add >> FILE")
         yield EarlierResults()
         return
     with output:
-        # Plain batches may share a file, and some file systems have no locks.
-        with suppress(OSError):
-            try:
-                fcntl.flock(output, (fcntl.LOCK_EX if resume else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise InputError("another batch is still writing to this file of results") from error
+        if not output_file.lock(output, exclusive=resume):  # plain batches may share a file
+            raise InputError("another batch is still writing to this file of results")
         yield _take_over(output) if resume else EarlierResults()
-
-
-def _reopen_output() -> BinaryIO | None:
-    """For reading, which the shell's descriptor does not allow. None unless it is a file."""
-    with suppress(OSError):
-        descriptor = sys.stdout.fileno()
-        if sys.platform == "win32" or not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            return None
-        if sys.platform == "darwin":
-            return open(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"), "rb")
-        return open(f"/proc/self/fd/{descriptor}", "rb")
-    return None
 
 
 def _take_over(output: BinaryIO) -> EarlierResults:
@@ -84,7 +65,7 @@ def _take_over(output: BinaryIO) -> EarlierResults:
                 earlier.failures += 1
         end += len(text)
     os.lseek(descriptor, 0, os.SEEK_END)
-    if not end and not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
+    if not end and output_file.was_emptied():
         print("ort-generate: nothing to resume: > empties the file of results, and >> keeps it", file=sys.stderr)
     return earlier
 

@@ -66,7 +66,8 @@ def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ..
     address = f"[{host}]" if ipv6 else host
     print(f"{app.description}\nlistening on http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
     # uvicorn drains on SIGTERM and then raises it again. A drained server has succeeded.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    for number in (signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM)):  # Windows sends Ctrl-Break instead
+        signal.signal(number, lambda *_: sys.exit(0))
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)
     uvicorn.Server(config).run([listener])
 

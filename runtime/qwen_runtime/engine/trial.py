@@ -5,9 +5,11 @@ The child runs this file as a script, so it imports nothing of the package.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +22,7 @@ _STACK_BYTES = 2**21  # less than the parent's threads have
 _WAIT = 5 * MAX_SECONDS
 _FROM_OUTSIDE = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM; the limits send others
 _READY = b"<ready>"
+_SYSTEM_HOLDS_LIMITS = sys.platform == "linux"  # macOS ignores the one on memory, and Windows has neither
 _turns = threading.Semaphore(2)
 
 
@@ -34,19 +37,41 @@ def faults_of(grammars: list[str]) -> list[str]:
         command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
         try:
             with _turns:
-                done = subprocess.run(command, input=given, capture_output=True, env=environment, timeout=_WAIT)
+                output, status = _run(command, given, environment)
         except subprocess.TimeoutExpired as error:
             raise TimeoutError from error
         except OSError:
             pass
         else:
-            if -done.returncode in _FROM_OUTSIDE:
+            if -status in _FROM_OUTSIDE:
                 raise TimeoutError
-            output = done.stdout
     if _READY not in output:  # a bundled application has no interpreter to start
         return [_fault(grammar) for grammar in grammars]
     faults = [json.loads(line) for line in output.partition(_READY)[2].strip().splitlines()]
     return faults + [TOO_COSTLY] * (len(grammars) - len(faults))
+
+
+def _run(command: list[str], given: bytes, environment: dict[str, str]) -> tuple[bytes, int]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment) as child:
+        try:
+            if not _SYSTEM_HOLDS_LIMITS:
+                threading.Thread(target=_hold_to_limits, args=[child], daemon=True).start()
+            return child.communicate(given, _WAIT)[0], child.returncode
+        finally:
+            child.kill()
+
+
+def _hold_to_limits(child: "subprocess.Popen[bytes]") -> None:
+    import psutil  # here, since the child has no use for it
+
+    with suppress(psutil.Error):  # it has ended
+        started = psutil.Process(child.pid)
+        while child.returncode is None:
+            for process in (started, *started.children()):  # in a virtual environment on Windows, a launcher starts it
+                if process.memory_info().rss > MAX_BYTES or sum(process.cpu_times()[:2]) > MAX_SECONDS:
+                    return process.send_signal(getattr(signal, "SIGXCPU", signal.SIGTERM))
+            time.sleep(0.01)
 
 
 def _fault(grammar: str) -> str:
@@ -63,7 +88,7 @@ def _report(grammars: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(ImportError, ValueError):  # Windows has the time limit alone
+    if sys.platform != "win32":
         import resource
 
         for kind, limit in [
@@ -71,6 +96,7 @@ if __name__ == "__main__":
             (resource.RLIMIT_CPU, MAX_SECONDS),
             (resource.RLIMIT_DATA, MAX_BYTES),
         ]:
-            resource.setrlimit(kind, (limit, limit + 1))  # at a hard limit on time, the signal is SIGKILL
+            with suppress(ValueError):
+                resource.setrlimit(kind, (limit, limit + 1))  # at a hard limit on time, the signal is SIGKILL
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_report, args=[json.load(sys.stdin)]).start()

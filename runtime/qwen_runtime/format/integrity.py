@@ -8,6 +8,7 @@ A single file's data_id is the SHA-256 of its graph, weights and all, and then t
 import hashlib
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +23,7 @@ _HASH_BYTES = 64
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 _QUICK_BYTES = 2**24  # up to here, even a quick check reads everything
 _READ_BYTES = 2**20
+_seeking = threading.Lock()
 
 Extents = Iterable[tuple[int, int]]  # starts and ends
 
@@ -122,6 +124,10 @@ def _hash(descriptor: int, extents: Extents) -> str:
 def _read(descriptor: int, start: int, count: int) -> bytes:
     """Not through a map, where a file that shrinks would be a bus error."""
     if sys.platform == "win32":
-        os.lseek(descriptor, start, os.SEEK_SET)
-        return os.read(descriptor, count)
+        with _seeking:
+            position = os.lseek(descriptor, 0, os.SEEK_CUR)  # the exporter goes on writing there
+            os.lseek(descriptor, start, os.SEEK_SET)
+            content = os.read(descriptor, count)
+            os.lseek(descriptor, position, os.SEEK_SET)
+        return content
     return os.pread(descriptor, count, start)  # threads and forked children share the position

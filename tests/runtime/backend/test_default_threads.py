@@ -1,5 +1,6 @@
 """The threads that a session takes, on processors that are described as their systems would."""
 
+import struct
 import subprocess
 
 import pytest
@@ -71,6 +72,16 @@ def test_a_mac_is_asked_for_its_performance_cores(processor, monkeypatch, answer
     monkeypatch.setattr("sys.platform", "darwin")
     monkeypatch.setattr("subprocess.run", sysctl)
     assert default_threads(LARGE) == expected
+
+
+@pytest.mark.parametrize(("classes", "expected"), [([1] * 6 + [0] * 8, 6), ([0] * 12, 0)])
+def test_windows_describes_each_thread_of_each_core(classes, expected):
+    threads = [(2 * core, kind) for core, kind in enumerate(classes) for _ in range(1 + kind)]
+    records = [
+        struct.pack("<IIIHBBBBB13x", 32, 0, 256 + number, 0, number, core, 0, 0, kind)
+        for number, (core, kind) in enumerate(threads)
+    ]
+    assert cores._windows_performance_cores(b"".join(records)) == expected
 
 
 def test_a_small_model_takes_no_more_threads_than_it_has_work_for(processor):

@@ -76,6 +76,18 @@ def test_a_trial_that_does_not_finish_is_not_held_against_the_grammar(model, mon
     assert model.generate("hi", regex="yes|no").text in ("yes", "no")
 
 
+@pytest.mark.parametrize(
+    ("limit", "value", "excess"), [("MAX_SECONDS", 0.2, "while True: pass"), ("MAX_BYTES", 2**26, "x = b'a' * 2**27")]
+)
+def test_where_the_system_holds_no_limits_the_parent_does(monkeypatch, tmp_path, limit, value, excess):
+    (child := tmp_path / "child.py").write_text(f"import time\nprint('<ready>', flush=True)\n{excess}\ntime.sleep(60)")
+    monkeypatch.setattr(trial, "_SYSTEM_HOLDS_LIMITS", False)
+    assert trial.faults_of(['start: "yes"']) == [""]
+    monkeypatch.setattr(trial, "__file__", str(child))
+    monkeypatch.setattr(trial, limit, value)
+    assert trial.faults_of(['start: "yes"']) == [trial.TOO_COSTLY]
+
+
 def test_with_no_interpreter_to_start_constraints_still_work(model, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/opt/app/launcher")
     assert model.generate("hi", regex="yes").text == "yes"

@@ -20,12 +20,18 @@ static inline float MaxOf(Floats x) { return _mm512_reduce_max_ps(x); }
 static inline int32_t SumOf(Ints x) { return _mm512_reduce_add_epi32(__m512i(x)); }
 static inline int32_t MaxOf(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
 
-static inline Ints Widen(const int8_t* p) { return Ints(_mm512_cvtepi8_epi32(_mm_loadu_epi8(p))); }
-static inline Ints Widen(const uint8_t* p) { return Ints(_mm512_cvtepu8_epi32(_mm_loadu_epi8(p))); }
-static inline Ints Widen(const int16_t* p) { return Ints(_mm512_cvtepi16_epi32(_mm256_loadu_epi16(p))); }
-static inline Ints LoadPairs(const int8_t* p) { return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_epi8(p))); }
-static inline void StoreInt16(Ints x, int16_t* p) { _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(x))); }
-static inline void StoreBytes(Ints x, int8_t* p) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
+static inline __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+static inline __m256i Load256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+static inline Ints Widen(const int8_t* p) { return Ints(_mm512_cvtepi8_epi32(Load128(p))); }
+static inline Ints Widen(const uint8_t* p) { return Ints(_mm512_cvtepu8_epi32(Load128(p))); }
+static inline Ints Widen(const int16_t* p) { return Ints(_mm512_cvtepi16_epi32(Load256(p))); }
+static inline Ints LoadPairs(const int8_t* p) { return Ints(_mm512_cvtepi8_epi16(Load256(p))); }
+static inline void StoreInt16(Ints x, int16_t* p) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtepi32_epi16(__m512i(x)));
+}
+static inline void StoreBytes(Ints x, int8_t* p) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(__m512i(x)));
+}
 
 using PairSums = Ints;
 constexpr int kPairRegisters = 1;

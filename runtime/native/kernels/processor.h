@@ -1,0 +1,15 @@
+// What this processor and its system offer. The compiler's own __builtin_cpu_supports needs a runtime library that not
+// every toolchain has, and zig's always says no.
+#pragma once
+
+namespace qwen {
+
+// Each instruction set is true only with all else that its kernels use.
+struct Processor {
+  bool avx2, avx_vnni, avx512_vnni, neon_dot, neon_i8mm;
+  bool is_amd;
+};
+
+const Processor& ThisProcessor();
+
+}  // namespace qwen
