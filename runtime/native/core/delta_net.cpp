@@ -7,6 +7,7 @@ namespace qwen {
 namespace {
 
 constexpr Index kLargestCount = 1024, kLongestKernel = 16;
+constexpr Index kTailHeader = kWidestLanes;
 constexpr float kUnitEpsilon = 1e-6F;
 constexpr float kLinearSoftplus = 20;  // from here on, softplus(x) is x
 constexpr float kLeastKept = 1e-18F;   // less would lead to denormal numbers, which are slow
@@ -23,8 +24,10 @@ void ScaleToLength(const Kernels& kernels, float length, Index size, float* x) {
 
 // One span's share of the tensors.
 struct DeltaNet::Piece {
+  Tail tail;  // its first tokens, which give no output
   const float* mixed;
   Index tokens;
+  Index settled;  // those that the state takes in
   const float* from;
   float *to, *out;
 };
@@ -62,8 +65,15 @@ void DeltaNet::Run(const Machine& machine, const DeltaNetInputs& inputs, float* 
   const int32_t* numbers = inputs.state_table;
   Index token = 0;
   for (const Span& span : inputs.spans) {
-    pieces.push_back({.mixed = inputs.mixed + token * spec_.input_width(),
-                      .tokens = span.count,
+    const Tail read = TailOf(inputs, numbers[0]), left = TailOf(inputs, numbers[1]);
+    Require(left.tokens < span.count, "a span of {} tokens cannot leave {} in a tail", span.count, left.tokens);
+    const float* mixed = inputs.mixed + token * spec_.input_width();
+    std::copy_n(mixed + (span.count - left.tokens) * spec_.input_width(), left.tokens * spec_.input_width(),
+                left.inputs);
+    pieces.push_back({.tail = read,
+                      .mixed = mixed,
+                      .tokens = read.tokens + span.count,
+                      .settled = read.tokens + span.count - left.tokens,
                       .from = state(numbers[0]),
                       .to = state(numbers[1]),
                       .out = out + token * spec_.values()});
@@ -76,8 +86,9 @@ void DeltaNet::Run(const Machine& machine, const DeltaNetInputs& inputs, float* 
 
 void DeltaNet::Check(const DeltaNetInputs& inputs) const {
   const Index floats = spec_.layers * spec_.layer_floats();
-  Require(inputs.state_floats == floats, "the states have the wrong size for this model: {} floats, not {}",
-          inputs.state_floats, floats);
+  const Index tail = kTailHeader + TailRoom(inputs) * spec_.layers * spec_.input_width();
+  Require(inputs.state_floats == floats + (TailRoom(inputs) > 0 ? tail : 0),
+          "the states have the wrong size for this model: {} floats, not {}", inputs.state_floats, floats);
   const int32_t *begin = inputs.state_table, *end = begin + 2 * inputs.spans.size();
   for (const int32_t* number = begin; number < end; ++number) {
     Require(*number >= 0 && *number < inputs.states, "state {} is outside the pool, which has {}", *number,
@@ -88,10 +99,25 @@ void DeltaNet::Check(const DeltaNetInputs& inputs) const {
   }
 }
 
-// Tokens before the span's first come from the state.
+Index DeltaNet::TailRoom(const DeltaNetInputs& inputs) const {
+  const Index spare = inputs.state_floats - spec_.layers * spec_.layer_floats() - kTailHeader;
+  return std::max<Index>(spare, 0) / (spec_.layers * spec_.input_width());
+}
+
+DeltaNet::Tail DeltaNet::TailOf(const DeltaNetInputs& inputs, int32_t state) const {
+  const Index room = TailRoom(inputs);
+  if (room == 0) return {nullptr, 0};
+  float* tail = inputs.pool + state * inputs.state_floats + spec_.layers * spec_.layer_floats();
+  Require(*tail >= 0 && *tail <= static_cast<float>(room), "the tail of state {} counts more than its {} tokens", state,
+          room);
+  return {tail + kTailHeader + spec_.layer * room * spec_.input_width(), static_cast<Index>(*tail)};
+}
+
+// Tokens before the piece's first come from the state.
 const float* DeltaNet::InputAt(const Piece& piece, Index token) const {
-  return token >= 0 ? piece.mixed + token * spec_.input_width()
-                    : piece.from + (token + spec_.kernel - 1) * spec_.channels();
+  if (token < 0) return piece.from + (token + spec_.kernel - 1) * spec_.channels();
+  if (token < piece.tail.tokens) return piece.tail.inputs + token * spec_.input_width();
+  return piece.mixed + (token - piece.tail.tokens) * spec_.input_width();
 }
 
 // Gives [tokens][count] for the channels from `first` on, and writes their part of the next state.
@@ -108,7 +134,8 @@ void DeltaNet::Convolve(const Kernels& kernels, const Piece& piece, Index first,
     kernels.sigmoid_gate(out, out, count, out);
   }
   for (Index row = 0; row < history; ++row) {
-    std::copy_n(InputAt(piece, piece.tokens - history + row) + first, count, piece.to + row * spec_.channels() + first);
+    std::copy_n(InputAt(piece, piece.settled - history + row) + first, count,
+                piece.to + row * spec_.channels() + first);
   }
 }
 
@@ -130,7 +157,8 @@ void DeltaNet::RunValueHead(const Kernels& kernels, const Piece& piece, Index he
   thread_local Scratch<float> space;
   const Index depth = spec_.key_dim, size = spec_.value_dim,
               strip = size % (2 * kWidestLanes) == 0 ? 2 * kWidestLanes : kWidestLanes;
-  float *v = space.Take(piece.tokens * (size + 2)), *kept = v + piece.tokens * size, *strengths = kept + piece.tokens;
+  float* passing = space.Take(depth * strip + piece.tokens * (size + 2));  // the state after the settled tokens
+  float *v = passing + depth * strip, *kept = v + piece.tokens * size, *strengths = kept + piece.tokens;
   Convolve(kernels, piece, 2 * spec_.keys() + head * size, size, v);
   for (Index token = 0; token < piece.tokens; ++token) {
     const float* own = InputAt(piece, token) + spec_.channels() + spec_.values() + head;
@@ -141,21 +169,26 @@ void DeltaNet::RunValueHead(const Kernels& kernels, const Piece& piece, Index he
   }
   for (Index column = 0; column < size; column += strip) {
     const Index at = spec_.history_floats() + (head * size + column) * depth;
-    kernels.delta_step({.from = piece.from + at,
-                        .to = piece.to + at,
-                        .queries = q,
-                        .keys = k,
-                        .values = v + column,
-                        .kept = kept,
-                        .strengths = strengths,
-                        .tokens = piece.tokens,
-                        .depth = depth,
-                        .width = strip,
-                        .value_stride = size});
+    const auto step = [&](const float* from, float* to, Range tokens) {
+      kernels.delta_step({.from = from,
+                          .to = to,
+                          .queries = q + tokens.begin * depth,
+                          .keys = k + tokens.begin * depth,
+                          .values = v + tokens.begin * size + column,
+                          .kept = kept + tokens.begin,
+                          .strengths = strengths + tokens.begin,
+                          .tokens = tokens.end - tokens.begin,
+                          .depth = depth,
+                          .width = strip,
+                          .value_stride = size});
+    };
+    step(piece.from + at, piece.to + at, {0, piece.settled});
+    if (piece.settled < piece.tokens) step(piece.to + at, passing, {piece.settled, piece.tokens});
   }
-  for (Index token = 0; token < piece.tokens; ++token, v += size) {
+  v += piece.tail.tokens * size;
+  for (Index token = piece.tail.tokens; token < piece.tokens; ++token, v += size) {
     const float* gates = InputAt(piece, token) + spec_.channels() + head * size;
-    float* out = piece.out + token * spec_.values() + head * size;
+    float* out = piece.out + (token - piece.tail.tokens) * spec_.values() + head * size;
     if (token + kTokensAhead < piece.tokens) {
       Prefetch(gates + kTokensAhead * spec_.input_width(), size);
       Prefetch(out + kTokensAhead * spec_.values(), size);

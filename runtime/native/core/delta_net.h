@@ -5,6 +5,12 @@
 //   state   for each layer:  latest inputs [kernel - 1][channels]  |  [value_heads][strips][key_dim][strip]
 //   input   q  |  k  |  v  |  gate  |  strengths [value_heads]  |  steps [value_heads]
 //
+// A state cannot be cut back, so one that has to take guesses may be followed by a tail, of tokens that it has yet to
+// take in. A span first takes in the tail that it reads, and leaves as many of its own last tokens in the tail that it
+// writes as that one's count says. The host sets the count beforehand, and lowers it to drop wrong guesses.
+//
+//   tail    the count, padded to 16 floats  |  for each layer:  inputs [room][input]
+//
 // A strip is 32 of a head's value channels, or 16. It stays in the first cache while a span's tokens pass.
 #pragma once
 
@@ -48,8 +54,14 @@ class DeltaNet {
 
  private:
   struct Piece;
+  struct Tail {
+    float* inputs;
+    Index tokens;
+  };
 
   void Check(const DeltaNetInputs& inputs) const;
+  [[nodiscard]] Index TailRoom(const DeltaNetInputs& inputs) const;
+  [[nodiscard]] Tail TailOf(const DeltaNetInputs& inputs, int32_t state) const;
   [[nodiscard]] const float* InputAt(const Piece& piece, Index token) const;
   void Convolve(const Kernels& kernels, const Piece& piece, Index first, Index count, float* out) const;
   void RunKeyHead(const Kernels& kernels, const Piece& piece, Index key_head) const;

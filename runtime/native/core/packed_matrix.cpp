@@ -150,13 +150,13 @@ void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, I
   }
 }
 
-void PackedMatrix::Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms,
-                            float* out) const {
-  MultiplyParts(machine, row_of, {rows}, terms, out);
+void PackedMatrix::Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms, float* out,
+                            const LowRank* adapters) const {
+  MultiplyParts(machine, row_of, {rows}, terms, out, adapters != nullptr && !adapters->empty() ? adapters : nullptr);
 }
 
 void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of, const std::vector<Index>& counts,
-                                 Index terms, float* out) const {
+                                 Index terms, float* out, const LowRank* adapters) const {
   struct Batch {
     Index part, first, rows;
   };
@@ -176,16 +176,19 @@ void PackedMatrix::MultiplyParts(const Machine& machine, const RowSource& row_of
   machine.ForEachRow(rows, [&](Index row) {
     thread_local Scratch<float> row_space;
     float* scratch = row_space.Take(2 * spec_.columns);
-    QuantizeTerms(machine.kernels, spec_, Arrange(machine.kernels, row_of(row, scratch), scratch + spec_.columns),
-                  terms, scratch, codes + row * row_codes, summaries + row * row_summaries);
+    const float* x = row_of(row, scratch);
+    if (adapters != nullptr) adapters->Keep(row, x);
+    QuantizeTerms(machine.kernels, spec_, Arrange(machine.kernels, x, scratch + spec_.columns), terms, scratch,
+                  codes + row * row_codes, summaries + row * row_summaries);
   });
+  if (adapters != nullptr) adapters->Project(machine);
   const Index panels = panels_ / parts, width = outputs() / parts;
   if (parts == 1) machine.will_read({buffer_.data(), panels_ * panel_bytes_});
   machine.run(static_cast<Index>(batches.size()) * panels, [&](Index task) {
     const Batch& batch = batches[task / panels];
     const Activations activations{codes + batch.first * row_codes, summaries + batch.first * row_summaries, terms};
-    MultiplyPanel(machine.kernels, batch.part * panels + task % panels, activations, batch.rows, width,
-                  out + batch.first * width);
+    MultiplyPanel(machine.kernels, batch.part * panels + task % panels, activations,
+                  {batch.first, batch.first + batch.rows}, width, adapters, out + batch.first * width);
   });
 }
 
@@ -201,18 +204,23 @@ const float* PackedMatrix::Arrange(const Kernels& kernels, const float* x, float
 }
 
 // `out` is [rows][width], for the part that the panel is in.
-void PackedMatrix::MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows,
-                                 Index width, float* out) const {
+void PackedMatrix::MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Range batch,
+                                 Index width, const LowRank* adapters, float* out) const {
   const bool gated = gating_ != Gating::kNone;
-  const Index first = panel * (gated ? kGatedRows : kPanelRows) % width;
-  if (!gated && first + kPanelRows <= width)
+  const Index first = panel * (gated ? kGatedRows : kPanelRows) % width, rows = batch.end - batch.begin;
+  if (!gated && adapters == nullptr && first + kPanelRows <= width)
     return kernels.multiply(PanelAt(panel), activations, rows, out + first, width);
 
   for (Index row = 0; row < rows; ++row) Prefetch(out + row * width + first, 1);  // or each store would wait
   alignas(kCacheLine) float tile[kRowsPerTask * kPanelRows];
   kernels.multiply(PanelAt(panel), activations, rows, tile, kPanelRows);
+  if (adapters != nullptr) {
+    for (const Index lane : {Index{0}, kGatedRows})
+      adapters->Add(kernels, SourceRow(panel, lane) / kGatedRows, batch, tile + lane);
+  }
   if (gated) return kernels.gate(tile, rows, out + first, width);
-  for (Index row = 0; row < rows; ++row) std::copy_n(tile + row * kPanelRows, width - first, out + row * width + first);
+  const Index count = std::min(kPanelRows, width - first);
+  for (Index row = 0; row < rows; ++row) std::copy_n(tile + row * kPanelRows, count, out + row * width + first);
 }
 
 }  // namespace qwen

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/adapters.h"
 #include "core/memory.h"
 #include "core/stored_matrix.h"
 
@@ -21,11 +22,13 @@ class PackedMatrix {
   // row_of(row, scratch) gives a row of inputs, for which it may use `scratch`.
   // One term rounds them to 8 bits, and three make the product as exact as floats are.
   using RowSource = std::function<const float*(Index row, float* scratch)>;
-  void Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms, float* out) const;
+  void Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms, float* out,
+                const LowRank* adapters = nullptr) const;
   // The matrix as equal parts, each of whole panels. The first counts[0] rows go through the first part, and so on.
   void MultiplyParts(const Machine& machine, const RowSource& row_of, const std::vector<Index>& counts, Index terms,
-                     float* out) const;
+                     float* out, const LowRank* adapters = nullptr) const;
 
+  [[nodiscard]] Index rows() const { return spec_.rows; }
   [[nodiscard]] Index inputs() const { return spec_.columns; }
   [[nodiscard]] Index outputs() const { return gating_ != Gating::kNone ? spec_.rows / 2 : spec_.rows; }
 
@@ -34,8 +37,8 @@ class PackedMatrix {
   [[nodiscard]] Panel PanelAt(Index number) const;
   void PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane);
   const float* Arrange(const Kernels& kernels, const float* x, float* scratch) const;
-  void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Index rows, Index width,
-                     float* out) const;
+  void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Range batch, Index width,
+                     const LowRank* adapters, float* out) const;
 
   MatrixSpec spec_;
   Gating gating_;

@@ -15,6 +15,7 @@ constexpr Index kPanelRows = 32;    // outputs that a product computes together
 constexpr Index kWordBytes = 4;     // what one lane of an integer dot product takes
 constexpr Index kWidestLanes = 16;  // every length that a kernel takes is a multiple of this
 constexpr Index kGatedRows = kPanelRows / 2;
+constexpr Index kRanksAtOnce = 4;  // of an adapter
 constexpr Index kPanelScaleBytes = kPanelRows * sizeof(int16_t);
 constexpr uint32_t kEachByte = 0x01010101, kLowNibbles = 0x0F0F0F0F;
 constexpr float kLargestInt8 = 127;
@@ -82,6 +83,14 @@ struct DeltaStep {
   Index tokens, depth, width, value_stride;
 };
 
+// out[rows][16] += projections[rows][depth] * factors[depth][16], which are bfloat16.
+struct Expansion {
+  const float* projections;
+  const uint16_t* factors;
+  float* out;
+  Index rows, depth, stride, out_stride;
+};
+
 struct Kernels {
   const char* name;
 
@@ -108,6 +117,10 @@ struct Kernels {
   void (*delta_step)(const DeltaStep& step);
   // out = x * sigmoid(gates)
   void (*sigmoid_gate)(const float* x, const float* gates, Index count, float* out);
+
+  // low_rank.h. The products of x with kRanksAtOnce rows of bfloat16.
+  void (*project)(const uint16_t* factors, const float* x, Index columns, float* out);
+  void (*expand)(const Expansion& expansion);
 
   // elementwise.h
   void (*blend)(const float* x, float x_weight, const float* y, float y_weight, Index count, float* out);

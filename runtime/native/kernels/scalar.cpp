@@ -213,6 +213,23 @@ void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
   for (Index i = 0; i < count; ++i) out[i] = x[i] / (1 + std::exp(-gates[i]));
 }
 
+void Project(const uint16_t* factors, const float* x, Index columns, float* out) {
+  for (Index rank = 0; rank < kRanksAtOnce; ++rank, factors += columns) {
+    out[rank] = 0;
+    for (Index i = 0; i < columns; ++i) out[rank] = std::fma(FromBfloat16(factors[i]), x[i], out[rank]);
+  }
+}
+
+void Expand(const Expansion& e) {
+  for (Index row = 0; row < e.rows; ++row) {
+    for (Index i = 0; i < kGatedRows; ++i) {
+      float& sum = e.out[row * e.out_stride + i];
+      for (Index k = 0; k < e.depth; ++k)
+        sum = std::fma(e.projections[row * e.stride + k], FromBfloat16(e.factors[k * kGatedRows + i]), sum);
+    }
+  }
+}
+
 }  // namespace
 
 const Kernels kScalar = {.name = "scalar",
@@ -230,6 +247,8 @@ const Kernels kScalar = {.name = "scalar",
                          .attend_int8 = AttendInIntegers<int8_t>,
                          .delta_step = StepDelta,
                          .sigmoid_gate = SigmoidGate,
+                         .project = Project,
+                         .expand = Expand,
                          .blend = Blend,
                          .scale = Scale,
                          .rotate = Rotate};

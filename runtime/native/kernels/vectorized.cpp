@@ -3,6 +3,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/hadamard.h"
 #include "kernels/integer_attention.h"
+#include "kernels/low_rank.h"
 #include "kernels/spread_product.h"
 #include "kernels/tile_product.h"
 #include "kernels/vector.h"
@@ -87,6 +88,8 @@ const Kernels QWEN_TABLE = {.name = QWEN_NAME,
                             .attend_int8 = AttendInIntegers<int8_t>,
                             .delta_step = StepDelta,
                             .sigmoid_gate = SigmoidGate,
+                            .project = Project,
+                            .expand = Expand,
                             .blend = Blend,
                             .scale = Scale,
                             .rotate = Rotate};

@@ -5,7 +5,8 @@
 //
 //   input_count, node_count
 //   results                         the value that each output is
-//   N.type, N.inputs, N.output_count   of node N, whose own attributes also follow "N."
+//   N.type, N.inputs, N.output_count   of node N, whose own attributes also follow "N."; an input that is left out is
+//   -1
 #include <algorithm>
 #include <deque>
 #include <map>
@@ -60,7 +61,9 @@ class Graph : public Runnable {
     StepTensors(const Step& step, std::vector<Value>& values, const Tensors& outer)
         : step_(step), values_(values), outer_(outer) {}
 
-    [[nodiscard]] bool Has(size_t input) const override { return input < step_.inputs.size(); }
+    [[nodiscard]] bool Has(size_t input) const override {
+      return input < step_.inputs.size() && step_.inputs[input] != kAbsent;
+    }
 
     [[nodiscard]] AnyTensor Input(size_t index) const override {
       Require(Has(index), "input {} is missing", index);
@@ -91,6 +94,7 @@ class Graph : public Runnable {
     Require(step.output_count == static_cast<Index>(kind->outputs.size()), "node {} has {} outputs, not {}",
             steps_.size(), step.output_count, kind->outputs.size());
     for (const Index input : step.inputs) {
+      if (input == kAbsent) continue;
       Require(input >= 0 && input < ValueCount(), "node {} takes value {}, which none before it makes", steps_.size(),
               input);
       values_[input].last_step = steps_.size();

@@ -57,6 +57,14 @@ Index Node::Integer(const std::string& name) const {
   return value;
 }
 
+Index Node::Integer(const std::string& name, Index fallback) const {
+  int64_t value = 0;
+  ort::Status* missing = api_.KernelInfoGetAttribute_int64(info_, (prefix_ + name).c_str(), &value);
+  if (missing == nullptr) return value;
+  api_.ReleaseStatus(missing);
+  return fallback;
+}
+
 float Node::Real(const char* name) const {
   float value = 0;
   Check(api_, api_.KernelInfoGetAttribute_float(info_, (prefix_ + name).c_str(), &value));

@@ -33,6 +33,7 @@ class Node {
 
   [[nodiscard]] const std::string& type() const { return type_; }
   [[nodiscard]] Index Integer(const std::string& name) const;
+  [[nodiscard]] Index Integer(const std::string& name, Index fallback) const;
   [[nodiscard]] float Real(const char* name) const;
   [[nodiscard]] std::vector<float> Reals(const char* name) const {
     return Array(api_.KernelInfoGetAttributeArray_float, name);

@@ -10,6 +10,7 @@
 #include "core/head.h"
 #include "core/norm.h"
 #include "core/packed_matrix.h"
+#include "ort/adapted.h"
 #include "ort/reading.h"
 
 namespace qwen {
@@ -114,17 +115,17 @@ class AddNorm : public Operator {
 class Product : public Operator {
  public:
   explicit Product(const Node& node)
-      : Operator(node), matrix_(MatrixOf(node), Gating::kNone), bias_(node.Integer("bias")) {}
+      : Operator(node), matrix_(node, MatrixOf(node), Gating::kNone), bias_(node.Integer("bias")) {}
 
  private:
   void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), bias_); }
 
   void Compute(const Call& call) const override {
     const auto x = RowsOf(call, 1, matrix_.inputs());
-    matrix_.Multiply(call.machine(), PlainRows(x), x.rows, settings().terms, call.Output(0, x.rows, matrix_.outputs()));
+    matrix_.Apply(call, PlainRows(x), x.rows, settings().terms);
   }
 
-  PackedMatrix matrix_;
+  AdaptedMatrix matrix_;
   Index bias_;
 };
 
@@ -132,7 +133,7 @@ class NormedProduct : public Operator {
  public:
   explicit NormedProduct(const Node& node)
       : Operator(node),
-        matrix_(MatrixOf(node), node.Integer("gated") != 0 ? Gating::kHalves : Gating::kNone),
+        matrix_(node, MatrixOf(node), node.Integer("gated") != 0 ? Gating::kHalves : Gating::kNone),
         bias_(node.Integer("bias")),
         gain_(node.Integer("gain")),
         norm_{{}, node.Real("epsilon")} {
@@ -152,10 +153,10 @@ class NormedProduct : public Operator {
       stream.AddAndNorm(*settings().kernels, norm_, row, scratch);
       return scratch;
     };
-    matrix_.Multiply(call.machine(), normed, x.rows, settings().terms, call.Output(0, x.rows, matrix_.outputs()));
+    matrix_.Apply(call, normed, x.rows, settings().terms);
   }
 
-  PackedMatrix matrix_;
+  AdaptedMatrix matrix_;
   Index bias_, gain_;
   Norm norm_;
 };
@@ -298,8 +299,8 @@ std::vector<Signature> Signatures() {
       {"Rope", {kUint8, kInt32}, {kFloat, kFloat}, 2, Make<Rope>},
       {"KeepLast", {kUint8, kFloat, kInt32}, {kFloat}, 3, Make<KeepLast>},
       {"AddNorm", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<AddNorm>},
-      {"Product", {kUint8, kFloat}, {kFloat}, 2, Make<Product>},
-      {"NormedProduct", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<NormedProduct>},
+      {"Product", {kUint8, kFloat, kFloat, kUint8, kInt64}, {kFloat}, 2, Make<Product>},
+      {"NormedProduct", {kUint8, kFloat, kFloat, kUint8, kInt64}, {kFloat, kFloat}, 2, Make<NormedProduct>},
       {"FloatProduct", {kUint8, kFloat}, {kFloat}, 2, Make<FloatProduct>},
       {"Score", {kUint8, kFloat}, {kFloat}, 2, Make<Score>},
       {"Experts", {kUint8, kFloat, kFloat}, {kFloat}, 2, Make<Mixture>},

@@ -78,6 +78,24 @@ class Cases {
     return c;
   }
 
+  Floats Project() {
+    const Index columns = Length();
+    const Floats x = Normal(columns);
+    Floats out(kRanksAtOnce, 0);
+    kernels_.project(Halves(kRanksAtOnce * columns).data(), x.data(), columns, out.data());
+    out.push_back(kScalar.dot(x.data(), x.data(), columns));  // the size of what may cancel in those sums
+    return out;
+  }
+
+  Floats Expand() {
+    const Index rows = 1 + Below(19), depth = 1 + Below(40), stride = depth + Below(3);
+    const Floats projections = Normal(rows * stride);
+    const std::vector<uint16_t> factors = Halves(depth * kGatedRows);
+    Floats out = Normal(rows * kPanelRows);
+    kernels_.expand({projections.data(), factors.data(), out.data(), rows, depth, stride, kPanelRows});
+    return out;
+  }
+
   Floats Reduce() {
     const Index count = Length();
     Floats x = Normal(count);
@@ -209,6 +227,13 @@ class Cases {
     return values;
   }
 
+  std::vector<uint16_t> Halves(Index count) {
+    const Floats values = Normal(count);
+    std::vector<uint16_t> halves(count);
+    std::transform(values.begin(), values.end(), halves.begin(), ToBfloat16);
+    return halves;
+  }
+
   // A window slides over the segment, so that some queries see all of it, some a part and some nothing.
   template <typename Code>
   Floats Attend(decltype(Kernels::attend_int16) attend, const std::vector<Code>& tiles, Index size) {
@@ -256,6 +281,8 @@ bool Check(const Kernels& kernels) {
   } checks[] = {{"quantize", &Cases::Quantize, 0},
                 {"multiply", &Cases::Multiply, 0},
                 {"multiply_tile", &Cases::MultiplyTile, 0},
+                {"project", &Cases::Project, kRounding},
+                {"expand", &Cases::Expand, 0},
                 {"to_int16", &Cases::ToInt16, 0},
                 {"elementwise", &Cases::Elementwise, 0},
                 {"dot and max", &Cases::Reduce, kRounding},

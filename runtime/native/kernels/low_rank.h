@@ -1,0 +1,49 @@
+// The two halves of an adapter's product: floats times bfloat16 factors.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace qwen {
+
+// Far enough ahead for a stream that shares the memory with a matrix's.
+constexpr Index kFactorsAhead = 1024;
+
+static void Project(const uint16_t* factors, const float* x, Index columns, float* out) {
+  Floats sums[kRanksAtOnce] = {};
+  for (Index i = 0; i < columns; i += kLanes) {
+    const auto inputs = Load<Floats>(x + i);
+    QWEN_UNROLL for (Index rank = 0; rank < kRanksAtOnce; ++rank) {
+      const uint16_t* own = factors + rank * columns + i;
+      __builtin_prefetch(own + kRanksAtOnce * columns, 0, kToSecondCache);
+      sums[rank] = Fma(LoadBfloat16(own), inputs, sums[rank]);
+    }
+  }
+  QWEN_UNROLL for (Index rank = 0; rank < kRanksAtOnce; ++rank) out[rank] = SumOf(sums[rank]);
+}
+
+template <Index Rows>
+static inline void ExpandRows(const Expansion& e, Index first) {
+  for (Index column = 0; column < kGatedRows; column += kLanes) {
+    float* out = e.out + first * e.out_stride + column;
+    Floats sums[Rows];
+    QWEN_UNROLL for (Index r = 0; r < Rows; ++r) sums[r] = Load<Floats>(out + r * e.out_stride);
+    for (Index k = 0; k < e.depth; ++k) {
+      const uint16_t* own = e.factors + k * kGatedRows + column;
+      __builtin_prefetch(own + kFactorsAhead, 0, kToSecondCache);
+      const Floats factors = LoadBfloat16(own);
+      QWEN_UNROLL for (Index r = 0; r < Rows; ++r) {
+        sums[r] = Fma(Splat(e.projections[(first + r) * e.stride + k]), factors, sums[r]);
+      }
+    }
+    QWEN_UNROLL for (Index r = 0; r < Rows; ++r) Store(sums[r], out + r * e.out_stride);
+  }
+}
+
+static void Expand(const Expansion& expansion) {
+  constexpr Index kRows = 8;
+  Index row = 0;
+  for (; row + kRows <= expansion.rows; row += kRows) ExpandRows<kRows>(expansion, row);
+  for (; row < expansion.rows; ++row) ExpandRows<1>(expansion, row);
+}
+
+}  // namespace qwen
