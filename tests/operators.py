@@ -28,8 +28,8 @@ class WeightFile:
         self.data += tensor.contiguous().numpy().tobytes()
         return offset
 
-    def add_matrix(self, matrix, prefix=""):
-        used_bits, matrix = matrix.bits, widen(matrix) if matrix.bits in (5, 6) else matrix
+    def add_matrix(self, matrix, prefix="", compact=False):
+        used_bits, matrix = matrix.bits, widen(matrix) if matrix.bits in (5, 6) and not compact else matrix
         attributes = {
             "rows": matrix.shape[0],
             "columns": matrix.shape[1],

@@ -13,18 +13,22 @@ from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_export.staging import write_sampler, write_staged
+from qwen_export.verify.compact import check_same_bits
 from qwen_export.verify.gate import Gate
 from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_export.verify.original import run_original
 from qwen_export.verify.prediction import check_prediction
 from qwen_export.verify.probe import probe_ids
 from qwen_export.verify.report import summary
-from qwen_export.write import bundle, hub_layout
+from qwen_export.write import bundle, compact, hub_layout
+from qwen_export.write.native_graph import why_stock_only
 from qwen_export.write.single_file import check_fits
 from qwen_runtime import __version__
+from qwen_runtime.backend import library
 from qwen_runtime.errors import InputError
 from qwen_runtime.for_export import around_a_question, style_entry
 from qwen_runtime.format.contract import Metadata, Task
+from qwen_runtime.format.modelfile import read_metadata
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     config = checkpoint.config
     recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
     recipe.check(config)
+    if recipe.compact and (reason := why_stock_only(config, recipe) or library.why_unusable()):
+        raise InputError(f"--compact needs the native kernels, but {reason}")
     metadata = read_assets(checkpoint.folder, config, checkpoint.adapter_folder, job.chat_template)
     metadata = replace(metadata, user_turn=around_a_question(metadata), style=style_entry(metadata))
     metadata = replace(metadata, origin=_origin(checkpoint, recipe))
@@ -93,6 +99,11 @@ def _stage(
             say(summary(metadata.verification))
         if predicted is not None:
             metadata = replace(metadata, verification=metadata.verification | {"tokens_predicted": round(predicted, 2)})
+        if recipe.compact:
+            if gate is not None:
+                check_same_bits(folder / bundle.STAGED_GRAPH, folder / compact.GRAPH)
+                say("the compact file gives the same bits on the native kernels")
+            model, metadata = compact.take_over(folder, metadata, read_metadata(folder / compact.GRAPH))
         if searching:  # which runs it with the cache type that the gate chose
             bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)
         return model, metadata

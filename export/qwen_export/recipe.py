@@ -23,6 +23,7 @@ class Recipe:
     graph: str = "fused"
     layout: str = "file"
     single_file: bool = False
+    compact: bool = False
     calibrate: bool = False
     calibration_text: Path | None = None  # with none, the model writes its own
     carried: bool = False  # a quantized release's codes stay as they are
@@ -43,6 +44,8 @@ class Recipe:
             raise InputError(f"--precision {self.precision} is for the CPU; on CUDA use int8 or int4")
         if self.precision == "auto" and not self.calibrate:
             raise InputError("--precision auto always calibrates; leave out --no-calibration")
+        if self.compact and (self.single_file or self.layout == "hub"):
+            raise InputError("--compact is for the native kernels alone; leave out --single-file and --layout hub")
         if self.layout == "hub" and self.activations == "bf16":
             raise InputError("transformers.js has no bf16; for --layout hub use fp16")
 

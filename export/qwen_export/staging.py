@@ -1,5 +1,6 @@
 """Write one runnable export into a folder."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from qwen_export.quantize.plan import Converter
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_export.verify.gate import Gate
-from qwen_export.write import bundle
+from qwen_export.write import bundle, compact
 from qwen_export.write.datafile import DataWriter
 from qwen_export.write.graph import build_graph
 from qwen_export.write.native_graph import build_native_graph, why_stock_only
@@ -43,8 +44,12 @@ def write_staged(
     """Write a runnable export into the staging folder."""
     config, converter = checkpoint.config, Converter(checkpoint, recipe, calibration_ids)
     label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
-    with (folder / bundle.STAGED_DATA).open("wb") as file:
-        writer = DataWriter(file, recipe, checkpoint.tied)
+    with ExitStack() as files:
+        writer = DataWriter(files.enter_context((folder / bundle.STAGED_DATA).open("wb")), recipe, checkpoint.tied)
+        writers = [writer]
+        if recipe.compact:
+            file = files.enter_context((folder / compact.DATA).open("wb"))
+            writers.append(DataWriter(file, recipe, checkpoint.tied, compact=True))
         if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
             writer.add(Stage("rope", rope.whole_tables(config.rope, config.rotary_dim, config.max_positions)))
         for stage in progress(checkpoint.stages(), label, config.layers + 2):
@@ -53,9 +58,14 @@ def write_staged(
             rounded = converter.round(transformed)
             if gate is not None:
                 gate.follow(transformed, rounded)
-            writer.add(rounded)
+            for each in writers:
+                each.add(rounded)
             del transformed, rounded  # or they would live on while the next is read
         size, digest = writer.finish()
+        for twin in writers[1:]:
+            twin_size, twin_id = twin.finish()
+            native = build_native_graph(config, twin.stored, lambda extent: extent.offset)
+            compact.stage(folder, replace(metadata, data_bytes=twin_size, data_id=twin_id, native_graph=native))
     say("building the graph")
     model = build_graph(config, recipe, writer.stored, bundle.STAGED_DATA)
     metadata = replace(

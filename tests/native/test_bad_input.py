@@ -23,7 +23,7 @@ def spans(*row):
         ({"rows": 2**62}, "out of range"),
         ({"columns": 64}, "outside the data file"),
         ({"columns": 16}, "input 1 has the wrong shape: 2 x 32, not 2 x 16"),
-        ({"bits": 3}, "bits must be 4 or 8, not 3"),
+        ({"bits": 3}, "or 5 or 6 with no zero points, not 3"),
         ({"used_bits": 5}, "5 or 6 of 8"),
         ({"order": 0}, "input that is not there"),
         ({"order": 790}, "outside the data file"),

@@ -30,6 +30,14 @@ def test_product(instruction_set, tokens, rows, blocks, block, bits, zero_points
     assert rounded.equal(run("Product", file, [x], attributes, instruction_set="scalar", threads=1)[0])
 
 
+@pytest.mark.parametrize("bits", [5, 6])
+@pytest.mark.parametrize("block", [16, 32, 256])
+def test_compact_codes_give_the_same_bits(bits, block):
+    file, matrix, x = WeightFile(), random_matrix(33, 3, block, bits), torch.randn(2, 3 * block)
+    wide, compact = (file.add_matrix(matrix, compact=compact) | {"bias": -1} for compact in (False, True))
+    assert run("Product", file, [x], compact)[0].equal(run("Product", file, [x], wide)[0])
+
+
 @pytest.mark.parametrize("block", [16, 32, 256])
 def test_every_instruction_set_turns_inputs_alike(instruction_set, block):
     file, x = WeightFile(), torch.randn(3, 3 * block)

@@ -42,6 +42,7 @@ _gate = topic("Verification")
 @_target("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="whose kernels to write the graph for")
 @_target("--graph", type=click.Choice(["fused", "portable"]), default="fused", help="portable: standard ONNX only")
 @_target("--single-file", is_flag=True, help="put the weights inside OUT.onnx (under 2 GiB)")
+@_target("--compact", is_flag=True, help="store 5 and 6 bits as such: smaller, and for the native kernels alone")
 @_target(
     "--layout",
     type=click.Choice(["file", "hub"]),
@@ -68,6 +69,7 @@ def _command(
     device: str,
     graph: str,
     single_file: bool,
+    compact: bool,
     layout: str,
     max_kl: float | None,
     no_verify: bool,
@@ -121,6 +123,7 @@ def _command(
         graph=graph,
         layout=layout,
         single_file=single_file,
+        compact=compact,
         calibrate=calibration is not None or (precision in ("int4", "int5", "int6", "auto") and not no_calibration),
         calibration_text=calibration,
     )

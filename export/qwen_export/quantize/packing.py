@@ -12,9 +12,22 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     """Pack along the last axis, low bits first. An odd count of 4-bit codes is padded with a zero."""
     if bits == 8:
         return codes
+    if bits != 4:
+        return _pack_eights(codes, bits)
     if codes.shape[-1] % 2:
         codes = F.pad(codes, (0, 1))
     return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def _pack_eights(codes: Tensor, bits: int) -> Tensor:
+    eights = codes.unflatten(-1, (-1, 8))
+    packed = eights.new_zeros(*eights.shape[:-1], bits)
+    for index, code in enumerate(eights.unbind(-1)):
+        byte, shift = divmod(index * bits, 8)
+        packed[..., byte] |= code << shift
+        if shift + bits > 8:
+            packed[..., byte + 1] |= code >> (8 - shift)
+    return packed.flatten(-2)
 
 
 def widen(matrix: Quantized) -> Quantized:

@@ -40,7 +40,7 @@ def staging(out: Path) -> Iterator[Path]:
 
 def discard(folder: Path) -> None:
     """A staged export that is no longer needed."""
-    _close_dropped_sessions()
+    close_dropped_sessions()
     shutil.rmtree(folder)
 
 
@@ -56,7 +56,7 @@ def publish(
     model: ir.Model, metadata: Metadata, folder: Path, out: Path, data_name: str, others: Mapping[Path, str]
 ) -> int:
     """Move the export into place, with any other text files that go with it. Returns its size."""
-    _close_dropped_sessions()
+    close_dropped_sessions()
     _check_replaceable(out)
     final, data = folder / "final", out.with_name(data_name)
     staged_others = {target: folder / f"other{index}" for index, target in enumerate(others)}
@@ -93,7 +93,7 @@ def _replace_pair(folder: Path, out: Path, data: Path) -> None:
     os.replace(folder / "final", out)
 
 
-def _close_dropped_sessions() -> None:
+def close_dropped_sessions() -> None:
     """They hold their files until they are collected, and Windows neither moves nor deletes an open file."""
     if sys.platform == "win32":
         gc.collect()

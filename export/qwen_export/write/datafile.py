@@ -1,4 +1,4 @@
-"""Residual weights into the data file, in the layout that the graph's operators read."""
+"""Stream weights into the data file, in the layout that the graph's operators read."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -68,8 +68,8 @@ def as_weight(item: Stored, stand_in: Callable[[Extent], Tensor]) -> Weight:
 
 
 class DataWriter:
-    def __init__(self, file: BinaryIO, recipe: Recipe, tied: bool) -> None:
-        self._file, self._recipe, self._tied = file, recipe, tied
+    def __init__(self, file: BinaryIO, recipe: Recipe, tied: bool, compact: bool = False) -> None:
+        self._file, self._recipe, self._tied, self._compact = file, recipe, tied, compact
         self._digest = hashlib.sha256()
         self.stored: dict[str, dict[str, Stored]] = {}
 
@@ -97,7 +97,7 @@ class DataWriter:
 
     def _write_quantized(self, name: str, matrix: Quantized) -> PackedExtents:
         used_bits = matrix.bits
-        if used_bits in (5, 6):
+        if used_bits in (5, 6) and not self._compact:
             matrix = widen(matrix)
 
         def write_codes(part: str, codes: Tensor, shape: Sequence[int]) -> Extent:

@@ -10,6 +10,7 @@ constexpr Index kRowScaleBytes = kPanelRows * sizeof(float);
 constexpr float kLargestScale = INT16_MAX;
 constexpr Index kRowsPerTask = 128;  // their activations stay in a core's second cache while the panels pass
 constexpr Index kPanelsPerRelease = 512;
+constexpr Index kEightCodes = 8;
 
 // Nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7: swap the middle bytes, then the middle nibbles of each half.
 uint32_t InterleaveNibbles(uint32_t word) {
@@ -45,6 +46,22 @@ void PackGroups(const uint8_t* codes, Index block, Index bits, uint32_t* words) 
   }
   Require((all & ~(high_mask << 4 | kLowNibbles)) == 0, "a code has more bits than the {} that its matrix is held in",
           bits);
+}
+
+// A compact file's block, as an ordinary file has it. Eight codes move apart in three steps, by halves.
+template <Index Bits>
+const uint8_t* Widen(const uint8_t* codes, Index block, uint8_t* out) {
+  constexpr uint64_t kFours = (uint64_t{1} << 4 * Bits) - 1, kTwos = ((uint64_t{1} << 2 * Bits) - 1) * 0x100000001;
+  constexpr uint64_t kOnes = ((uint64_t{1} << Bits) - 1) * 0x1000100010001;
+  constexpr uint64_t kLowest = uint64_t{128 - (1 << (Bits - 1))} * 0x0101010101010101;
+  for (Index first = 0; first < block; first += kEightCodes, codes += Bits) {
+    uint64_t eight = WordAt(codes) | uint64_t{WordAt(codes + Bits - kWordBytes)} << 8 * (Bits - kWordBytes);
+    eight = (eight & kFours) | (eight >> 4 * Bits) << 32;
+    eight = (eight & kTwos) | (eight >> 2 * Bits & kTwos) << 16;
+    eight = ((eight & kOnes) | (eight >> Bits & kOnes) << 8) + kLowest;
+    std::memcpy(out + first, &eight, sizeof eight);
+  }
+  return out;
 }
 
 void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,
@@ -135,7 +152,10 @@ void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, I
   uint8_t* target = start + kRowScaleBytes + zero_bytes_;
   for (Index block = 0; block < spec_.blocks(); ++block, target += code_bytes_ + kPanelScaleBytes) {
     uint32_t* own = reinterpret_cast<uint32_t*>(target) + lane;
-    if (bits_ != spec_.bits) {
+    if (spec_.bits == 5 || spec_.bits == 6) {
+      uint8_t wide[kLargestBlock];
+      PackGroups((spec_.bits == 5 ? Widen<5> : Widen<6>)(source, spec_.block, wide), spec_.block, bits_, own);
+    } else if (bits_ != spec_.bits) {
       PackGroups(source, spec_.block, bits_, own);
     } else {
       for (Index index = 0; index < words; ++index) {

@@ -5,7 +5,8 @@
 //   zeros    uint8[rows][blocks * bits / 8, rounded up]; absent if all are the middle code
 //   order    int32[columns]: the input that each column takes; absent if it takes its own
 //
-// 5- and 6-bit codes are stored in 8 bits, around the middle code. A turned matrix takes its inputs through Hadamard.
+// 5- and 6-bit codes are stored in 8 bits, around the middle code, or in a compact file end to end, low bits first.
+// A turned matrix takes its inputs through Hadamard.
 #pragma once
 
 #include <cstring>
@@ -15,6 +16,8 @@
 
 namespace qwen {
 
+constexpr Index kLargestBlock = 256;
+
 struct MatrixSpec {
   Index rows, columns, bits, block;
   Index codes, scales, zeros, order;  // offsets
@@ -22,9 +25,9 @@ struct MatrixSpec {
   bool turned;
 
   [[nodiscard]] const MatrixSpec& Checked() const {
-    constexpr Index kLargestBlock = 256;
     Require(IsDimension(rows) && IsDimension(columns), "a matrix of {} x {} is out of range", rows, columns);
-    Require(bits == 4 || bits == 8, "bits must be 4 or 8, not {}", bits);
+    Require(bits == 4 || bits == 8 || ((bits == 5 || bits == 6) && zeros == kAbsent),
+            "bits must be 4 or 8, or 5 or 6 with no zero points, not {}", bits);
     Require(used_bits == bits || (bits == 8 && (used_bits == 5 || used_bits == 6) && zeros == kAbsent),
             "fewer bits than are stored must be 5 or 6 of 8, with no zero points, not {} of {}", used_bits, bits);
     Require(block >= kWidestLanes && block <= kLargestBlock && (block & (block - 1)) == 0 && columns % block == 0,

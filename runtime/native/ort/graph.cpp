@@ -5,8 +5,9 @@
 //
 //   input_count, node_count
 //   results                         the value that each output is
-//   N.type, N.inputs, N.output_count   of node N, whose own attributes also follow "N."; an input that is left out is
-//   -1
+//   N.type, N.inputs, N.output_count   of node N, whose own attributes also follow "N."
+//
+// An input that is left out is -1.
 #include <algorithm>
 #include <deque>
 #include <map>

@@ -26,7 +26,7 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner,
     asked.check(metadata)
     device = asked.device or metadata.device
     reason = "stock kernels were asked for" if asked.kernels == "stock" else _why_not_native(path, metadata, device)
-    if not reason and asked.kernels == "auto" and library.instruction_set() == "scalar":
+    if not reason and asked.kernels == "auto" and not metadata.compact and library.instruction_set() == "scalar":
         reason = "they are fast only on processors with AVX2, or with Arm's dot product"
     if not reason:
         try:
@@ -37,6 +37,8 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner,
             reason = str(error)
     if asked.kernels == "native":
         raise InputError(f"{path}: cannot run on the native kernels: {reason}")
+    if metadata.compact:
+        raise InputError(f"{path}: a compact file needs the native kernels, but {reason}")
     if asked.cache_type not in (None, own := metadata.stock_cache_type):
         raise InputError(
             f"on stock kernels this file's cache is {own}; {asked.cache_type} needs the native ones, but {reason}"

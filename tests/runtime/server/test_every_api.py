@@ -91,8 +91,7 @@ def test_an_unknown_field_changes_nothing_and_is_logged_once(server, caplog, api
         ask(server, api, **more).json() for more in ({}, {name: 1, "cache_prompt": True}, {name: 2, "nil": None})
     ]
     assert (
-        len({str(each.get("choices") or each.get("content") or each["output"][0]["content"]) for each in answers})
-        == 1
+        len({str(each.get("choices") or each.get("content") or each["output"][0]["content"]) for each in answers}) == 1
     )
     assert [line for line in caplog.messages if "ignoring" in line] == [f"ignoring the unknown field {name!r}"]
 
