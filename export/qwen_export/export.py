@@ -11,11 +11,14 @@ from qwen_export.quantize import samples
 from qwen_export.quantize.carry import carried_bits
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
+from qwen_export.read.mtp import mtp_head
+from qwen_export.read.tensors import MTP
 from qwen_export.recipe import Recipe
 from qwen_export.staging import write_sampler, write_staged
 from qwen_export.verify.compact import check_same_bits
 from qwen_export.verify.gate import Gate
 from qwen_export.verify.limits import DEFAULT_MAX_KL
+from qwen_export.verify.mtp import check_mtp
 from qwen_export.verify.original import run_original
 from qwen_export.verify.prediction import check_prediction
 from qwen_export.verify.probe import probe_ids
@@ -53,12 +56,14 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     out, hub = job.out, recipe.layout == "hub"
     if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
-    checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn)
+    checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn, [MTP] if recipe.mtp else [])
     config = checkpoint.config
     recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
     recipe.check(config)
-    if recipe.compact and (reason := why_stock_only(config, recipe) or library.why_unusable()):
-        raise InputError(f"--compact needs the native kernels, but {reason}")
+    if (recipe.compact or recipe.mtp) and (reason := why_stock_only(config, recipe) or library.why_unusable()):
+        raise InputError(f"{'--compact' if recipe.compact else '--mtp'} needs the native kernels, but {reason}")
+    if recipe.mtp:
+        mtp_head(checkpoint)  # refuse a missing one before any work
     metadata = read_assets(checkpoint.folder, config, checkpoint.adapter_folder, job.chat_template)
     metadata = replace(metadata, user_turn=around_a_question(metadata), style=style_entry(metadata))
     metadata = replace(metadata, origin=_origin(checkpoint, recipe))
@@ -97,6 +102,10 @@ def _stage(
             say("verifying")
             metadata = gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)
             say(summary(metadata.verification))
+        if original and recipe.mtp:
+            figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe.rotated)
+            metadata = replace(metadata, verification=metadata.verification | {"mtp": figures})
+            say(f"the MTP head's logits are within {figures['logits_error']:.1e} of the checkpoint's")
         if predicted is not None:
             metadata = replace(metadata, verification=metadata.verification | {"tokens_predicted": round(predicted, 2)})
         if recipe.compact:

@@ -24,6 +24,7 @@ class Recipe:
     layout: str = "file"
     single_file: bool = False
     compact: bool = False
+    mtp: bool = False
     calibrate: bool = False
     calibration_text: Path | None = None  # with none, the model writes its own
     carried: bool = False  # a quantized release's codes stay as they are
@@ -46,6 +47,8 @@ class Recipe:
             raise InputError("--precision auto always calibrates; leave out --no-calibration")
         if self.compact and (self.single_file or self.layout == "hub"):
             raise InputError("--compact is for the native kernels alone; leave out --single-file and --layout hub")
+        if self.mtp and self.single_file:
+            raise InputError("--mtp keeps its weights in the data file; leave out --single-file")
         if self.layout == "hub" and self.activations == "bf16":
             raise InputError("transformers.js has no bf16; for --layout hub use fp16")
 
@@ -83,6 +86,10 @@ class Recipe:
         return self.widths.get(width_key(stage, name), self.bits)
 
     def check(self, config: Config) -> None:
+        if self.mtp and not (config.gated_attention and config.task == Task.GENERATE):
+            raise InputError(
+                f"--mtp is for generators of Qwen3.5 and Qwen3-Next, not {config.family} made to {config.task}"
+            )
         if config.task != Task.GENERATE and self.precision == "auto":
             raise InputError("--precision auto is for models that generate")
         if config.task != Task.GENERATE and self.calibrate and self.calibration_text is None:

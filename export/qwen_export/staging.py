@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,14 +11,16 @@ from torch import Tensor
 from qwen_export.model import rope
 from qwen_export.model.weights import Stage
 from qwen_export.progress import progress, say
+from qwen_export.quantize.mtp import convert_mtp
 from qwen_export.quantize.plan import Converter
 from qwen_export.read.checkpoint import Checkpoint
+from qwen_export.read.mtp import mtp_head, mtp_stages
 from qwen_export.recipe import Recipe
 from qwen_export.verify.gate import Gate
 from qwen_export.write import bundle, compact
 from qwen_export.write.datafile import DataWriter
 from qwen_export.write.graph import build_graph
-from qwen_export.write.native_graph import build_native_graph, why_stock_only
+from qwen_export.write.native_graph import native_graphs, why_stock_only
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.integrity import single_file_id
 from qwen_runtime.format.modelfile import graph_extent, initializer_offsets, map_file
@@ -61,13 +64,18 @@ def write_staged(
             for each in writers:
                 each.add(rounded)
             del transformed, rounded  # or they would live on while the next is read
+        model_only = dict(writer.stored)
+        if recipe.mtp:
+            head = mtp_head(checkpoint)
+            for stage, each in product(convert_mtp(mtp_stages(head), head.config, recipe.rotated), writers):
+                each.add(stage)
         size, digest = writer.finish()
         for twin in writers[1:]:
             twin_size, twin_id = twin.finish()
-            native = build_native_graph(config, twin.stored, lambda extent: extent.offset)
-            compact.stage(folder, replace(metadata, data_bytes=twin_size, data_id=twin_id, native_graph=native))
+            native = native_graphs(config, twin.stored, lambda extent: extent.offset)
+            compact.stage(folder, replace(metadata, data_bytes=twin_size, data_id=twin_id, **native))
     say("building the graph")
-    model = build_graph(config, recipe, writer.stored, bundle.STAGED_DATA)
+    model = build_graph(config, recipe, model_only, bundle.STAGED_DATA)
     metadata = replace(
         metadata,
         cache_type=str(recipe.dtype).removeprefix("torch."),
@@ -88,10 +96,8 @@ def write_staged(
             offsets, (_, end) = initializer_offsets(buffer), graph_extent(buffer)
         metadata = replace(metadata, graph_end=end, data_id=single_file_id(path))
         if not metadata.stock_only:
-            native = build_native_graph(config, writer.stored, lambda extent: offsets[extent.name])
-            metadata = replace(metadata, native_graph=native)
+            metadata = replace(metadata, **native_graphs(config, writer.stored, lambda extent: offsets[extent.name]))
     elif not metadata.stock_only:
-        native = build_native_graph(config, writer.stored, lambda extent: extent.offset)
-        metadata = replace(metadata, native_graph=native)
+        metadata = replace(metadata, **native_graphs(config, writer.stored, lambda extent: extent.offset))
     bundle.save_graph(model, metadata, path)
     return model, metadata

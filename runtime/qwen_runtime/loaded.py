@@ -1,15 +1,20 @@
 """An export in memory, with its engine. Model, the server and the commands build on it."""
 
+import copy
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qwen_runtime.backend.base import Adapter
 from qwen_runtime.backend.choose import open_runner
+from qwen_runtime.backend.drafters import Drafter
 from qwen_runtime.backend.loading import Loading
 from qwen_runtime.backend.watch import WeightsWatch
 from qwen_runtime.engine.constraint import Grammars
 from qwen_runtime.engine.engine import Engine
+from qwen_runtime.engine.head_drafts import HeadDrafts
+from qwen_runtime.engine.model_drafts import ModelDrafts
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
@@ -41,6 +46,8 @@ class Info:
 
 
 class LoadedModel:
+    default_adapter: str | None = None
+
     def __init__(self, path: Path, asked: Loading, chat_template: Path | str | None = None) -> None:
         self.path = path = find_graph(path)
         metadata = read_metadata(path)
@@ -48,18 +55,23 @@ class LoadedModel:
             metadata = replace(metadata, chat_template=read_template(Path(chat_template)), tool_chat_template="")
         self.metadata, self.sampled_ids = metadata, metadata.sampled_ids or metadata.vocab_size
         check_data_file(path, metadata)
+        asked.check(metadata)
+        drafter = Drafter(path, metadata, asked) if asked.draft or metadata.mtp_head_graph else None
         watch = WeightsWatch(path, metadata)
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes about as long to load as the weights
             encoder = pool.submit(PromptEncoder, metadata)
             try:
                 with watch:
-                    runner, self.context = open_runner(path, metadata, asked)
+                    runner, self.context = open_runner(path, *(drafter.beside() if drafter else (metadata, asked)))
             finally:
                 watch.rest()
+            proposer = None
+            if drafter and runner.kernels == "native":
+                proposer = (HeadDrafts if drafter.is_head else ModelDrafts)(runner, drafter)
         self.encoder = encoder.result()
         self.encoder.context = self.context
         self.grammars = Grammars(metadata, self.encoder)
-        self.engine = Engine(runner, asked.slots, watch if runner.session.maps_weights else None)
+        self.engine = Engine(runner, asked.slots, watch if runner.session.maps_weights else None, proposer)
         self.info = Info(
             kernels=runner.kernels,
             precision=metadata.precision,
@@ -72,6 +84,21 @@ class LoadedModel:
             threads=runner.session.threads,
         )
         _log.info("loaded %s: %s", path, self.info)
+
+    def adapted(self, name: str) -> "LoadedModel":
+        """The same, for requests that take this adapter."""
+        self.adapter(name)
+        view = copy.copy(self)
+        view.default_adapter = name
+        return view
+
+    def adapter(self, name: str | None) -> Adapter | None:
+        loaded, name = self.engine.runner.adapters, self.default_adapter if name is None else name
+        if name is not None and name not in loaded:
+            raise InputError(
+                f"there is no adapter {name!r:.60}; this model has {', '.join(map(repr, loaded)) or 'none'}"
+            )
+        return None if name is None else loaded[name]
 
     def check_task(self, task: Task) -> None:
         self.engine.check_process()

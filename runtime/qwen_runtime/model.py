@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -40,6 +40,10 @@ class Model:
     kernels: "native", "stock", or "auto" for native wherever they can run.
     cache_type: "fp32", "fp16" or "int8" on native kernels; by default, the one that the export chose.
     cache_bytes: the most memory that the cache may take.
+    draft: a smaller export with the same tokenizer, whose guesses save steps and change no answer.
+    adapters: files from export-onnx --for, by the names that a request's `adapter` may give.
+    cache_dir: a folder in which the cache outlives the process. It holds what users typed.
+    cache_dir_bytes: the most that this folder may hold; by default, 10 GiB.
     """
 
     def __init__(
@@ -54,9 +58,15 @@ class Model:
         kernels: str = "auto",
         cache_type: str | None = None,
         cache_bytes: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int | None = None,
     ) -> None:
         self._settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
         file, self._name = find_model(path)
+        if draft and isinstance(draft, str | os.PathLike):
+            self._settings["draft"] = find_model(draft).path
         self._open: LoadedModel | None = LoadedModel(file, Loading(**self._settings))
         self._info, self._driver = self._open.info, Driver()
 

@@ -53,6 +53,7 @@ class GenerateOptions(TypedDict, total=False):
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     allow_control_tokens: bool | None
+    adapter: str | None
 
 
 def _ranged(default: float | None, allowed: Callable[[float], bool], wanted: str) -> Any:
@@ -94,6 +95,7 @@ class Options:
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
     allow_control_tokens: bool = False
+    adapter: str | None = None
     logit_bias: Mapping[int, float] | None = None
     min_tokens: int = _count(0)
     stop_token_ids: Sequence[int] = ()

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_runtime.backend.machine import usable_cores, using_cores
@@ -23,6 +24,8 @@ _gate = topic("Verification")
 @click.argument("out", type=PATH, metavar="OUT.onnx")
 @_source("--revision", metavar="R", help="a branch, tag or commit of a hub id")
 @_source("--adapter", "adapters", multiple=True, metavar="SOURCE", help="one PEFT LoRA adapter to merge in")
+@_source("--for", "base", type=PATH, metavar="MODEL.onnx", help="convert an adapter, to load on this export")
+@_source("--mtp", is_flag=True, help="keep the head of Qwen3.5 and Qwen3-Next that drafts tokens")
 @_source("--task", type=click.Choice(Task, case_sensitive=False), help="default: what the checkpoint says")
 @_source("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the checkpoint's")
 @_source("--yarn", type=float, metavar="FACTOR", help="make the context this many times as long, by YaRN")
@@ -59,6 +62,8 @@ def _command(
     out: Path,
     revision: str | None,
     adapters: tuple[str, ...],
+    base: Path | None,
+    mtp: bool,
     task: Task | None,
     chat_template: Path | None,
     yarn: float | None,
@@ -91,10 +96,13 @@ def _command(
         raise click.UsageError(f"--yarn must be above 1 and at most 1024, such as 4, not {yarn:g}")
     if precision == "auto" and max_kl is None:
         raise click.UsageError("--precision auto needs --max-kl, such as 0.05")
+    if base is not None:
+        _refuse_all_but({"source", "out", "base", "adapters", "revision", "max_kl", "no_verify", "threads"})
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, which fault far less often
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     import torch
 
+    from qwen_export.convert_adapter import convert_adapter
     from qwen_export.export import ExportJob, export
     from qwen_export.recipe import Recipe
 
@@ -124,19 +132,30 @@ def _command(
         layout=layout,
         single_file=single_file,
         compact=compact,
+        mtp=mtp,
         calibrate=calibration is not None or (precision in ("int4", "int5", "int6", "auto") and not no_calibration),
         calibration_text=calibration,
     )
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left
     try:
         with using_cores(threads):
-            export(job, recipe)
+            if base is None:
+                export(job, recipe)
+            else:
+                convert_adapter(source, job.adapter, revision, out, base, job.max_kl, job.verify)
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):  # how torch reports it
             raise MemoryError from error
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _refuse_all_but(names: set[str]) -> None:
+    context = click.get_current_context()
+    for flag in context.command.params:
+        if flag.name not in names and context.get_parameter_source(str(flag.name)) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{flag.opts[0]} cannot go with --for, since the export has settled that")
 
 
 def _default_threads() -> int:

@@ -19,13 +19,19 @@ class Qwen:
     def forward(
         self, weights: Mapping[str, Weights], input_ids: Tensor, place: Place, past: Sequence[Past]
     ) -> tuple[Tensor, list[Past]]:
+        stream, present = self.layers(weights, input_ids, place, past, trim=True)
+        return self.head(weights["head"], stream), present
+
+    def layers(
+        self, weights: Mapping[str, Weights], input_ids: Tensor, place: Place, past: Sequence[Past], trim: bool
+    ) -> tuple[Residual, list[Past]]:
         stream = self.embed(weights["embedding"], input_ids)
         present = []
         for index, cache in enumerate(past):
-            trim = index == self.config.layers - 1
-            stream, cache = self.layer(weights[f"layers.{index}"], index, stream, place, cache, trim)
+            is_last = index == self.config.layers - 1
+            stream, cache = self.layer(weights[f"layers.{index}"], index, stream, place, cache, trim and is_last)
             present.append(cache)
-        return self.head(weights["head"], stream), present
+        return stream, present
 
     def embed(self, w: Weights, input_ids: Tensor) -> Residual:
         return Residual(self.ops.label(self.ops.embedding(w["table"], input_ids), "embedding"))

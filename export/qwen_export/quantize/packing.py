@@ -21,7 +21,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def _pack_eights(codes: Tensor, bits: int) -> Tensor:
     eights = codes.unflatten(-1, (-1, 8))
-    packed = eights.new_zeros(*eights.shape[:-1], bits)
+    packed: Tensor = eights.new_zeros(*eights.shape[:-1], bits)
     for index, code in enumerate(eights.unbind(-1)):
         byte, shift = divmod(index * bits, 8)
         packed[..., byte] |= code << shift

@@ -38,11 +38,33 @@ def rotate(stage: Stage, config: Config) -> Stage:
         if "score" in w:
             w["score"] = turn(w["score"] * gain)
         elif "table" in w:  # folding the gain into the table would untie it, so a small matrix applies it
-            w["gain"] = turn(turn(torch.diag(gain)).T)
+            w["gain"] = gain_matrix(gain)
         else:  # that matrix also turns an embedding back
             w["gain"] = turn(torch.diag(gain))
         w["norm"] = torch.ones(config.hidden_size)
     return Stage(stage.name, w, stage.layer)
+
+
+def gain_matrix(gain: Tensor) -> Tensor:
+    """What applies a gain to the turned stream."""
+    return turn(turn(torch.diag(gain.float())).T)
+
+
+def rotate_factors(name: str, up: Tensor, down: Tensor, base: Stage, config: Config) -> tuple[Tensor, Tensor]:
+    """What `rotate` does to one matrix of a layer, done to the factors of an adapter's change to it."""
+    assert base.layer is not None
+    if (norm := layer_table(config, base.layer)[name].reads_through) is not None:
+        down = turn(down * base.weights[norm].float())
+    else:
+        up = turn(up.T).T
+    if name == "qkv" and not config.gated_attention:
+        values = config.qkv_sizes[2]
+        up = torch.cat([up[:-values], _turn_heads(up[-values:].T, config).T])
+    return up, _turn_heads(down, config) if name == "out" and not config.gated_attention else down
+
+
+def _turn_heads(x: Tensor, config: Config) -> Tensor:
+    return turn(x.reshape(-1, config.head_dim)).reshape(x.shape)
 
 
 def _rotate_stream(w: dict[str, Tensor], config: Config, layer: int) -> None:
@@ -56,12 +78,9 @@ def _rotate_stream(w: dict[str, Tensor], config: Config, layer: int) -> None:
 
 
 def _rotate_values(w: dict[str, Tensor], config: Config) -> None:
-    def turn_heads(x: Tensor) -> Tensor:
-        return turn(x.reshape(-1, config.head_dim)).reshape(x.shape)
-
     values = slice(-config.qkv_sizes[2], None)
-    w["qkv"][values] = turn_heads(w["qkv"][values].T).T
-    w["out"] = turn_heads(w["out"])
+    w["qkv"][values] = _turn_heads(w["qkv"][values].T, config).T
+    w["out"] = _turn_heads(w["out"], config)
     if "qkv_bias" in w:
         w["qkv_bias"] = w["qkv_bias"].float().clone()
-        w["qkv_bias"][values] = turn_heads(w["qkv_bias"][values])
+        w["qkv_bias"][values] = _turn_heads(w["qkv_bias"][values], config)

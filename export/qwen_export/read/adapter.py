@@ -40,7 +40,9 @@ class Adapter:
         self._factors: dict[str, Entries] = defaultdict(dict)
         self._rows: Entries = {}
         self._whole: Entries = {}
-        for key, header in (text_model_only(headers, "adapter") if text_only else headers).items():
+        own = text_model_only(headers) if text_only else headers
+        self.left_out = {key: header for key, header in headers.items() if key not in own}
+        for key, header in own.items():
             is_frozen_copy = ".original_module." in key and key.replace(".original_module.", ".") in headers
             if not is_frozen_copy and not any(part in key for part in self.settings.training_aids):
                 self._sort(key, header)

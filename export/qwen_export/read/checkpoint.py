@@ -1,11 +1,13 @@
 """A checkpoint's tensors: all checked by name, shape and type up front, then read one at a time."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
+from qwen_export.model.config import Config
 from qwen_export.model.table import Entry, Shape, gain, layer_table
 from qwen_export.model.weights import Stage
 from qwen_export.read.adapter import Adapter
@@ -18,8 +20,13 @@ from qwen_export.read.tensors import (
     EMBEDDING,
     FLOAT_TYPES,
     HEAD,
+    MTP,
     NORM,
     SCORE,
+    VISION,
+    Header,
+    mention_skipped,
+    part_of,
     same_values,
     text_model_only,
     unstacked,
@@ -33,7 +40,10 @@ _log = logging.getLogger("qwen_export")
 
 
 class Checkpoint:
-    """Its tensors read as floats, with any adapter merged in. With no `task`, its files decide."""
+    """Its tensors read as floats, with any adapter merged in. With no `task`, its files decide.
+
+    `kept` names the parts beside the text model that will be asked for.
+    """
 
     def __init__(
         self,
@@ -42,6 +52,7 @@ class Checkpoint:
         adapter: str | None = None,
         task: Task | None = None,
         yarn: float | None = None,
+        kept: Collection[str] = (),
     ) -> None:
         located, adapter_file = locate(source, revision, adapter)
         adapter_folder = adapter_file.parent if adapter_file else None
@@ -53,12 +64,15 @@ class Checkpoint:
             raise InputError(f"{lora.file}: {lora.key} belongs to a LoRA adapter; save that apart, and pass --adapter")
         has_other_parts = config.family not in ("llama", "qwen2", "qwen3")
         named = without_prefix(text_model_only(headers) if has_other_parts else headers)
-        self.entries = unstacked(gather_quantized(named, self.scheme) if self.scheme else named)
+        mention_skipped(headers if has_other_parts else {}, kept)
+        self._headers, self.entries = headers, self._as_floats(named)
         if config.tied:  # either name may hold the one table
             for name, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
                 if other in self.entries:
                     self.entries.setdefault(name, self.entries[other])
+        self._base_entries = self.entries
         if lora_adapter := adapter_file and Adapter(adapter_file, text_only=has_other_parts):
+            _check_left_out(lora_adapter, kept)
             self.entries = lora_adapter.apply(self.entries, config.tied)
             config = replace(config, vocab_size=lora_adapter.vocab_size or config.vocab_size)
         self.config = replace(config, task=task or infer_task(self.folders, self.entries))
@@ -66,9 +80,23 @@ class Checkpoint:
             _log.warning(
                 "%s: its task_type says that it was trained to %s; if so, pass --task %s", adapter_folder, own, own
             )
-        self._check_against_config()
+        self._check_against(self._expected_shapes())
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
         self.tied = self.config.task != Task.GENERATE or same_values(self.entries[HEAD], self.entries[EMBEDDING])
+
+    def without_adapter(self) -> "Checkpoint":
+        base = copy.copy(self)
+        base.entries = self._base_entries
+        return base
+
+    def part(self, kind: str, config: Config, expected: dict[str, Shape]) -> "Checkpoint":
+        """The tensors of a vision tower or an MTP head, as a checkpoint of their own."""
+        part = copy.copy(self)
+        part.config, part.entries = config, self._as_floats(part_of(self._headers, kind))
+        if not part.entries:
+            raise InputError(f"{self.folder}: has no {kind} tensors; some fine-tunes and conversions leave them out")
+        part._check_against(expected)
+        return part
 
     def stages(self) -> Iterator[Stage]:
         """The weights under the model's own names, in their stored type, with QKV and gate/up packed."""
@@ -78,10 +106,10 @@ class Checkpoint:
 
     def layer(self, index: int) -> Stage:
         table = layer_table(self.config, index)
-        return Stage(f"layers.{index}", {name: self._join(table[name], f"layers.{index}.") for name in table}, index)
+        return Stage(f"layers.{index}", {name: self.join(table[name], f"layers.{index}.") for name in table}, index)
 
     def head(self) -> Stage:
-        weights = {"norm": self._join(gain(self.config, "norm", self.config.hidden_size))}
+        weights = {"norm": self.join(gain(self.config, "norm", self.config.hidden_size))}
         if self.config.task == Task.GENERATE:
             weights["table"] = self.read(HEAD)
         elif self.config.task == Task.RERANK:
@@ -97,7 +125,7 @@ class Checkpoint:
             raise InputError(f"{entry.file}: {entry.key} has non-finite values (NaN or infinity); the file is damaged")
         return tensor
 
-    def _join(self, entry: Entry, prefix: str = "") -> Tensor:
+    def join(self, entry: Entry, prefix: str = "") -> Tensor:
         return entry.join([self.read(prefix + part) for part in entry.parts])
 
     def _expected_shapes(self) -> dict[str, Shape]:
@@ -115,8 +143,10 @@ class Checkpoint:
                 expected |= {f"layers.{layer}.{part}": shape for part, shape in weight.parts.items()}
         return expected
 
-    def _check_against_config(self) -> None:
-        expected = self._expected_shapes()
+    def _as_floats(self, named: dict[str, Header]) -> dict[str, Header]:
+        return unstacked(gather_quantized(named, self.scheme) if self.scheme else named)
+
+    def _check_against(self, expected: dict[str, Shape]) -> None:
         for name, entry in self.entries.items():
             if entry.dtype not in FLOAT_TYPES:
                 raise InputError(
@@ -138,6 +168,16 @@ class Checkpoint:
         """AutoGPTQ saves a bias of zeros for a matrix that has none."""
         matrix = self.entries.get(name.removesuffix("bias") + "weight")
         return name.endswith(".bias") and self.scheme is not None and matrix is not None and not self.read(name).any()
+
+
+def _check_left_out(adapter: Adapter, kept: Collection[str]) -> None:
+    for kind in (VISION, MTP):
+        if trained := list(part_of(adapter.left_out, kind).values()):
+            if kind in kept:
+                raise InputError(
+                    f"{trained[0].file}: has {kind} tensors, which are not merged here; merge it with peft"
+                )
+            _log.warning("the adapter's %d %s tensors are skipped; only the text model is exported", len(trained), kind)
 
 
 def _some(names: list[str]) -> str:

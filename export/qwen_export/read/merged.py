@@ -27,7 +27,7 @@ class Factor(NamedTuple):
 
 
 def with_product(base: Header, left: Factor, right: Factor, scale: float) -> Header:
-    return _changed(base, left.header, lambda weight: torch.addmm(weight, left.load(), right.load(), alpha=scale))
+    return Sum(left.header.file, left.header.key, base.shape, base.dtype, base=base, up=left, down=right, scale=scale)
 
 
 def with_lengths(base: Header, lengths: Header, axis: int) -> Header:
@@ -39,6 +39,19 @@ def with_lengths(base: Header, lengths: Header, axis: int) -> Header:
 
 def with_rows(base: Header, indices: list[int], rows: Header) -> Header:
     return _changed(base, rows, lambda weight: weight.index_copy(0, torch.tensor(indices), rows.load().float()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sum(Header):
+    """Plain LoRA, which is all that can also be left unmerged."""
+
+    base: Header
+    up: Factor
+    down: Factor
+    scale: float
+
+    def load(self) -> Tensor:
+        return torch.addmm(self.base.load().float(), self.up.load(), self.down.load(), alpha=self.scale)
 
 
 @dataclass(frozen=True)

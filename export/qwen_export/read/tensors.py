@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from qwen_runtime.errors import InputError
 
 EMBEDDING, HEAD, NORM, SCORE = "embed_tokens.weight", "lm_head.weight", "norm.weight", "score.weight"
 FLOAT_TYPES = ("BF16", "F16", "F32")
-_SKIPPED = {"vision": re.compile(r"(model\.)*(language_model\.)?visual\."), "MTP": re.compile(r"(model\.)?mtp\.")}
+VISION, MTP = "vision", "MTP"
+_PARTS = {VISION: re.compile(r"(model\.)*(language_model\.)?visual\."), MTP: re.compile(r"(model\.)?mtp\.")}
+_FLAGS = {VISION: "--images", MTP: "--mtp"}
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 _log = logging.getLogger("qwen_export")
@@ -68,14 +71,19 @@ def without_prefix(entries: dict[str, Header]) -> dict[str, Header]:
     return named
 
 
-def text_model_only(entries: dict[str, Header], owner: str = "checkpoint") -> dict[str, Header]:
-    for kind, pattern in _SKIPPED.items():
-        if skipped := {key for key in entries if pattern.match(key)}:
-            _log.warning(
-                "the %s's %d %s tensors are skipped; only the text model is exported", owner, len(skipped), kind
-            )
-            entries = {key: entry for key, entry in entries.items() if key not in skipped}
-    return entries
+def part_of(entries: dict[str, Header], kind: str) -> dict[str, Header]:
+    """A vision tower's tensors, or an MTP head's, under their names inside it."""
+    return {key[found.end() :]: entry for key, entry in entries.items() if (found := _PARTS[kind].match(key))}
+
+
+def text_model_only(entries: dict[str, Header]) -> dict[str, Header]:
+    return {key: entry for key, entry in entries.items() if not any(part.match(key) for part in _PARTS.values())}
+
+
+def mention_skipped(entries: dict[str, Header], kept: Collection[str]) -> None:
+    for kind in _PARTS:
+        if kind not in kept and (count := len(part_of(entries, kind))):
+            _log.warning("the checkpoint's %d %s tensors are skipped; %s keeps them", count, kind, _FLAGS[kind])
 
 
 def unstacked(entries: dict[str, Header]) -> dict[str, Header]:

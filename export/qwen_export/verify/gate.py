@@ -55,7 +55,7 @@ class Gate:
         original: Original | None = None,
     ) -> None:
         self._recipe, self._max_kl = recipe, max_kl
-        self._ids, self._original, self._original_logits = original or run_original(checkpoint, probe_ids(metadata))
+        self._ids, self._original, self._original_logits, _ = original or run_original(checkpoint, probe_ids(metadata))
         config, ids = checkpoint.config, torch.tensor([self._ids])
         self._exact, float_ops = recipe.precision == "fp32", TieNotingOps(config)
         self._ops = float_ops if self._exact else TieNotingOps(config, recipe.dtype)

@@ -6,6 +6,9 @@ KERNEL_TOLERANCE = 0.2  # over all positions, with kernels that round activation
 WORST_KERNEL_TOLERANCE = 0.6  # the same, at the worst position
 WORST_MIXTURE_TOLERANCE = 0.9  # where that rounding can also make a router choose another expert
 
+MTP_TOLERANCE = 0.05  # of an MTP head's hidden state at the median position, in exact arithmetic on its 8-bit weights
+ADAPTER_TOLERANCE = 0.01  # of an adapter's change to a matrix, from factors in bfloat16
+
 # A matrix's root-mean-square error, in steps of the finest even grid that spans each block.
 NEAREST_STEPS = 0.6
 CALIBRATED_STEPS = 2.0  # calibration moves weights on purpose, to make up for earlier errors

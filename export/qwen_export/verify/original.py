@@ -23,23 +23,36 @@ class Original(NamedTuple):
     ids: list[int]
     outputs: dict[str, Tensor]  # the embedding and each layer's last addition to the stream, [positions, hidden]
     logits: Tensor
+    hidden: Tensor  # after the last norm
 
 
 def run_original(checkpoint: Checkpoint, ids: list[int]) -> Original:
     x = checkpoint.read("embed_tokens.weight")[ids].float()
     outputs, config = {"embedding": x}, checkpoint.config
     for index in range(config.layers):
-        layer = _Module(checkpoint, f"layers.{index}.")
-        normed, net = layer.norm(x, "input_layernorm"), config.delta_net_at(index)
-        x = x + (_delta_net(layer, normed, net) if net else _attention(layer, normed, config.windows[index]))
-        normed, experts = layer.norm(x, "post_attention_layernorm"), config.experts_at(index)
-        outputs[f"layers.{index}"] = update = (
-            _experts(layer, normed, experts) if experts else _mlp(layer, normed, "mlp")
-        )
-        x = x + update
-    logits = _head(checkpoint, _Module(checkpoint, "").norm(x, "norm"))
+        x, outputs[f"layers.{index}"] = _layer(checkpoint, index, x)
+    logits = _head(checkpoint, hidden := _Module(checkpoint, "").norm(x, "norm"))
     check_finite(logits.numpy())
-    return Original(ids, outputs, logits)
+    return Original(ids, outputs, logits, hidden)
+
+
+def run_original_mtp(checkpoint: Checkpoint, head: Checkpoint, original: Original) -> tuple[Tensor, Tensor]:
+    """The head's hidden states and logits, at every position but the last."""
+    top = _Module(head, "")
+    embedded = top.norm(original.outputs["embedding"][1:], "pre_fc_norm_embedding")
+    joined = top.linear(torch.cat([embedded, top.norm(original.hidden[:-1], "pre_fc_norm_hidden")], 1), "fc")
+    hidden = top.norm(_layer(head, 0, joined)[0], "norm")
+    return hidden, _head(checkpoint, hidden)
+
+
+def _layer(checkpoint: Checkpoint, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The stream after it, and its last addition to that."""
+    layer, config = _Module(checkpoint, f"layers.{index}."), checkpoint.config
+    normed, net = layer.norm(x, "input_layernorm"), config.delta_net_at(index)
+    x = x + (_delta_net(layer, normed, net) if net else _attention(layer, normed, config.windows[index]))
+    normed, experts = layer.norm(x, "post_attention_layernorm"), config.experts_at(index)
+    update = _experts(layer, normed, experts) if experts else _mlp(layer, normed, "mlp")
+    return x + update, update
 
 
 def _head(checkpoint: Checkpoint, x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from qwen_runtime.format.contract import Metadata
 
 DATA, GRAPH = "compact", "compact.onnx"
 REFUSAL = "CompactFileNeedsTheNativeKernels"
+_OWN_ENTRIES = ("compact", "data_bytes", "data_id", "native_graph", "mtp_model_graph", "mtp_head_graph")
 
 
 def stage(folder: Path, metadata: Metadata) -> None:
@@ -24,8 +25,7 @@ def stage(folder: Path, metadata: Metadata) -> None:
 
 
 def take_over(folder: Path, ordinary: Metadata, compact: Metadata) -> tuple[ir.Model, Metadata]:
-    own = {name: getattr(compact, name) for name in ("compact", "data_bytes", "data_id", "native_graph")}
-    model, metadata = _refusal(), replace(ordinary, **own)
+    model, metadata = _refusal(), replace(ordinary, **{name: getattr(compact, name) for name in _OWN_ENTRIES})
     bundle.close_dropped_sessions()
     os.replace(folder / DATA, folder / bundle.STAGED_DATA)
     bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)

@@ -2,13 +2,18 @@
 
 import base64
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
+from torch import Tensor
 
+from qwen_export.model import mtp
 from qwen_export.model.config import Config
 from qwen_export.model.ops.base import Past
 from qwen_export.model.ops.native import NativeOps, PagePool, StatePool
 from qwen_export.model.qwen import Qwen
+from qwen_export.model.weights import Packed
 from qwen_export.recipe import Recipe
 from qwen_export.write.datafile import Extent, Stored, as_weight
 from qwen_export.write.graph import IR_VERSION, OPSET
@@ -16,6 +21,8 @@ from qwen_runtime.format import contract
 from qwen_runtime.format.contract import Task
 
 _LARGEST_HEAD = 512
+
+AllStored = Mapping[str, Mapping[str, Stored]]
 
 
 def why_stock_only(config: Config, recipe: Recipe) -> str:
@@ -31,35 +38,69 @@ def why_stock_only(config: Config, recipe: Recipe) -> str:
     return f"they take heads of up to {_LARGEST_HEAD} channels" if config.head_dim > _LARGEST_HEAD else ""
 
 
-def build_native_graph(
-    config: Config, stored: Mapping[str, Mapping[str, Stored]], offset_of: Callable[[Extent], int]
-) -> str:
-    ops, types = NativeOps(config), ir.DataType
-    weights = {
-        name: {key: as_weight(item, lambda extent: ops.stored_at(offset_of(extent))) for key, item in stage.items()}
-        for name, stage in stored.items()
-    }
-    ids = ops.input(contract.INPUT_IDS, types.INT64, ["tokens"])
-    place = ops.paged_place(ops.input(contract.SPANS, types.INT32, ["spans", 4]))
-    pages = PagePool(
-        ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]),
-        ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"]),
-    )
-    past: list[Past] = [pages] * config.layers
-    if config.delta_net:
-        states = StatePool(
-            ops.input(contract.STATE_TABLE, types.INT32, ["spans", 2]),
-            ops.input(contract.STATES, types.FLOAT, ["states", "state_floats"]),
-        )
-        past = [states if config.delta_net_at(layer) else pages for layer in range(config.layers)]
-    Qwen(config, ops).forward(weights, ids, place, past)
+def native_graphs(config: Config, stored: AllStored, offset_of: Callable[[Extent], int]) -> dict[str, Any]:
+    """Under the names of their entries in the metadata."""
+    graphs = {"native_graph": _Recording(config, stored, offset_of).model()}
+    if mtp.JOIN in stored:
+        graphs["mtp_model_graph"] = _Recording(config, stored, offset_of).model_with_hidden()
+        graphs["mtp_head_graph"] = _Recording(mtp.head_config(config), stored, offset_of).mtp_head()
+    return graphs
 
-    outputs = ops.nodes[-1].outputs[: None if config.task == Task.GENERATE else 1]
-    for value, name in zip(outputs, contract.NATIVE_OUTPUTS, strict=False):
-        value.name, value.dtype = name, types.INT32 if name == contract.SHORTLIST_IDS else types.FLOAT
-    opsets = {"": OPSET, contract.NATIVE_DOMAIN: 1}
-    graph = ir.Graph(ops.inputs, outputs, nodes=ops.nodes, opset_imports=opsets, name="native")
-    return encode(ir.Model(graph, ir_version=IR_VERSION))
+
+class _Recording:
+    def __init__(self, config: Config, stored: AllStored, offset_of: Callable[[Extent], int]) -> None:
+        ops = self._ops = NativeOps(config)
+        self._qwen, types = Qwen(config, ops), ir.DataType
+        self._weights = {
+            name: {key: as_weight(item, lambda extent: ops.stored_at(offset_of(extent))) for key, item in stage.items()}
+            for name, stage in stored.items()
+        }
+        self._ids = ops.input(contract.INPUT_IDS, types.INT64, ["tokens"])
+        self._place = ops.paged_place(ops.input(contract.SPANS, types.INT32, ["spans", 4]))
+        pages = PagePool(
+            ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]),
+            ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"]),
+        )
+        self._past: list[Past] = [pages] * config.layers
+        if config.delta_net:
+            states = StatePool(
+                ops.input(contract.STATE_TABLE, types.INT32, ["spans", 2]),
+                ops.input(contract.STATES, types.FLOAT, ["states", "state_floats"]),
+            )
+            self._past = [states if config.delta_net_at(layer) else pages for layer in range(config.layers)]
+
+    def model(self) -> str:
+        self._qwen.forward(self._weights, self._ids, self._place, self._past)
+        return self._finish()
+
+    def model_with_hidden(self) -> str:
+        stream, _ = self._qwen.layers(self._weights, self._ids, self._place, self._past, trim=False)
+        head = self._weights["head"]
+        hidden = self._qwen.head_input(head, stream)
+        self._ops.logits(self._ops.keep_last(hidden, self._place), head["table"], head.get("coarse_table"))
+        return self._finish(hidden)
+
+    def mtp_head(self) -> str:
+        given = self._ops.input(contract.HIDDEN, ir.DataType.FLOAT, ["tokens", self._ops.config.hidden_size])
+        hidden, _ = mtp.next_hidden(self._qwen, self._weights, self._ids, given, self._place, self._past[0])
+        cut = {
+            name: replace(table, shape=(min(table.shape[0], mtp.DRAFTED_IDS), table.shape[1]))
+            for name, table in self._weights["head"].items()
+            if isinstance(table, Packed)
+        }
+        self._ops.logits(hidden, cut["table"], cut.get("coarse_table"))
+        return self._finish(hidden)
+
+    def _finish(self, hidden: Tensor | None = None) -> str:
+        ops = self._ops
+        last = ops.nodes[-1].outputs[: None if ops.config.task == Task.GENERATE else 1]
+        outputs = dict(zip(contract.NATIVE_OUTPUTS, last, strict=False))
+        outputs |= {} if hidden is None else {contract.NEXT_HIDDEN: ops.value_of(hidden)}
+        for name, value in outputs.items():
+            value.name, value.dtype = name, ir.DataType.INT32 if name == contract.SHORTLIST_IDS else ir.DataType.FLOAT
+        opsets = {"": OPSET, contract.NATIVE_DOMAIN: 1}
+        graph = ir.Graph(ops.inputs, list(outputs.values()), nodes=ops.nodes, opset_imports=opsets, name="native")
+        return encode(ir.Model(graph, ir_version=IR_VERSION))
 
 
 def encode(model: ir.Model) -> str:

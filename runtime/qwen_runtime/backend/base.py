@@ -1,10 +1,12 @@
 """The seam between the engine and the kernels: a step is a list of spans, and each gets an output."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,11 @@ class Want(Enum):
     SHORTLIST = auto()  # if the runner can make one; the logits may be fetched after all
 
 
+class Adapter(NamedTuple):
+    offset: int  # among those that are loaded
+    salt: bytes  # stands for its weights
+
+
 class Span(NamedTuple):
     """New tokens of one sequence."""
 
@@ -37,6 +44,9 @@ class Span(NamedTuple):
     tokens: list[int]
     rows: int  # output is wanted after this many of the last
     wants: Want = Want.LOGITS
+    adapter: Adapter | None = None
+    hidden: Floats | None = None  # for an MTP head: the state that each token followed
+    hidden_to: Callable[[int, Floats], None] | None = None  # is given the span's start, and the states that it gave
 
 
 class Shortlist(NamedTuple):
@@ -63,6 +73,8 @@ class Pace(NamedTuple):
     prompts: int
     prompt_tokens: int  # over all of those prompts
     draft_cost: float  # of checking one guess, as a share of what a sure token costs
+    step_seconds: float = 0  # with no guesses; 0 if that is not known
+    longest_draft: int = sys.maxsize
 
 
 class Runner(ABC):
@@ -71,6 +83,7 @@ class Runner(ABC):
     kernels: str
     session: Session
     cache: Cache
+    adapters: Mapping[str, Adapter] = MappingProxyType({})
 
     @abstractmethod
     def pace(self, decoding: int) -> Pace: ...
@@ -78,6 +91,17 @@ class Runner(ABC):
     @abstractmethod
     def forward(self, spans: list[Span]) -> list[Output]:
         """A sequence has one span at most."""
+
+
+class ExtraInputs(ABC):
+    """Inputs that only some graphs have."""
+
+    def added_to(self, graph: bytes) -> bytes:
+        """If the file's own lacks them."""
+        return graph
+
+    @abstractmethod
+    def feeds(self, spans: list[Span]) -> dict[str, Any]: ...
 
 
 def output_of(logits: Floats, shortlists: list[Shortlist] | None = None) -> Output:

@@ -1,19 +1,22 @@
 """Open the runner that was asked for, or the fastest that can run a file."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from qwen_runtime.backend import buffers, library
-from qwen_runtime.backend.base import Runner
+from qwen_runtime.backend.adapters import Adapters
+from qwen_runtime.backend.base import ExtraInputs, Runner
 from qwen_runtime.backend.loading import Loading
 from qwen_runtime.backend.machine import usable_memory
 from qwen_runtime.backend.native import NativeRunner
-from qwen_runtime.backend.native_session import NativeSession, page_bytes, pages_for
+from qwen_runtime.backend.native_session import NativeSession, page_bytes, pages_for, state_bytes
 from qwen_runtime.backend.stock import StockRunner
 from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.backend.versions import check_onnxruntime
 from qwen_runtime.cache import snapshots
+from qwen_runtime.cache.entries import DEFAULT_BYTES, Entries
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import PAGE_TOKENS, Metadata
 from qwen_runtime.format.modelfile import graph_extent, map_file
@@ -21,24 +24,27 @@ from qwen_runtime.format.modelfile import graph_extent, map_file
 _log = logging.getLogger("qwen_runtime")
 
 
-def open_runner(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner, int]:
+def open_runner(
+    path: Path, metadata: Metadata, asked: Loading, extras: Sequence[ExtraInputs] = ()
+) -> tuple[Runner, int]:
     """The runner, and the longest sequence that it takes."""
     asked.check(metadata)
     device = asked.device or metadata.device
     reason = "stock kernels were asked for" if asked.kernels == "stock" else _why_not_native(path, metadata, device)
-    if not reason and asked.kernels == "auto" and not metadata.compact and library.instruction_set() == "scalar":
+    needs_native = ["a compact file"] if metadata.compact else asked.native_options
+    if not reason and asked.kernels == "auto" and not needs_native and library.instruction_set() == "scalar":
         reason = "they are fast only on processors with AVX2, or with Arm's dot product"
     if not reason:
         try:
-            return _open_native(path, metadata, asked)
+            return _open_native(path, metadata, asked, extras)
         except InputError:
             raise
         except QwenOnnxError as error:
             reason = str(error)
     if asked.kernels == "native":
         raise InputError(f"{path}: cannot run on the native kernels: {reason}")
-    if metadata.compact:
-        raise InputError(f"{path}: a compact file needs the native kernels, but {reason}")
+    if needs_native:
+        raise InputError(f"{path}: {needs_native[0]} can run only on the native kernels, but {reason}")
     if asked.cache_type not in (None, own := metadata.stock_cache_type):
         raise InputError(
             f"on stock kernels this file's cache is {own}; {asked.cache_type} needs the native ones, but {reason}"
@@ -48,7 +54,7 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner,
         _log.warning("running on stock kernels, and not the faster native ones: %s", reason)
     if asked.context is None and asked.stock_context:
         asked = replace(asked, context=min(asked.stock_context, metadata.max_positions))
-    state_count, cache_bytes = _divide_budget(metadata, asked)
+    state_count, cache_bytes = _divide_budget(replace(asked, share=1), 4 * metadata.state_floats)
     # Alone, it may use all of the memory. Beside others it has its budget, or what one sequence takes.
     one = buffers.cache_bytes(metadata, 1, asked.context or 0)
     memory_limit = cache_bytes if asked.cache_bytes else max(cache_bytes, one) if asked.models > 1 else None
@@ -72,13 +78,13 @@ def default_budget(weight_bytes: int) -> int:
     return max(memory - weight_bytes, memory // 4) // 2
 
 
-def _divide_budget(metadata: Metadata, asked: Loading) -> tuple[int, int]:
+def _divide_budget(asked: Loading, size: int) -> tuple[int, int]:
     """How many recurrent states to keep, and the bytes that are left for keys and values. States get up to half."""
-    budget = asked.cache_bytes or default_budget(asked.weight_bytes) // asked.models
-    if not (size := 4 * metadata.state_floats):
+    budget = int((asked.cache_bytes or default_budget(asked.weight_bytes) // asked.models) * asked.share)
+    if not size:
         return 0, budget
     count = max(snapshots.PER_SEQUENCE, min(snapshots.PER_SLOT * asked.slots, budget // 2 // size))
-    if asked.cache_bytes is not None and asked.cache_bytes <= count * size:
+    if asked.cache_bytes is not None and budget <= count * size:
         raise InputError(f"this model's recurrent state alone takes {count * size} bytes; give more cache bytes")
     return count, max(0, budget - count * size)
 
@@ -100,10 +106,10 @@ def _why_not_native(path: Path, metadata: Metadata, device: str) -> str:
     return library.why_unusable()
 
 
-def _open_native(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner, int]:
+def _open_native(path: Path, metadata: Metadata, asked: Loading, extras: Sequence[ExtraInputs]) -> tuple[Runner, int]:
     cache_type = asked.cache_type or metadata.native_cache_type
     size, context = page_bytes(metadata, cache_type), asked.context or metadata.max_positions
-    state_count, cache_bytes = _divide_budget(metadata, asked)
+    state_count, cache_bytes = _divide_budget(asked, state_bytes(metadata))
     if asked.cache_bytes is not None:
         pages = min(cache_bytes, usable_memory()) // size
     else:
@@ -115,6 +121,8 @@ def _open_native(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner
             f"a cache for {needed * PAGE_TOKENS} tokens takes {needed * size} bytes, and there is room for "
             f"{pages * PAGE_TOKENS} tokens; ask for a smaller context, a narrower cache type or more cache bytes"
         )
+    adapters = Adapters(asked.adapters, path, metadata) if asked.adapters else None
+    disk = Entries(Path(asked.cache_dir), asked.cache_dir_bytes or DEFAULT_BYTES) if asked.cache_dir else None
     session = NativeSession(
         path,
         metadata,
@@ -124,8 +132,10 @@ def _open_native(path: Path, metadata: Metadata, asked: Loading) -> tuple[Runner
         threads=asked.threads,
         profile_prefix=asked.profile_prefix,
         shares_cores=asked.models > 1,
+        extras=[*extras, adapters] if adapters else extras,
     )
-    runner = NativeRunner(session, asked.slots)
+    runner = NativeRunner(session, asked.slots, disk)
+    runner.adapters = adapters.by_name if adapters else {}
     if asked.cache_bytes is not None:
         runner.cache.pool.preallocate()
     return runner, min(context, pages * PAGE_TOKENS)

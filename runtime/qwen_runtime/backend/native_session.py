@@ -11,9 +11,11 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from qwen_runtime.backend import library
+from qwen_runtime.backend.base import ExtraInputs, Kind, Span
 from qwen_runtime.backend.buffers import untouched_pool
 from qwen_runtime.backend.one_node import as_one_node
 from qwen_runtime.backend.session import Session
+from qwen_runtime.cache.base import Place
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
 from qwen_runtime.format.contract import PAGE_TOKENS, Metadata
@@ -22,6 +24,7 @@ from qwen_runtime.format.modelfile import map_file
 SpanRow = tuple[int, int, int, int]  # start, tokens, rows of logits, and where its pages begin in the table
 
 _ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
+_TAIL_HEADER, TAIL_ROOM = 16, 8  # floats and tokens: runtime/native/core/delta_net.h
 
 
 def pages_for(tokens: int) -> int:
@@ -33,6 +36,15 @@ def page_bytes(metadata: Metadata, cache_type: str) -> int:
     tile = 2 * PAGE_TOKENS * metadata.head_dim * _ELEMENT_BYTES[cache_type]
     grids = 2 * (4 * PAGE_TOKENS + 2 * metadata.head_dim) if cache_type == "int8" else 0
     return len(metadata.attention_layers) * metadata.kv_heads * (tile + grids)
+
+
+def state_bytes(metadata: Metadata) -> int:
+    """Of one recurrent state, with its tail."""
+    if not metadata.recurrent_layers:
+        return 0
+    heads, _, value_dim = metadata.recurrent_shape
+    width = metadata.conv_shape[0] + heads * (value_dim + 2)
+    return 4 * (metadata.state_floats + _TAIL_HEADER + len(metadata.recurrent_layers) * TAIL_ROOM * width)
 
 
 class NativeSession(Session):
@@ -56,8 +68,10 @@ class NativeSession(Session):
         streamed: bool = False,
         shares_cores: bool = False,
         profile_prefix: Path | None = None,
+        extras: Sequence[ExtraInputs] = (),
     ) -> None:
         super().__init__(metadata, cache_type, states, threads, profile_prefix)
+        self._extras, self._state_bytes = extras, state_bytes(metadata)
         options = self._session_options(shares_cores)
         options.intra_op_num_threads = 1  # the library has threads of its own
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
@@ -68,13 +82,18 @@ class NativeSession(Session):
         try:
             options.register_custom_ops_library(str(library.path()))
             graph = base64.b64decode(metadata.native_graph)
+            for extra in extras:
+                graph = extra.added_to(graph)
             if profile_prefix is None:  # a profile tells the nodes apart
                 graph = as_one_node(graph)
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot load the native graph: {error}") from error
         self.page_count, self.pool = pages, untouched_pool(pages, page_bytes(metadata, cache_type))
-        self.states = untouched_pool(1 + states, 4 * metadata.state_floats).view(np.float32)
+        self.states = untouched_pool(1 + states, self._state_bytes).view(np.float32)
+        if metadata.recurrent_layers:
+            self.tail_counts = self.states[:, metadata.state_floats]
+        self.gives_hidden = any(output.name == contract.NEXT_HIDDEN for output in self._session.get_outputs())
         weights = np.frombuffer(map_file(path.parent / metadata.data_file if metadata.data_file else path), np.uint8)
         # These share their arrays' memory.
         self._feeds: dict[str, Any] = {
@@ -94,8 +113,13 @@ class NativeSession(Session):
         page_table: Sequence[int],
         state_table: Sequence[tuple[int, int]] = (),
         outputs: list[str] | None = None,
+        whole_spans: list[Span] | None = None,
     ) -> list[NDArray[Any]]:
+        """Extra inputs come from `whole_spans`, and without those are blank."""
         feeds = self._feeds
+        for extra in self._extras:
+            blank = (Span(Kind.PROMPT, Place(start, []), [0] * count, rows) for start, count, rows, _ in spans)
+            feeds |= extra.feeds(whole_spans or list(blank))
         feeds[contract.INPUT_IDS] = np.array(ids, np.int64)
         feeds[contract.SPANS] = np.array(spans, np.int32)
         feeds[contract.PAGE_TABLE] = np.array(page_table, np.int32)

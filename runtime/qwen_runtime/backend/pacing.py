@@ -9,7 +9,7 @@ _DRAFT_COSTS = (0.05, 0.7)  # never so dear that drafting stops, and its cost is
 _MEMORY = 0.8
 
 
-class _Rate:
+class Rate:
     """Seconds a token, weighted toward the latest steps."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class _Rate:
 class Pacer:
     def __init__(self) -> None:
         self._plain: dict[int, float] = {}  # the seconds of a step that only decodes, by its number of sequences
-        self._prompt_token, self._guess = _Rate(), _Rate()
+        self._prompt_token, self._guess = Rate(), Rate()
 
     def observe_step(self, seconds: float, spans: list[Span]) -> None:
         decoding = sum(span.kind is not Kind.PROMPT for span in spans)
@@ -50,4 +50,4 @@ class Pacer:
         tokens = int(_PAUSE_STEPS / self._prompt_token.over(step, guess=0.15))
         tokens = min(max(tokens // _LEAST_CHUNK * _LEAST_CHUNK, _LEAST_CHUNK), PREFILL_CHUNK)
         draft_cost = decoding * self._guess.over(step, guess=0.1)
-        return Pace(tokens, tokens, min(max(draft_cost, _DRAFT_COSTS[0]), _DRAFT_COSTS[1]))
+        return Pace(tokens, tokens, min(max(draft_cost, _DRAFT_COSTS[0]), _DRAFT_COSTS[1]), step)

@@ -7,7 +7,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
+from numpy.typing import NDArray
 
 from qwen_runtime.backend.machine import default_threads
 from qwen_runtime.cache.base import Keeper, Pool
@@ -24,6 +26,7 @@ class Session(ABC):
     """Also owns the memory of what is cached, with room for `states` recurrent states after a blank one."""
 
     maps_weights = True  # whether it goes on reading their file
+    tail_counts: NDArray[np.float32] | None = None  # for each recurrent state, if its kernels can hold guesses back
     _session: Any
 
     def __init__(
@@ -34,18 +37,20 @@ class Session(ABC):
         self.metadata, self.cache_type = metadata, cache_type
         self.threads = threads or default_threads(metadata.hidden_size)
         self.busy_seconds = 0.0  # spent inside ONNX Runtime
-        self._state_count, self._profile_prefix = states, profile_prefix
+        self._state_count, self._state_bytes, self._profile_prefix = states, 4 * metadata.state_floats, profile_prefix
         _sessions.add(self)
 
     @property
     def cache_bytes(self) -> int:
         """What the cache may take at its present size."""
-        return self._key_value_bytes + 4 * self.metadata.state_floats * self._state_count
+        return self._key_value_bytes + self._state_bytes * self._state_count
+
+    def snapshots(self) -> list[Snapshots]:
+        """A new keeper for its recurrent states, if it has any."""
+        return [Snapshots(self._state_count, self.tail_counts)] if self.metadata.recurrent_layers else []
 
     def cache_over(self, pool: Pool, *keepers: Keeper) -> Cache:
-        if self.metadata.recurrent_layers:
-            keepers = (Snapshots(self._state_count), *keepers)
-        return Cache(f"{self.metadata.data_id} {self.cache_type}", pool, keepers)
+        return Cache(f"{self.metadata.data_id} {self.cache_type}", pool, [*self.snapshots(), *keepers])
 
     def end_profiling(self) -> Path:
         """The file of events, if it was opened with a profile prefix."""

@@ -115,6 +115,10 @@ class Keeper(ABC):
     def place(self, claim: Claim, place: Place) -> Place:
         """The same, with its own field filled in."""
 
+    def cut(self, claim: Claim, count: int) -> bool:
+        """Undo this many guesses at the end of its last span, before that is committed. False if it cannot."""
+        return False
+
     @abstractmethod
     def commit(self, claim: Claim) -> None:
         """The claim's tokens now end with its last span."""

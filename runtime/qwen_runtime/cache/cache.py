@@ -45,8 +45,8 @@ class Cache:
         return place
 
     def commit(self, claim: Claim, span: list[int], unwanted: int = 0) -> None:
-        """Keep its last span, but for some tokens at the end. A keeper's state cannot be cut, so then none is kept."""
-        if unwanted and self._keepers:
+        """Keep its last span, but for some tokens at the end. If a keeper cannot undo those, none is kept."""
+        if unwanted and not all(keeper.cut(claim, unwanted) for keeper in self._keepers):
             return
         tokens = span[: len(span) - unwanted]
         self.pool.commit(claim, tokens)

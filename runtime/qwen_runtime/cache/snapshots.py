@@ -1,11 +1,15 @@
 """Which buffer holds which recurrent state.
 
 A state cannot be cut back, so a step never changes one: it reads a buffer and writes another. Whatever was read can
-then stay as a snapshot at no cost, and a step that is not kept, such as a wrong draft, just leaves the old one current.
+then stay as a snapshot at no cost, and a step that is not kept just leaves the old one current. The native kernels
+hold guesses in a tail beside the state, which is shortened to drop wrong ones.
 """
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from qwen_runtime.cache.base import Claim, Keeper, Key, Place, chain
 
@@ -30,8 +34,9 @@ class _Live:
 
 
 class Snapshots(Keeper):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, tail_counts: NDArray[np.float32] | None = None) -> None:
         """Buffers 1 to `size` are its own."""
+        self._tail_counts = tail_counts
         self._buffers = frozenset(range(1, size + 1))
         self._offered: dict[Key, _Snapshot] = {}  # least recently used first
         self._live: dict[Claim, _Live] = {}
@@ -60,12 +65,20 @@ class Snapshots(Keeper):
         live.written = live.written or self._take()
         return place._replace(states=(live.current, live.written))
 
+    def current(self, claim: Claim) -> int:
+        return self._live[claim].current
+
+    def cut(self, claim: Claim, count: int) -> bool:
+        if self._tail_counts is not None:
+            self._tail_counts[self._live[claim].written] -= count
+        return self._tail_counts is not None
+
     def commit(self, claim: Claim) -> None:
         live = self._live[claim]
         live.current, live.written = live.written, BLANK
-        if claim.pauses and len(claim.tokens) >= claim.pauses[0]:
-            key = self._remember(claim)
-            if claim.pauses.pop(0) in claim.marks:
+        if passed := [pause for pause in claim.pauses if pause <= len(claim.tokens)]:
+            key, claim.pauses = self._remember(claim), claim.pauses[len(passed) :]
+            if passed[-1] in claim.marks:
                 live.marked.append(key)
 
     def close(self, claim: Claim, keep: int) -> None:

@@ -133,6 +133,19 @@ _LOADING_OPTIONS = [
     ),
     model_option("--cache-bytes", type=int, metavar="N", help="the most memory that the cache may take"),
 ]
+_SERVING_OPTIONS = [
+    model_option("--draft", type=MODEL, metavar="MODEL", help="a smaller one with the same tokenizer, to guess ahead"),
+    model_option(
+        "--adapter",
+        "adapters",
+        multiple=True,
+        metavar="NAME=FILE",
+        callback=lambda _, __, given: _named_files(given),
+        help="from export-onnx --for; may be repeated",
+    ),
+    model_option("--cache-dir", type=PATH, metavar="DIR", help="keep the cache here too; it holds what users typed"),
+    model_option("--cache-dir-bytes", type=int, metavar="N", help="the most that it may hold; default: 10 GiB"),
+]
 
 
 def fetch_model(given: Given) -> Path:
@@ -155,6 +168,23 @@ def loading_options(function: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_LOADING_OPTIONS):
         function = option(function)
     return function
+
+
+def serving_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The loading options, and those of a model that answers requests."""
+    for option in reversed(_SERVING_OPTIONS):
+        function = option(function)
+    return loading_options(function)
+
+
+def _named_files(given: Sequence[str]) -> dict[str, Path]:
+    """A file with no name goes by its own."""
+    files: dict[str, Path] = {}
+    for each in given:
+        name, file = each.split("=", 1) if "=" in each else (Path(each).stem, each)
+        if not name or not file or files.setdefault(name, Path(file)) != Path(file):
+            raise click.BadParameter(f"{each!r:.60} must be NAME=FILE, with a name of its own")
+    return files
 
 
 def refuse_together(given: dict[str, object]) -> None:

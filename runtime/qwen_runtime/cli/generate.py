@@ -22,9 +22,9 @@ from qwen_runtime.cli.common import (
     fetch_model,
     integers,
     json_object,
-    loading_options,
     model_option,
     refuse_together,
+    serving_options,
     topic,
 )
 from qwen_runtime.cli.progress import pieces_with_progress
@@ -46,7 +46,7 @@ _output = topic("Output")
 
 @click.command("ort-generate", cls=Command)
 @click.argument("model", type=MODEL)
-@loading_options
+@serving_options
 @model_option("--context", type=int, metavar="N", help="the longest sequence; default: what the request needs")
 @model_option("--slots", type=int, default=DEFAULT_SLOTS, metavar="N", help="batch lines that run at once")
 @_prompt("--prompt", metavar="TEXT")
@@ -77,7 +77,7 @@ _output = topic("Output")
 @_output("--ignore-eos", is_flag=True, help="do not end at the model's stop ids")
 @_output("--json-schema", "schema_file", type=PATH, metavar="FILE", help="hold the answer to this JSON schema")
 @_output("--regex", metavar="PATTERN", help="hold the answer to this regular expression")
-@_output("--speculate/--no-speculate", default=None, help="draft tokens by prompt lookup; default: on")
+@_output("--speculate/--no-speculate", default=None, help="guess tokens ahead, which changes no answer; default: on")
 @_output("--logprobs", type=int, metavar="N", help="for --json and --batch: with N alternatives each")
 @_output("--json", "as_json", is_flag=True, help="print the result as one JSON object")
 def _command(
@@ -100,7 +100,9 @@ def _command(
         raise click.UsageError("--resume needs --batch")
     option_names = {item.name for item in dataclasses.fields(Options)}
     options = {name: value for name, value in flags.items() if name in option_names}
-    template = flags.pop("chat_template")
+    template, adapters = flags.pop("chat_template"), flags["adapters"]
+    if len(adapters) > 1 and batch is None:
+        raise click.UsageError('several adapters need --batch, whose lines each name one as "adapter"')
     loading = Loading(**{name: value for name, value in flags.items() if name not in option_names})
     if schema_file is not None:
         options["json_schema"] = _read_schema(schema_file)
@@ -109,7 +111,9 @@ def _command(
         _mention_unread_input(prompt_file, schema_file)
 
     def load() -> LoadedModel:
-        return LoadedModel(fetch_model(model), loading, template)
+        draft = loading.draft and fetch_model(loading.draft)
+        loaded = LoadedModel(fetch_model(model), dataclasses.replace(loading, draft=draft), template)
+        return loaded.adapted(next(iter(adapters))) if len(adapters) == 1 else loaded
 
     if batch is not None:
         with earlier_results(resume) as earlier:

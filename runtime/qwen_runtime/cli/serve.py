@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from qwen_runtime.cli.common import MODEL, PATH, Command, Decorator, fetch_model, loading_options, model_option, topic
+from qwen_runtime.cli.common import MODEL, PATH, Command, Decorator, fetch_model, model_option, serving_options, topic
 from qwen_runtime.errors import InputError
 from qwen_runtime.server.settings import API_KEY_VARIABLE, STOCK_CONTEXT, Settings
 
@@ -21,7 +21,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 
 @click.command("ort-serve", cls=Command)
 @click.argument("model", type=MODEL, nargs=-1, required=True)
-@loading_options
+@serving_options
 @model_option(
     "--model-name", multiple=True, metavar="NAME", help="once for each model; default: its own, or any if alone"
 )
@@ -59,7 +59,7 @@ def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ..
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host} port {port}: {error}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small writes wait for an ACK
-    for given in settings.sources.values():
+    for given in filter(None, [*settings.sources.values(), settings.draft]):
         fetch_model(given)  # only a command runs the exporter
     app = create_app(settings)
     log_to_standard_error()

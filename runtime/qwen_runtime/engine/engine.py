@@ -9,6 +9,7 @@ from qwen_runtime.backend.base import Runner
 from qwen_runtime.backend.watch import WeightsWatch
 from qwen_runtime.engine.lookup import PromptLookup
 from qwen_runtime.engine.loop import Loop
+from qwen_runtime.engine.proposer import Proposer
 from qwen_runtime.engine.request import Request
 from qwen_runtime.engine.scheduler import Scheduler
 from qwen_runtime.engine.transcript import Piece
@@ -20,10 +21,12 @@ CLOSED = "this model is closed; load it again"
 
 
 class Engine:
-    def __init__(self, runner: Runner, max_slots: int, watch: WeightsWatch | None = None) -> None:
+    def __init__(
+        self, runner: Runner, max_slots: int, watch: WeightsWatch | None = None, proposer: Proposer | None = None
+    ) -> None:
         self.runner, self.watch = runner, watch
         self.scheduler = Scheduler(runner.cache, max_slots)
-        self._loop = Loop(runner, self.scheduler, PromptLookup(), watch or nullcontext())
+        self._loop = Loop(runner, self.scheduler, proposer or PromptLookup(), watch or nullcontext())
         self._turns, self._process, self._closed = Turns(), os.getpid(), False
 
     def check_process(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from qwen_runtime.backend.base import Kind, Output, Runner, Span
+from qwen_runtime.backend.base import Kind, Output, Pace, Runner, Span
 from qwen_runtime.engine.proposer import Proposer
 from qwen_runtime.engine.scheduler import Running, Scheduler
 from qwen_runtime.engine.work import Work
@@ -28,6 +28,7 @@ class Loop:
         self._runner, self._cache, self._scheduler = runner, runner.cache, scheduler
         self._proposer, self._using_weights = proposer, using_weights
         self._proposing: set[Work] = set()
+        self._listened_to: set[Work] = set()
         self._is_torn = False
 
     def step(self) -> None:
@@ -43,6 +44,7 @@ class Loop:
         """Ctrl-C can land anywhere. What it leaves half done is mended here, before anything relies on it."""
         if self._is_torn:
             self._scheduler.recover()
+            self._proposer.recover()
             self._release()
         self._is_torn = True
         change()
@@ -62,7 +64,7 @@ class Loop:
     def _feeds(self) -> list[_Feed]:
         decoding = [each for each in self._scheduler.running if not each.is_reading]
         pace = self._runner.pace(len(decoding))
-        drafts = self._propose(decoding, pace.draft_cost)
+        drafts = self._propose(decoding, pace)
         feeds = []
         for each in decoding:
             draft = drafts.get(each, [])
@@ -72,21 +74,25 @@ class Loop:
         return feeds
 
     def _feed(self, running: Running, kind: Kind, sure: list[int], draft: list[int]) -> _Feed:
-        place, tokens = self._cache.place(running.claim), sure + draft
-        rows = max(0, place.start + len(tokens) - running.work.next_row)
-        return _Feed(running, Span(kind, place, tokens, rows, running.work.wants), draft)
+        work, place, tokens = running.work, self._cache.place(running.claim), sure + draft
+        rows = max(0, place.start + len(tokens) - work.next_row)
+        if listener := self._proposer.listener(work) if work.speculates else None:
+            self._listened_to.add(work)
+        return _Feed(running, Span(kind, place, tokens, rows, work.wants, work.adapter, hidden_to=listener), draft)
 
-    def _propose(self, decoding: list[Running], cost: float) -> dict[Running, list[int]]:
-        """Not for a recurrent state that is catching up after a wrong draft, or it might never."""
+    def _propose(self, decoding: list[Running], pace: Pace) -> dict[Running, list[int]]:
+        """Not for a recurrent state on stock kernels that is catching up after a wrong draft, or it might never."""
         asked = [each for each in decoding if each.work.speculates and len(each.missing) == 1]
         for each in asked:
             if each.work not in self._proposing:
                 self._proposing.add(each.work)
                 self._proposer.open(each.work)
         drafts = {}
-        for each, guesses in zip(asked, self._proposer.propose([each.work for each in asked], cost), strict=True):
+        for each, guesses in zip(
+            asked, self._proposer.propose([each.work for each in asked], pace.draft_cost), strict=True
+        ):
             length = len(each.work.tokens)
-            draft = guesses[: each.work.max_length - length - 1]
+            draft = guesses[: min(each.work.max_length - length - 1, pace.longest_draft)]
             if draft and self._cache.grow(each.claim, length + len(draft)):
                 drafts[each] = draft
         return drafts
@@ -113,6 +119,7 @@ class Loop:
 
     def _release(self) -> None:
         self._scheduler.release_finished()
-        for work in self._proposing - {each.work for each in self._scheduler.running}:
+        for work in (self._proposing | self._listened_to) - {each.work for each in self._scheduler.running}:
             self._proposer.close(work)
-            self._proposing.remove(work)
+            self._proposing.discard(work)
+            self._listened_to.discard(work)

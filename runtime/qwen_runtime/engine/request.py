@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 
-from qwen_runtime.backend.base import Floats, Output, Row, Want, check_finite
+from qwen_runtime.backend.base import Floats, Output, Row, Shortlist, Want, check_finite
 from qwen_runtime.engine.constraint import Constraint
 from qwen_runtime.engine.sampling import Sampler, likeliest, log_softmax
 from qwen_runtime.engine.transcript import Chosen, Transcript
@@ -53,6 +54,9 @@ class Request(Work):
                 break
             accepted += 1
         return accepted
+
+    def guesser(self) -> Callable[[Shortlist], int]:
+        return partial(self._sampler.copy().guess, vocabulary=self._sampled_ids)
 
     def advance(self, row: Row) -> int:
         chosen = self._choose(row)

@@ -5,6 +5,7 @@ A forward pass empties the processor's caches, so each different numpy routine c
 little it does. Hence few of them, and array methods over the functions that wrap them.
 """
 
+import copy
 import math
 from array import array
 from bisect import bisect_left, bisect_right
@@ -65,6 +66,20 @@ class Sampler:
         if not (best := self._best_of(shortlist, 1 if self._is_greedy else self._options.top_k, vocabulary)):
             return None
         return best[0][0] if self._is_greedy else self._draw_among(best)
+
+    def copy(self) -> "Sampler":
+        twin = copy.copy(self)
+        twin._seen, twin._times, twin._places = self._seen[:], self._times[:], self._places.copy()
+        twin._random = self._random if self._is_greedy else copy.deepcopy(self._random)
+        return twin
+
+    def guess(self, shortlist: Shortlist, vocabulary: int) -> int:
+        """For a copy. With the random number that the true token will get, a good drafter's agrees with that."""
+        shortlist = shortlist._replace(bound=-math.inf)
+        best = [] if self._is_greedy else self._best_of(shortlist, self._options.top_k, vocabulary)
+        likeliest = best or self._best_of(shortlist, 1, vocabulary) or [(shortlist.ids[0], 0)]
+        self.count(token := self._draw_among(best) if best else likeliest[0][0])
+        return token
 
     def skip_to(self, draws: int) -> None:
         while self.draws < draws:

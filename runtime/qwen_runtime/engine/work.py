@@ -2,14 +2,15 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from qwen_runtime.backend.base import Output, Want
+from qwen_runtime.backend.base import Adapter, Output, Shortlist, Want
 
 
 class Work(ABC):
     wants = Want.LOGITS
     speculates = False
+    adapter: Adapter | None = None
 
     def __init__(self, tokens: list[int], max_length: int, marks: Sequence[int] = ()) -> None:
         self.tokens, self.max_length = list(tokens), max_length
@@ -34,6 +35,15 @@ class Work(ABC):
     @abstractmethod
     def recover(self) -> None:
         """An exception may have cut `take` short, at any point."""
+
+    @property
+    def salt(self) -> bytes:
+        """Works share a cache only if theirs are the same."""
+        return self.adapter.salt if self.adapter else b""
+
+    def guesser(self) -> Callable[[Shortlist], int]:
+        """Picks one guess after another from a drafter's shortlists, as the next tokens are likely to be picked."""
+        return lambda shortlist: shortlist.ids[0]
 
     def start(self, cached_tokens: int) -> None:
         if not self._started:  # resuming is no new start

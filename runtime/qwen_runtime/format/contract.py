@@ -23,6 +23,7 @@ WEIGHTS, SPANS, PAGE_TABLE, CACHE = "weights", "spans", "page_table", "cache"
 STATE_TABLE, STATES = "state_table", "states"
 SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND = "shortlist_ids", "shortlist_logits", "shortlist_bound"
 NATIVE_OUTPUTS = [LOGITS, SHORTLIST_IDS, SHORTLIST_LOGITS, SHORTLIST_BOUND]
+HIDDEN, NEXT_HIDDEN = "hidden", "next_hidden"  # into an MTP head; out of it, and of the model that it follows
 PAGE_TOKENS = 32
 CACHE_TYPES = ("fp32", "fp16", "int8")
 
@@ -95,6 +96,8 @@ class Metadata:
     tokenizer: str = field(default="", repr=False)
     native_graph: str = field(default="", repr=False)  # a serialized ONNX model, in base64
     native_cache_type: str = "fp16"
+    mtp_model_graph: str = field(default="", repr=False)  # the native graph, with the hidden state of every token
+    mtp_head_graph: str = field(default="", repr=False)  # and one that drafts from those
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
     compact: bool = False  # only the native graph can read the weights, and the file's own graph is a refusal

@@ -1,6 +1,7 @@
 """Protobuf's wire format, as far as ONNX files need it. A library would load a whole file, weights and all."""
 
 import mmap
+from collections import defaultdict
 from collections.abc import Iterator
 
 _NUMBER, _BYTES, _FLOAT = 0, 2, 5  # the kinds of field
@@ -21,9 +22,21 @@ def fields(buffer: mmap.mmap | bytes, position: int, end: int) -> Iterator[tuple
             raise ValueError("not a field of an ONNX model")
 
 
+def parts_of(message: bytes) -> dict[int, list[bytes]]:
+    """Its length-delimited fields, by number."""
+    parts = defaultdict(list)
+    for number, start, end in fields(message, 0, len(message)):
+        parts[number].append(message[start:end])
+    return parts
+
+
+def message_of(parts: dict[int, list[bytes]]) -> bytes:
+    return b"".join(encode_field(number, value) for number, values in parts.items() for value in values)
+
+
 def encode_field(number: int, value: int | bytes) -> bytes:
     if isinstance(value, int):
-        return _encode_varint(number << 3 | _NUMBER) + _encode_varint(value)
+        return _encode_varint(number << 3 | _NUMBER) + _encode_varint(value % 2**64)
     return _encode_varint(number << 3 | _BYTES) + _encode_varint(len(value)) + value
 
 

@@ -28,7 +28,7 @@ def make_requests(model: LoadedModel, prompt: Prompt, given: Mapping[str, Any], 
     """With seeds that count up. Checks everything that can be checked before any work is done."""
     model.check_task(Task.GENERATE)
     options, style = Options.resolve(model.metadata.sampling, given), model.encoder.style
-    encoded = model.encoder.prepare(prompt, options)
+    adapter, encoded = model.adapter(options.adapter), model.encoder.prepare(prompt, options)
     if options.stop and model.encoder.tokenizer is None:
         raise InputError("stop strings need a tokenizer, and this export has none")
     if encoded.start == "thinking" and options.think is False:
@@ -48,7 +48,7 @@ def make_requests(model: LoadedModel, prompt: Prompt, given: Mapping[str, Any], 
     thought_end = [] if options.thinking_budget is None else model.encoder.tokenize(f"\n{THINK_END}\n\n")
     seeds = [None if options.seed is None else options.seed + number for number in range(count)]
     marks, new_reply = landmarks(model, prompt, options, encoded.ids), partial(_reply, model.encoder, encoded, options)
-    return [
+    requests = [
         Request(
             encoded.ids,
             marks,
@@ -61,6 +61,9 @@ def make_requests(model: LoadedModel, prompt: Prompt, given: Mapping[str, Any], 
         )
         for seed in seeds
     ]
+    for request in requests:
+        request.adapter = adapter
+    return requests
 
 
 def _reply(encoder: PromptEncoder, encoded: Encoded, options: Options) -> Reply:

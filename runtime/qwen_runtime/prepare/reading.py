@@ -44,6 +44,7 @@ def make_scorings(
         if (length := len(start) + len(ending)) > model.context:
             raise ContextFullError(f"continuation {index} makes {length} tokens, and the context is {model.context}")
         scorings.append(Scoring(start + encoder.check_ids(cast(Sequence[int], ending)), len(start), model.sampled_ids))
+        scorings[-1].adapter = model.adapter(options.adapter)
     return scorings
 
 

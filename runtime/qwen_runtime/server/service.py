@@ -7,8 +7,10 @@ from pathlib import Path
 
 from qwen_runtime.backend.choose import default_budget
 from qwen_runtime.engine.driver import Driver
+from qwen_runtime.format.adapter_file import read_header
 from qwen_runtime.format.contract import Task
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.hub.find import find_model
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.metrics import Metrics
 from qwen_runtime.server.problems import Problem
@@ -21,17 +23,20 @@ class Service:
         self.settings, self._several = settings, len(settings.paths) > 1
         self._aliases = settings.aliases
         self._weight_bytes = sum(map(_weight_bytes, settings.paths.values()))
-        self.models = {name: self._load(path) for name, path in settings.paths.items()}
+        self._bases = {name: self._load(path, asked) for name, (path, asked) in _loadings(settings).items()}
+        self.models = self._bases | {
+            name: base.adapted(name) for base in self._bases.values() for name in base.engine.runner.adapters
+        }
         self.driver = Driver()
-        self.metrics = Metrics({name: model.engine for name, model in self.models.items()})
+        self.metrics = Metrics({name: model.engine for name, model in self._bases.items()})
         self.notes = Notes()
         self.limit = settings.slots + settings.max_queue
         self.admitted = 0
         self.preparers = ThreadPoolExecutor(self.limit)  # so that no request waits for another's preparation
 
     def choose(self, name: str | None, task: Task | None = None) -> str:
-        """A lone model answers to any name, unless it was given one."""
-        if name is None or not (self._several or self.settings.model_name):
+        """A lone model answers to any name, unless it was given one or has adapters."""
+        if name is None or not (len(self.models) > 1 or self.settings.model_name):
             fitting = [own for own, model in self.models.items() if model.metadata.task == task]
             return (fitting or list(self.models))[0]
         return self.check_name(name)
@@ -50,10 +55,11 @@ class Service:
         models = "; ".join(
             f"{name}: a context of {_context(model)}, {self.settings.slots} slots, "
             f"up to {model.engine.runner.session.cache_bytes >> 20} MiB of cache, {model.info.kernels} kernels"
-            for name, model in self.models.items()
+            + "".join(f", the adapter {adapter}" for adapter in model.engine.runner.adapters)
+            for name, model in self._bases.items()
         )
         each = self.settings.cache_bytes
-        budget = each * len(self.models) if each else default_budget(self._weight_bytes)
+        budget = each * len(self._bases) if each else default_budget(self._weight_bytes)
         return f"serving {models}; the budget for caches is {budget >> 20} MiB"
 
     def report(self, error: BaseException, model: str) -> Problem:
@@ -61,16 +67,31 @@ class Service:
         self.metrics.errors.labels(model, problem.status).inc()
         return problem
 
-    def _load(self, path: Path) -> LoadedModel:
-        settings, metadata = self.settings, read_metadata(find_graph(path))
+    def _load(self, path: Path, settings: Settings) -> LoadedModel:
+        metadata = read_metadata(find_graph(path))
         context = settings.context
         if context is not None and self._several:
             context = min(context, metadata.max_positions)
-        shared = replace(settings, models=len(settings.paths), weight_bytes=self._weight_bytes)
+        shared = replace(settings, models=len(self.settings.paths), weight_bytes=self._weight_bytes)
         asked = replace(shared, context=context, stock_context=STOCK_CONTEXT)
         model = LoadedModel(path, asked, settings.chat_template if metadata.task == Task.GENERATE else None)
         model.engine.preallocate()
         return model
+
+
+def _loadings(settings: Settings) -> dict[str, tuple[Path, Settings]]:
+    """Of several models, each takes its own adapters. Generators take the cache folder, and the first the draft."""
+    files = {name: read_metadata(find_graph(path)) for name, path in settings.paths.items()}
+    first = next((name for name, metadata in files.items() if metadata.task == Task.GENERATE), next(iter(files)))
+    adapters, owners = settings.adapters or {}, {metadata.data_id: name for name, metadata in reversed(files.items())}
+    bases = {name: owners.get(read_header(Path(adapters[name])).base, first) for name in settings.names[len(files) :]}
+    loadings = {}
+    for name, path in settings.paths.items():
+        draft = find_model(settings.draft).path if settings.draft and name == first else None
+        own = replace(settings, draft=draft, adapters={each: adapters[each] for each in bases if bases[each] == name})
+        is_cached = name == first or files[name].task == Task.GENERATE
+        loadings[name] = path, own if is_cached else replace(own, cache_dir=None, cache_dir_bytes=None)
+    return loadings
 
 
 def _weight_bytes(path: Path) -> int:

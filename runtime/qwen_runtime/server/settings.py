@@ -58,14 +58,22 @@ class Settings(Loading):
         return {name: find_model(given).path for name, given in self.sources.items()}
 
     @property
+    def names(self) -> list[str]:
+        """That a request may give."""
+        adapters = list(self.adapters or ())
+        if taken := self.paths.keys() & adapters:
+            raise InputError(f"the adapter {min(taken)!r} takes a name that a model has")
+        return [*self.paths, *adapters]
+
+    @property
     def aliases(self) -> dict[str, str]:
         """Our name for each pattern of clients' names."""
         aliases: dict[str, str] = {}
         for given in [self.alias] if isinstance(self.alias, str) else self.alias:
             pattern, _, name = given.partition("=")
-            if not pattern or name not in self.paths:
-                raise InputError(f"the alias {given!r} must be THEIRS=OURS, and ours are: {', '.join(self.paths)}")
-            if pattern in self.paths or aliases.setdefault(pattern, name) != name:
+            if not pattern or name not in self.names:
+                raise InputError(f"the alias {given!r} must be THEIRS=OURS, and ours are: {', '.join(self.names)}")
+            if pattern in self.names or aliases.setdefault(pattern, name) != name:
                 raise InputError(f"the alias {given!r} takes a name that another model has")
         return aliases
 

@@ -52,6 +52,9 @@ class NativeOps(Ops):
         self.inputs.append(ir.val(name, dtype, shape))
         return self._handle(self.inputs[-1])
 
+    def value_of(self, handle: Tensor) -> ir.Value:
+        return self._values[handle]
+
     def stored_at(self, offset: int) -> Tensor:
         handle = torch.empty(0)
         self._offsets[handle] = offset

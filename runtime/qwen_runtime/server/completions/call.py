@@ -90,7 +90,9 @@ class ChoicesCall(Call):
             self._choices += [self._kind(model, index, request, scored) for index, request in numbered]
             return
         scoring = Scoring(list(ids), 1, model.sampled_ids, options["logprobs"]) if scored else None
-        self.readings += [scoring] if scoring else []
+        if scoring:
+            scoring.adapter = model.adapter(None)
+            self.readings.append(scoring)
         text = prompt if isinstance(prompt, str) else model.encoder.detokenize(ids)
         self._choices += [EchoChoice(model, index, request, text, scoring) for index, request in numbered]
 
