@@ -12,6 +12,7 @@ from checkpoints import edit_json, edit_tensors, export, make_checkpoint
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
 from qwen_runtime.backend.pacing import Pacer
+from seeing import make_seeing_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,6 +50,20 @@ def export_of(tmp_path_factory, checkpoint_of):
     @functools.cache
     def run(family, *flags):
         return export(checkpoint_of(family), tmp_path_factory.mktemp("export") / "out.onnx", *flags)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def seeing_source(tmp_path_factory):
+    return functools.cache(lambda family: make_seeing_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def seeing_export(tmp_path_factory, seeing_source):
+    @functools.cache
+    def run(family, *flags):
+        return export(seeing_source(family), tmp_path_factory.mktemp("export") / "out.onnx", "--images", *flags)
 
     return run
 

@@ -12,11 +12,13 @@ from qwen_export.quantize.carry import carried_bits
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.mtp import mtp_head
-from qwen_export.read.tensors import MTP
+from qwen_export.read.tensors import MTP, VISION
+from qwen_export.read.tower import TowerReader
 from qwen_export.recipe import Recipe
 from qwen_export.staging import write_sampler, write_staged
 from qwen_export.verify.compact import check_same_bits
 from qwen_export.verify.gate import Gate
+from qwen_export.verify.images import ImageGate
 from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_export.verify.mtp import check_mtp
 from qwen_export.verify.original import run_original
@@ -56,7 +58,8 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     out, hub = job.out, recipe.layout == "hub"
     if not hub and (out.suffix != ".onnx" or out.is_dir()):
         raise InputError(f"{out}: the output must be a file whose name ends in .onnx")
-    checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn, [MTP] if recipe.mtp else [])
+    kept = [part for part, is_kept in ((MTP, recipe.mtp), (VISION, recipe.images)) if is_kept]
+    checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn, kept)
     config = checkpoint.config
     recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
     recipe.check(config)
@@ -64,6 +67,8 @@ def export(job: ExportJob, recipe: Recipe) -> None:
         raise InputError(f"{'--compact' if recipe.compact else '--mtp'} needs the native kernels, but {reason}")
     if recipe.mtp:
         mtp_head(checkpoint)  # refuse a missing one before any work
+    if recipe.images:
+        TowerReader(checkpoint)
     metadata = read_assets(checkpoint.folder, config, checkpoint.adapter_folder, job.chat_template)
     metadata = replace(metadata, user_turn=around_a_question(metadata), style=style_entry(metadata))
     metadata = replace(metadata, origin=_origin(checkpoint, recipe))
@@ -97,11 +102,20 @@ def _stage(
         # The search has a better measure of the loss than the gate's short passage.
         limit = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
         gate = Gate(checkpoint, recipe, assets, limit, original) if original else None
-        model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gate)
+        image_gate = ImageGate(checkpoint, recipe, assets, limit) if gate and recipe.images else None
+        gates = [each for each in (gate, image_gate and image_gate.answer) if each]
+        model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gates)
         if gate is not None:
             say("verifying")
             metadata = gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)
             say(summary(metadata.verification))
+        if image_gate is not None:
+            figures = image_gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)
+            metadata = replace(metadata, verification=metadata.verification | {"images": figures})
+            say(
+                f"on a picture, the tower is within {figures['tower_error']:.1e}, "
+                f"and an answer's logits within {figures['answer_relative_error']:.1e}"
+            )
         if original and recipe.mtp:
             figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe.rotated)
             metadata = replace(metadata, verification=metadata.verification | {"mtp": figures})

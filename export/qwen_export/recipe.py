@@ -25,6 +25,7 @@ class Recipe:
     single_file: bool = False
     compact: bool = False
     mtp: bool = False
+    images: bool = False
     calibrate: bool = False
     calibration_text: Path | None = None  # with none, the model writes its own
     carried: bool = False  # a quantized release's codes stay as they are
@@ -47,6 +48,10 @@ class Recipe:
             raise InputError("--precision auto always calibrates; leave out --no-calibration")
         if self.compact and (self.single_file or self.layout == "hub"):
             raise InputError("--compact is for the native kernels alone; leave out --single-file and --layout hub")
+        if self.images and (self.activations != "fp32" or self.single_file or self.layout == "hub"):
+            raise InputError(
+                "--images is for the CPU, in two files; leave out cuda, fp16, --single-file and --layout hub"
+            )
         if self.mtp and self.single_file:
             raise InputError("--mtp keeps its weights in the data file; leave out --single-file")
         if self.layout == "hub" and self.activations == "bf16":

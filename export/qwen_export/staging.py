@@ -1,26 +1,32 @@
 """Write one runnable export into a folder."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import product
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor
 
 from qwen_export.model import rope
+from qwen_export.model.config import Config
 from qwen_export.model.weights import Stage
 from qwen_export.progress import progress, say
 from qwen_export.quantize.mtp import convert_mtp
 from qwen_export.quantize.plan import Converter
+from qwen_export.quantize.tower import round_tower, transform_tower
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.mtp import mtp_head, mtp_stages
+from qwen_export.read.tower import TowerReader
 from qwen_export.recipe import Recipe
 from qwen_export.verify.gate import Gate
 from qwen_export.write import bundle, compact
 from qwen_export.write.datafile import DataWriter
-from qwen_export.write.graph import build_graph
+from qwen_export.write.decoder_graph import build_graph
 from qwen_export.write.native_graph import native_graphs, why_stock_only
+from qwen_export.write.tower_graph import tower_entries
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.integrity import single_file_id
 from qwen_runtime.format.modelfile import graph_extent, initializer_offsets, map_file
@@ -42,40 +48,26 @@ def write_staged(
     metadata: Metadata,
     folder: Path,
     calibration_ids: Tensor | None = None,
-    gate: Gate | None = None,
+    gates: Sequence[Gate] = (),
 ) -> tuple[ir.Model, Metadata]:
     """Write a runnable export into the staging folder."""
-    config, converter = checkpoint.config, Converter(checkpoint, recipe, calibration_ids)
-    label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
+    config = checkpoint.config if recipe.images else replace(checkpoint.config, vision=None)
     with ExitStack() as files:
-        writer = DataWriter(files.enter_context((folder / bundle.STAGED_DATA).open("wb")), recipe, checkpoint.tied)
-        writers = [writer]
-        if recipe.compact:
-            file = files.enter_context((folder / compact.DATA).open("wb"))
-            writers.append(DataWriter(file, recipe, checkpoint.tied, compact=True))
-        if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
-            writer.add(Stage("rope", rope.whole_tables(config.rope, config.rotary_dim, config.max_positions)))
-        for stage in progress(checkpoint.stages(), label, config.layers + 2):
-            transformed = converter.transform(stage)
-            del stage
-            rounded = converter.round(transformed)
-            if gate is not None:
-                gate.follow(transformed, rounded)
-            for each in writers:
-                each.add(rounded)
-            del transformed, rounded  # or they would live on while the next is read
-        model_only = dict(writer.stored)
-        if recipe.mtp:
-            head = mtp_head(checkpoint)
-            for stage, each in product(convert_mtp(mtp_stages(head), head.config, recipe.rotated), writers):
-                each.add(stage)
-        size, digest = writer.finish()
-        for twin in writers[1:]:
-            twin_size, twin_id = twin.finish()
-            native = native_graphs(config, twin.stored, lambda extent: extent.offset)
-            compact.stage(folder, replace(metadata, data_bytes=twin_size, data_id=twin_id, **native))
+        writers = [
+            DataWriter(files.enter_context((folder / name).open("wb")), recipe, checkpoint.tied, name == compact.DATA)
+            for name in (bundle.STAGED_DATA, compact.DATA)[: 1 + recipe.compact]
+        ]
+        for stage in chain(
+            _decoder_stages(checkpoint, recipe, calibration_ids, gates), _other_stages(checkpoint, recipe)
+        ):
+            for writer in writers:
+                writer.add(stage)
+            del stage  # or it would live on while the next is read
+        (size, digest), *twin_ending = [writer.finish() for writer in writers]
     say("building the graph")
-    model = build_graph(config, recipe, model_only, bundle.STAGED_DATA)
+    stored = writers[0].stored
+    decoder = {name: stage for name, stage in stored.items() if not name.startswith(("mtp.", "vision."))}
+    model = build_graph(config, recipe, decoder, bundle.STAGED_DATA)
     metadata = replace(
         metadata,
         cache_type=str(recipe.dtype).removeprefix("torch."),
@@ -84,20 +76,55 @@ def write_staged(
         graph=recipe.graph,
         stock_only=why_stock_only(config, recipe),
     )
+    path = folder / bundle.STAGED_GRAPH
     if recipe.single_file:
         ir.external_data.set_base_dir(model.graph, folder)
         ir.external_data.load_to_model(model)
-    else:
-        metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest)
-    path = folder / bundle.STAGED_GRAPH
-    if recipe.single_file:
         bundle.save_graph(model, metadata, path)  # the metadata follows the graph, so the weights will stay put
         with map_file(path) as buffer:
             offsets, (_, end) = initializer_offsets(buffer), graph_extent(buffer)
         metadata = replace(metadata, graph_end=end, data_id=single_file_id(path))
         if not metadata.stock_only:
-            metadata = replace(metadata, **native_graphs(config, writer.stored, lambda extent: offsets[extent.name]))
-    elif not metadata.stock_only:
-        metadata = replace(metadata, **native_graphs(config, writer.stored, lambda extent: extent.offset))
+            metadata = replace(metadata, **native_graphs(config, stored, lambda extent: offsets[extent.name]))
+    else:
+        for twin, (twin_size, twin_id) in zip(writers[1:], twin_ending, strict=True):
+            graphs = _carried_graphs(config, recipe, twin)
+            compact.stage(folder, replace(metadata, data_bytes=twin_size, data_id=twin_id, **graphs))
+        graphs = _carried_graphs(config, recipe, writers[0])
+        metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest, **graphs)
     bundle.save_graph(model, metadata, path)
     return model, metadata
+
+
+def _decoder_stages(
+    checkpoint: Checkpoint, recipe: Recipe, calibration_ids: Tensor | None, gates: Sequence[Gate]
+) -> Iterator[Stage]:
+    config, converter = checkpoint.config, Converter(checkpoint, recipe, calibration_ids)
+    label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
+    if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
+        yield Stage("rope", rope.whole_tables(config.rope, config.rotary_dim, config.max_positions))
+    for stage in progress(checkpoint.stages(), label, config.layers + 2):
+        transformed = converter.transform(stage)
+        del stage
+        rounded = converter.round(transformed)
+        for gate in gates:
+            gate.follow(transformed, rounded)
+        yield rounded
+        del transformed, rounded
+
+
+def _other_stages(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[Stage]:
+    if recipe.mtp:
+        head = mtp_head(checkpoint)
+        yield from convert_mtp(mtp_stages(head), head.config, recipe.rotated)
+    if recipe.images:
+        tower = TowerReader(checkpoint)
+        yield from (round_tower(transform_tower(tower.stage(name), recipe), recipe) for name in tower.stage_names)
+
+
+def _carried_graphs(config: Config, recipe: Recipe, writer: DataWriter) -> dict[str, Any]:
+    """Those in the metadata, over one data file."""
+    native = (
+        {} if why_stock_only(config, recipe) else native_graphs(config, writer.stored, lambda extent: extent.offset)
+    )
+    return native | (tower_entries(config, recipe, writer.stored) if recipe.images else {})

@@ -10,6 +10,7 @@ from qwen_runtime.backend.base import Adapter
 from qwen_runtime.backend.choose import open_runner
 from qwen_runtime.backend.drafters import Drafter
 from qwen_runtime.backend.loading import Loading
+from qwen_runtime.backend.tower import Tower
 from qwen_runtime.backend.watch import WeightsWatch
 from qwen_runtime.engine.constraint import Grammars
 from qwen_runtime.engine.engine import Engine
@@ -19,6 +20,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
 from qwen_runtime.text.chat import read_template
+from qwen_runtime.text.images import ImageReader
 from qwen_runtime.text.prompts import PromptEncoder
 
 _USES = {
@@ -48,7 +50,10 @@ class Info:
 class LoadedModel:
     default_adapter: str | None = None
 
-    def __init__(self, path: Path, asked: Loading, chat_template: Path | str | None = None) -> None:
+    def __init__(
+        self, path: Path, asked: Loading, chat_template: Path | str | None = None, opens_paths: bool = False
+    ) -> None:
+        """With `opens_paths`, a prompt may name an image's file. Never for a server's clients."""
         self.path = path = find_graph(path)
         metadata = read_metadata(path)
         if chat_template is not None:
@@ -70,6 +75,8 @@ class LoadedModel:
                 proposer = (HeadDrafts if drafter.is_head else ModelDrafts)(runner, drafter)
         self.encoder = encoder.result()
         self.encoder.context = self.context
+        self.tower = Tower(path, metadata, runner.session.threads) if metadata.vision else None
+        self.encoder.images = ImageReader(metadata, asked.image_tokens, opens_paths) if metadata.vision else None
         self.grammars = Grammars(metadata, self.encoder)
         self.engine = Engine(runner, asked.slots, watch if runner.session.maps_weights else None, proposer)
         self.info = Info(

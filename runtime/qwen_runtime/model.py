@@ -44,6 +44,7 @@ class Model:
     adapters: files from export-onnx --for, by the names that a request's `adapter` may give.
     cache_dir: a folder in which the cache outlives the process. It holds what users typed.
     cache_dir_bytes: the most that this folder may hold; by default, 10 GiB.
+    image_tokens: an image is scaled down to about this many; by default, 1,024.
     """
 
     def __init__(
@@ -62,12 +63,13 @@ class Model:
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int | None = None,
+        image_tokens: int | None = None,
     ) -> None:
         self._settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
         file, self._name = find_model(path)
         if draft and isinstance(draft, str | os.PathLike):
             self._settings["draft"] = find_model(draft).path
-        self._open: LoadedModel | None = LoadedModel(file, Loading(**self._settings))
+        self._open: LoadedModel | None = LoadedModel(file, Loading(**self._settings), opens_paths=True)
         self._info, self._driver = self._open.info, Driver()
 
     @property

@@ -25,6 +25,7 @@ _gate = topic("Verification")
 @_source("--revision", metavar="R", help="a branch, tag or commit of a hub id")
 @_source("--adapter", "adapters", multiple=True, metavar="SOURCE", help="one PEFT LoRA adapter to merge in")
 @_source("--for", "base", type=PATH, metavar="MODEL.onnx", help="convert an adapter, to load on this export")
+@_source("--images", is_flag=True, help="keep the vision tower of Qwen3.5 and Qwen3-VL")
 @_source("--mtp", is_flag=True, help="keep the head of Qwen3.5 and Qwen3-Next that drafts tokens")
 @_source("--task", type=click.Choice(Task, case_sensitive=False), help="default: what the checkpoint says")
 @_source("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the checkpoint's")
@@ -63,6 +64,7 @@ def _command(
     revision: str | None,
     adapters: tuple[str, ...],
     base: Path | None,
+    images: bool,
     mtp: bool,
     task: Task | None,
     chat_template: Path | None,
@@ -133,6 +135,7 @@ def _command(
         single_file=single_file,
         compact=compact,
         mtp=mtp,
+        images=images,
         calibrate=calibration is not None or (precision in ("int4", "int5", "int6", "auto") and not no_calibration),
         calibration_text=calibration,
     )

@@ -42,6 +42,32 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """A tower, and how images are prepared for it."""
+
+    depth: int
+    width: int
+    heads: int
+    inner_size: int
+    patch: int  # pixels a side
+    merge: int  # patches a side, in a token
+    frames: int  # in a patch; a still image fills them all
+    table_side: int  # of the learned positions
+    rope_base: float
+    deep_blocks: tuple[int, ...]  # DeepStack: what each gives is added to the stream after one of the first layers
+    mean: tuple[float, ...]  # of each colour, out of 255, as is the deviation
+    deviation: tuple[float, ...]
+    pad_id: int
+    min_pixels: int
+    max_pixels: int
+
+    @property
+    def levels(self) -> int:
+        """An image's row is this many times as wide as the stream."""
+        return 1 + len(self.deep_blocks)
+
+
+@dataclass(frozen=True)
 class Config:
     family: str
     vocab_size: int
@@ -65,6 +91,7 @@ class Config:
     delta_net: DeltaNet | None = None
     experts: Experts | None = None
     task: Task = Task.GENERATE
+    vision: Vision | None = None  # only if images were asked for
 
     @property
     def output_size(self) -> int:

@@ -15,7 +15,7 @@ DRAFTED_IDS = 32768  # the lowest ids are the commonest tokens, and the whole ta
 
 def head_config(config: Config) -> Config:
     experts = config.experts and replace(config.experts, layers=(0,))
-    return replace(config, windows=(None,), delta_net=None, experts=experts)
+    return replace(config, windows=(None,), delta_net=None, experts=experts, vision=None)
 
 
 def next_hidden(

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Ops, Past, Place, Residual, Weights
+from qwen_export.model.ops.base import Images, Ops, Past, Place, Residual, Weights
 
 
 class Qwen:
@@ -25,7 +25,7 @@ class Qwen:
     def layers(
         self, weights: Mapping[str, Weights], input_ids: Tensor, place: Place, past: Sequence[Past], trim: bool
     ) -> tuple[Residual, list[Past]]:
-        stream = self.embed(weights["embedding"], input_ids)
+        stream = self.embed(weights["embedding"], input_ids, place.images)
         present = []
         for index, cache in enumerate(past):
             is_last = index == self.config.layers - 1
@@ -33,14 +33,17 @@ class Qwen:
             present.append(cache)
         return stream, present
 
-    def embed(self, w: Weights, input_ids: Tensor) -> Residual:
-        return Residual(self.ops.label(self.ops.embedding(w["table"], input_ids), "embedding"))
+    def embed(self, w: Weights, input_ids: Tensor, images: Images | None = None) -> Residual:
+        rows = self.ops.embedding(w["table"], input_ids)
+        return Residual(self.ops.label(self.ops.put_rows(rows, images, 0) if images else rows, "embedding"))
 
     def layer(
         self, w: Weights, index: int, stream: Residual, place: Place, past: Past, trim: bool = False
     ) -> tuple[Residual, Past]:
         """With `trim`, only the positions that get logits come out."""
         ops, mixer = self.ops, self.delta_net if self.config.delta_net_at(index) else self.attention
+        if place.images and self.config.vision and 0 < index < self.config.vision.levels:
+            stream = Residual(ops.put_rows(stream.residual, place.images, index), stream.update)
         mixed, residual, present = mixer(w, index, stream, place, past)
         if trim:  # from here on, no position depends on another
             mixed, residual = ops.keep_last(mixed, place), ops.keep_last(residual, place)

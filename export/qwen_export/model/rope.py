@@ -19,6 +19,7 @@ class Rope:
     slow_turns: float = 0.0
     truncate: bool = True
     amplitude: float = 1.0
+    sections: tuple[int, ...] = ()  # for images: how many pairs follow time, row and column
 
     @property
     def extended_positions(self) -> int:
@@ -38,6 +39,10 @@ class Rope:
             return (1 - kept) * plain / self.factor + kept * plain
         return plain / self.factor
 
+    def axes(self, pairs: int) -> list[int]:
+        """Which of a token's three positions each pair follows. They take turns, until a section is used up."""
+        return [pair % 3 if pair // 3 < self.sections[pair % 3] else 0 for pair in range(pairs)]
+
     def _yarn_ramp(self, head_dim: int) -> Tensor:
         first, last = (
             head_dim * math.log(self.original_positions / (2 * math.pi * turns)) / (2 * math.log(self.base))
@@ -51,7 +56,12 @@ class Rope:
 
 def tables(positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
     """cos and sin, [..., head_dim / 2], at these positions."""
-    angles = positions.float().unsqueeze(-1) * frequencies
+    return pair_tables(positions.unsqueeze(-1), frequencies, amplitude)
+
+
+def pair_tables(positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
+    """Each pair may have a position of its own."""
+    angles = positions.float() * frequencies
     cos, sin = angles.cos(), angles.sin()
     return (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
 

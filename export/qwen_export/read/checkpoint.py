@@ -32,6 +32,7 @@ from qwen_export.read.tensors import (
     unstacked,
     without_prefix,
 )
+from qwen_export.read.vision_config import read_vision
 from qwen_export.read.weightfiles import read_headers
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
@@ -81,6 +82,8 @@ class Checkpoint:
                 "%s: its task_type says that it was trained to %s; if so, pass --task %s", adapter_folder, own, own
             )
         self._check_against(self._expected_shapes())
+        if VISION in kept:
+            self.config = replace(self.config, vision=read_vision(self.folder, self.config))
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
         self.tied = self.config.task != Task.GENERATE or same_values(self.entries[HEAD], self.entries[EMBEDDING])
 

@@ -26,7 +26,7 @@ def read_config(path: Path, yarn: float | None = None) -> Config:
     if head_dim % 2:
         entries.refuse("head_dim", f"RoPE needs an even head size, not {head_dim}")
     positions = entries.count("max_position_embeddings", 2048 if family == "llama" else 32768, least=2)
-    rope, rotary_dim = read_rope(entries, positions, head_dim, kind.hybrid, yarn)
+    rope, rotary_dim = read_rope(entries, positions, head_dim, kind, yarn)
     layers = entries.count("num_hidden_layers")
     if layers > 1024:
         entries.refuse("num_hidden_layers", "the limit is 1024")
@@ -74,11 +74,13 @@ def _family(entries: JsonObject) -> str:
     family = str(entries.get("model_type")).removesuffix("_text")
     if family.startswith("qwen4"):
         entries.refuse("model_type", "Qwen4's several residual streams and sparse attention are not supported")
+    if family in ("qwen2_vl", "qwen2_5_vl"):
+        entries.refuse("model_type", "Qwen2-VL and Qwen2.5-VL are not supported; Qwen3-VL and Qwen3.5 are")
     if family not in FAMILIES:
         entries.refuse("model_type", f"only {', '.join(FAMILIES)} are supported")
     name = FAMILIES[family].class_name
     endings = ["ForCausalLM", "Model", "ForSequenceClassification"]
-    endings += ["ForConditionalGeneration", "TextModel"] if family.startswith("qwen3_5") else []
+    endings += ["ForConditionalGeneration", "TextModel"] if FAMILIES[family].sections else []
     if entries.get("architectures", []) not in ([], *([name + ending] for ending in endings)):
         entries.refuse("architectures", f"only {name}ForCausalLM is supported for model_type {family}")
     if entries.get("hidden_act", "silu") not in ("silu", "swish"):

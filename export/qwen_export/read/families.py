@@ -15,6 +15,8 @@ class Family(NamedTuple):
     hybrid: bool = False
     sparse: bool = False
     shared_expert: bool = False
+    sections: tuple[int, ...] = ()  # of RoPE, by default, if it has a vision tower
+    rope_base: float = 10000
 
 
 FAMILIES = {
@@ -24,8 +26,11 @@ FAMILIES = {
     "qwen2_moe": Family("Qwen2Moe", "qwen2", sparse=True, shared_expert=True),
     "qwen3_moe": Family("Qwen3Moe", "qwen3", sparse=True),
     "qwen3_next": Family("Qwen3Next", "qwen3", 256, hybrid=True, sparse=True, shared_expert=True),
-    "qwen3_5": Family("Qwen3_5", "qwen3", 256, hybrid=True),
-    "qwen3_5_moe": Family("Qwen3_5Moe", "qwen3", 256, hybrid=True, sparse=True, shared_expert=True),
+    "qwen3_5": Family("Qwen3_5", "qwen3", 256, hybrid=True, sections=(11, 11, 10)),
+    "qwen3_5_moe": Family(
+        "Qwen3_5Moe", "qwen3", 256, hybrid=True, sparse=True, shared_expert=True, sections=(11, 11, 10)
+    ),
+    "qwen3_vl": Family("Qwen3VL", "qwen3", 128, sections=(24, 20, 20), rope_base=500000),
 }
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from qwen_export.model.rope import Rope
+from qwen_export.read.families import Family
 from qwen_export.read.jsonobject import JsonObject
 from qwen_runtime.errors import InputError
 
@@ -17,10 +18,10 @@ _MEANT = re.compile(r"^((short_|long_)?factor)$|mrope|interleav|_attention$")
 
 
 def read_rope(
-    config: JsonObject, max_positions: int, head_dim: int, hybrid: bool, yarn: float | None
+    config: JsonObject, max_positions: int, head_dim: int, family: Family, yarn: float | None
 ) -> tuple[Rope, int]:
     """Also returns how many of a head's channels it turns. `yarn` is a factor to stretch plain RoPE by."""
-    settings = _gather(config)
+    settings, hybrid = _gather(config), family.hybrid
     if yarn:
         settings = _stretched(settings, config, max_positions, yarn)
     entries = JsonObject(settings, config.origin)
@@ -33,11 +34,16 @@ def read_rope(
             "partial_rotary_factor",
             "must leave an even part of a head" if hybrid else "only whole heads can be rotated",
         )
-    if hybrid:  # on text, M-RoPE's three positions are equal, so it is plain RoPE
-        entries.get("mrope_section")
+    sections: Any = ()
+    if hybrid or family.sections:  # on text, M-RoPE's three positions are equal, so it is plain RoPE
+        sections = entries.get("mrope_section", family.sections)
+        is_known = isinstance(sections, list | tuple) and [type(each) for each in sections] == [int] * 3
+        sections = sections if is_known and entries.get("mrope_interleaved", True) is True else ()
         entries.get("mrope_interleaved")
     original = entries.count("original_max_position_embeddings", max_positions)
-    rope = Rope(entries.positive("rope_theta", 10000.0), kind, original_positions=original)
+    rope = Rope(
+        entries.positive("rope_theta", family.rope_base), kind, original_positions=original, sections=tuple(sections)
+    )
     if rope.base <= 1:
         entries.refuse("rope_theta", "must be above 1")
     if kind == "linear":

@@ -32,6 +32,7 @@ _log = logging.getLogger("qwen_export")
 _SMALL_FILES = [SAFETENSORS + INDEX, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 _SMALL_FILES += [ADAPTER_CONFIG, "quantize_config.json", "quant_config.json"]
+_SMALL_FILES += ["preprocessor_config.json", "processor_config.json"]
 # Those of sentence-transformers, which numbers the folders of its modules.
 _SMALL_FILES += ["modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/*config.json"]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

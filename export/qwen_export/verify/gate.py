@@ -1,6 +1,7 @@
 """The gate: a chain of checks from the untouched checkpoint to the written file, as the runtime runs it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from qwen_export.verify.errors import (
 from qwen_export.verify.loss import distance, loss_figures
 from qwen_export.verify.native import trace_native
 from qwen_export.verify.original import Original, run_original
-from qwen_export.verify.probe import probe_ids, run_probe
+from qwen_export.verify.probe import as_images, probe_ids, run_probe
 from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
 from qwen_export.verify.vectors import make_vectors
@@ -35,6 +36,7 @@ from qwen_runtime.backend.base import Floats, Runner, check_finite
 from qwen_runtime.backend.cuda import cuda_installed
 from qwen_runtime.backend.native import NativeRunner
 from qwen_runtime.backend.native_session import NativeSession, pages_for
+from qwen_runtime.backend.sight import Placed
 from qwen_runtime.backend.stock import StockRunner
 from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.errors import NoGpuError
@@ -53,14 +55,16 @@ class Gate:
         metadata: Metadata,
         max_kl: float,
         original: Original | None = None,
+        images: Sequence[Placed] = (),
     ) -> None:
-        self._recipe, self._max_kl = recipe, max_kl
+        self._recipe, self._max_kl, self._images = recipe, max_kl, images
         self._ids, self._original, self._original_logits, _ = original or run_original(checkpoint, probe_ids(metadata))
         config, ids = checkpoint.config, torch.tensor([self._ids])
         self._exact, float_ops = recipe.precision == "fp32", TieNotingOps(config)
         self._ops = float_ops if self._exact else TieNotingOps(config, recipe.dtype)
-        self._unrounded = StagedRun(float_ops, ids, record=True)
-        self._expected = self._unrounded if self._exact else StagedRun(self._ops, ids, record=True)
+        seen = as_images(images, len(self._ids))
+        self._unrounded = StagedRun(float_ops, ids, record=True, images=seen)
+        self._expected = self._unrounded if self._exact else StagedRun(self._ops, ids, record=True, images=seen)
         self._to_original = Comparison(float_ops, len(self._ids))
         self._comparable = len(self._ids)  # positions, before any tie that a graph broke the other way
         self._rounding_steps = 0.0
@@ -72,7 +76,8 @@ class Gate:
         self._unrounded.advance(transformed)
         self._check_transform(transformed)
         if not self._exact:
-            self._check_rounding(transformed, rounded)
+            if not self._images:  # the gate for text has seen to that
+                self._check_rounding(transformed, rounded)
             self._expected.advance(rounded)
 
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Metadata:
@@ -85,7 +90,7 @@ class Gate:
             self._check_graph(path, metadata, verbose)
         runner, figures["ran_on"] = _open(path, metadata, streamed=self._ops.config.experts is not None)
         if runner is not None:
-            positions, logits = run_probe(runner, self._ids)
+            positions, logits = run_probe(runner, self._ids, self._images)
             metadata = replace(metadata, test_vectors=make_vectors(runner, metadata))
             del runner
             if self._exact and not worst_error(logits, self._expected_at(positions)) <= limits.EXACT_TOLERANCE:
@@ -108,12 +113,12 @@ class Gate:
     def _check_native(self, path: Path, metadata: Metadata, verbose: bool) -> tuple[str, Figures]:
         """The cache type to use by default, and the figures."""
         chunks = [self._ids[:-1], self._ids[-1:]]
-        traced = trace_native(path, metadata, chunks, "fp32")
+        traced = trace_native(path, metadata, chunks, "fp32", self._images)
         figures: Figures = {
             "exact_error": self._check_stages(traced, "the torch definition in the native graph", verbose)
         }
         for narrow in ("fp16", "int8"):
-            logits = trace_native(path, metadata, chunks, narrow)[LOGITS]
+            logits = trace_native(path, metadata, chunks, narrow, self._images)[LOGITS]
             kl = distance(loss_figures(metadata.task, torch.from_numpy(traced[LOGITS]), torch.from_numpy(logits)))
             figures[f"{narrow}_cache_kl"] = max(kl, 0.0) if math.isfinite(kl) else None
         half_kl = figures["fp16_cache_kl"]
@@ -121,7 +126,7 @@ class Gate:
         session = NativeSession(
             path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1), states=4, streamed=True
         )
-        positions, logits = run_probe(NativeRunner(session, slots=2), self._ids)
+        positions, logits = run_probe(NativeRunner(session, slots=2), self._ids, self._images)
         figures |= self._check_kernels(positions, logits, "the native kernels") | self._check_loss(logits)
         return cache_type, figures | {"cache_type": cache_type}
 
@@ -159,7 +164,7 @@ class Gate:
 
     def _check_graph(self, path: Path, metadata: Metadata, verbose: bool) -> tuple[float, Floats]:
         """The worst stage's error in exact arithmetic, and the logits."""
-        traced = trace(path, metadata, [self._ids[:-1], self._ids[-1:]])
+        traced = trace(path, metadata, [self._ids[:-1], self._ids[-1:]], self._images)
         return self._check_stages(traced, "the torch definition", verbose), traced[LOGITS]
 
     def _check_stages(self, traced: dict[str, Floats], against: str, verbose: bool) -> float:

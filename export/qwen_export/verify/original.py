@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_export.model.config import DeltaNet, Experts
+from qwen_export.model.config import Config, DeltaNet, Experts
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.task import answer_ids
 from qwen_runtime.backend.base import check_finite
@@ -26,11 +26,25 @@ class Original(NamedTuple):
     hidden: Tensor  # after the last norm
 
 
-def run_original(checkpoint: Checkpoint, ids: list[int]) -> Original:
-    x = checkpoint.read("embed_tokens.weight")[ids].float()
-    outputs, config = {"embedding": x}, checkpoint.config
+class SeenImage(NamedTuple):
+    start: int
+    height: int  # in tokens
+    width: int
+    rows: Tensor  # [tokens, levels * hidden]
+
+
+def run_original(checkpoint: Checkpoint, ids: list[int], image: SeenImage | None = None) -> Original:
+    x, config = checkpoint.read("embed_tokens.weight")[ids].float(), checkpoint.config
+    positions, deep = torch.arange(len(ids))[:, None], []
+    if image:
+        first, *deep = image.rows.split(config.hidden_size, 1)
+        x[image.start : image.start + len(first)] = first
+        positions = _positions_around(image, len(ids), config)
+    outputs = {"embedding": x}
     for index in range(config.layers):
-        x, outputs[f"layers.{index}"] = _layer(checkpoint, index, x)
+        x, outputs[f"layers.{index}"] = _layer(checkpoint, index, x, positions)
+        if image and index < len(deep):
+            x[image.start : image.start + len(image.rows)] += deep[index]
     logits = _head(checkpoint, hidden := _Module(checkpoint, "").norm(x, "norm"))
     check_finite(logits.numpy())
     return Original(ids, outputs, logits, hidden)
@@ -41,15 +55,28 @@ def run_original_mtp(checkpoint: Checkpoint, head: Checkpoint, original: Origina
     top = _Module(head, "")
     embedded = top.norm(original.outputs["embedding"][1:], "pre_fc_norm_embedding")
     joined = top.linear(torch.cat([embedded, top.norm(original.hidden[:-1], "pre_fc_norm_hidden")], 1), "fc")
-    hidden = top.norm(_layer(head, 0, joined)[0], "norm")
+    hidden = top.norm(_layer(head, 0, joined, torch.arange(len(joined))[:, None])[0], "norm")
     return hidden, _head(checkpoint, hidden)
 
 
-def _layer(checkpoint: Checkpoint, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
+def _positions_around(image: SeenImage, length: int, config: Config) -> Tensor:
+    """[tokens, pairs]"""
+    start, resumed = image.start, image.start + max(image.height, image.width)
+    triples = [(at, at, at) for at in range(start)]
+    triples += [(start, start + row, start + column) for row in range(image.height) for column in range(image.width)]
+    triples += [(at, at, at) for at in range(resumed, resumed + length - len(triples))]
+    by_axis = torch.tensor(triples)
+    positions = by_axis[:, :1].repeat(1, config.rotary_dim // 2)
+    for axis in (1, 2):
+        positions[:, axis : 3 * config.rope.sections[axis] : 3] = by_axis[:, axis, None]
+    return positions
+
+
+def _layer(checkpoint: Checkpoint, index: int, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The stream after it, and its last addition to that."""
     layer, config = _Module(checkpoint, f"layers.{index}."), checkpoint.config
     normed, net = layer.norm(x, "input_layernorm"), config.delta_net_at(index)
-    x = x + (_delta_net(layer, normed, net) if net else _attention(layer, normed, config.windows[index]))
+    x = x + (_delta_net(layer, normed, net) if net else _attention(layer, normed, positions, config.windows[index]))
     normed, experts = layer.norm(x, "post_attention_layernorm"), config.experts_at(index)
     update = _experts(layer, normed, experts) if experts else _mlp(layer, normed, "mlp")
     return x + update, update
@@ -87,7 +114,7 @@ class _Module:
         return self._checkpoint.read(self._prefix + name).float()
 
 
-def _attention(layer: _Module, x: Tensor, window: int | None) -> Tensor:
+def _attention(layer: _Module, x: Tensor, positions: Tensor, window: int | None) -> Tensor:
     config, length = layer.config, len(x)
     q, k, v = (
         layer.linear(x, f"self_attn.{name}_proj", config.qkv_bias).reshape(length, -1, config.head_dim).transpose(0, 1)
@@ -96,7 +123,7 @@ def _attention(layer: _Module, x: Tensor, window: int | None) -> Tensor:
     q, gate = (q[0::2], q[1::2].sigmoid()) if config.gated_attention else (q, 1)
     if config.qk_norm:
         q, k = layer.norm(q, "self_attn.q_norm"), layer.norm(k, "self_attn.k_norm")
-    angles = torch.outer(torch.arange(length).float(), config.rope.frequencies(config.rotary_dim))
+    angles = positions * config.rope.frequencies(config.rotary_dim)
     turns = torch.polar(torch.full_like(angles, config.rope.amplitude), angles)
 
     def turned(heads: Tensor) -> Tensor:

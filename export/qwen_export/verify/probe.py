@@ -1,9 +1,16 @@
 """The tokens that the gate tries, and the steps in which it feeds them."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
 from tokenizers import Tokenizer
 
+from qwen_export.model.ops.base import Images
+from qwen_export.write import image_inputs
+from qwen_runtime.backend import sight
 from qwen_runtime.backend.base import Floats, Kind, Runner, Span
+from qwen_runtime.backend.sight import Placed
 from qwen_runtime.cache.base import Claim
 from qwen_runtime.format.contract import Metadata
 
@@ -26,16 +33,39 @@ def probe_ids(metadata: Metadata) -> list[int]:
     return [token % metadata.vocab_size for token in ids[:count]]
 
 
-def feed(runner: Runner, chunks: dict[Claim, list[int]]) -> list[Floats]:
+def sight_at(images: Sequence[Placed], start: int, count: int) -> sight.Sight | None:
+    return sight.sight_of(images, start, count) if images else None
+
+
+def as_images(images: Sequence[Placed], count: int) -> Images | None:
+    """For the definition, from what the runtime would give a prefill and then single steps."""
+    if not images:
+        return None
+    first_step = count - _CACHED_STEPS
+    steps = [(0, first_step), *((start, 1) for start in range(first_step, count))]
+    feeds = sight.sight_feeds([sight_at(images, *step) for step in steps], [length for _, length in steps])
+    return Images(*(torch.from_numpy(feeds[name]) for name in image_inputs.NAMES))
+
+
+def feed(runner: Runner, chunks: dict[Claim, list[int]], images: Sequence[Placed] = ()) -> list[Floats]:
     """One step. The logits after every token of each chunk."""
-    spans = [Span(Kind.PROMPT, runner.cache.place(claim), tokens, len(tokens)) for claim, tokens in chunks.items()]
+    spans = [
+        Span(
+            Kind.PROMPT,
+            runner.cache.place(claim),
+            tokens,
+            len(tokens),
+            sight=sight_at(images, len(claim.tokens), len(tokens)),
+        )
+        for claim, tokens in chunks.items()
+    ]
     outputs = runner.forward(spans) if spans else []
     for claim, tokens in chunks.items():
         runner.cache.commit(claim, tokens)
     return [np.array([row.logits() for row in output]) for output in outputs]
 
 
-def run_probe(runner: Runner, ids: list[int]) -> tuple[list[int], Floats]:
+def run_probe(runner: Runner, ids: list[int], images: Sequence[Placed] = ()) -> tuple[list[int], Floats]:
     """Positions, and the logits there: first every position in order, then the earlier ones again.
 
     One sequence takes a prefill, a second chunk on top of it, and single steps. A second, which is not as far on,
@@ -50,7 +80,7 @@ def run_probe(runner: Runner, ids: list[int]) -> tuple[list[int], Floats]:
 
     def step(*ends: tuple[Claim, int]) -> None:
         chunks = {claim: ids[len(claim.tokens) : end] for claim, end in ends if end > len(claim.tokens)}
-        for claim, logits in zip(chunks, feed(runner, chunks), strict=True):
+        for claim, logits in zip(chunks, feed(runner, chunks, images), strict=True):
             rows[claim].append(logits)
 
     step((leader, second_chunk))

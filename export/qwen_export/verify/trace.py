@@ -3,6 +3,7 @@
 Fast kernels round their activations, which would hide a small fault. This run leaves only the wiring and the bytes.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,23 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from qwen_export.model.ops.portable import LABEL_PREFIX
+from qwen_export.verify.probe import sight_at
 from qwen_runtime.backend.base import Floats
 from qwen_runtime.backend.machine import usable_cores
+from qwen_runtime.backend.sight import Placed, sight_feeds
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> dict[str, Floats]:
+def trace(
+    path: Path, metadata: contract.Metadata, chunks: list[list[int]], images: Sequence[Placed] = ()
+) -> dict[str, Floats]:
     """Each stage's output at every position, in order. The cache grows, as it does in a simple host."""
     model = ir.load(path)
     labelled = [value for node in model.graph for value in node.outputs if str(value.name).startswith(LABEL_PREFIX)]
-    _use_exact_arithmetic(model.graph)
+    use_exact_arithmetic(model.graph)
     for value in labelled:
         value.dtype = ir.DataType.FLOAT
         model.graph.outputs.append(value)
@@ -44,6 +49,7 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
         for chunk in chunks:
             total += len(chunk)
             feeds = {
+                **sight_feeds([sight_at(images, total - len(chunk), len(chunk))], [len(chunk)]),
                 contract.INPUT_IDS: np.array([chunk], np.int64),
                 contract.ATTENTION_MASK: np.ones((1, total), np.int64),
                 contract.LOGITS_TO_KEEP: np.array(len(chunk), np.int64),
@@ -62,7 +68,7 @@ def trace(path: Path, metadata: contract.Metadata, chunks: list[list[int]]) -> d
     }
 
 
-def _use_exact_arithmetic(graph: ir.Graph) -> None:
+def use_exact_arithmetic(graph: ir.Graph) -> None:
     """Turn off the rounding of activations, and widen fp16 and bf16 to float32."""
     for node in graph:
         if node.op_type == "MatMulNBits":

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from qwen_export.model import mtp
 from qwen_export.model.config import Config
-from qwen_export.model.ops.base import Past
+from qwen_export.model.ops.base import Images, Past
 from qwen_export.model.ops.native import NativeOps, PagePool, StatePool
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.weights import Packed
 from qwen_export.recipe import Recipe
+from qwen_export.write import image_inputs
 from qwen_export.write.datafile import Extent, Stored, as_weight
 from qwen_export.write.graph import IR_VERSION, OPSET
 from qwen_runtime.format import contract
@@ -56,7 +57,11 @@ class _Recording:
             for name, stage in stored.items()
         }
         self._ids = ops.input(contract.INPUT_IDS, types.INT64, ["tokens"])
-        self._place = ops.paged_place(ops.input(contract.SPANS, types.INT32, ["spans", 4]))
+        spans = ops.input(contract.SPANS, types.INT32, ["spans", 4])
+        images = (
+            Images(*(ops.input(name, types.UNDEFINED, []) for name in image_inputs.NAMES)) if config.vision else None
+        )
+        self._place = ops.paged_place(spans, images)
         pages = PagePool(
             ops.input(contract.PAGE_TABLE, types.INT32, ["entries"]),
             ops.input(contract.CACHE, types.UINT8, ["pages", "page_bytes"]),
@@ -100,6 +105,8 @@ class _Recording:
             value.name, value.dtype = name, ir.DataType.INT32 if name == contract.SHORTLIST_IDS else ir.DataType.FLOAT
         opsets = {"": OPSET, contract.NATIVE_DOMAIN: 1}
         graph = ir.Graph(ops.inputs, list(outputs.values()), nodes=ops.nodes, opset_imports=opsets, name="native")
+        if ops.config.vision:
+            image_inputs.declare_image_inputs(graph, ops.config)
         return encode(ir.Model(graph, ir_version=IR_VERSION))
 
 

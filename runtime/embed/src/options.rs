@@ -13,8 +13,8 @@ const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_LENGTH: usize = 256;
 const MAX_TOOLS: usize = 1024;
 const MAX_BIAS: f64 = 100.0;
-const PYTHON_ONLY: [&str; 7] =
-    ["speculate", "cuda_graph", "draft", "adapters", "adapter", "cache_dir", "cache_dir_bytes"];
+const PYTHON_ONLY: [&str; 8] =
+    ["speculate", "cuda_graph", "draft", "adapters", "adapter", "cache_dir", "cache_dir_bytes", "image_tokens"];
 
 /// An object whose fields are taken one by one, so that any that is left can be refused. Null means not given.
 pub struct Fields(Object);

@@ -46,7 +46,11 @@ class Embed : public Operator {
 class Rope : public Operator {
  public:
   explicit Rope(const Node& node)
-      : Operator(node), frequencies_(node.Reals("frequencies")), amplitude_(node.Real("amplitude")) {}
+      : Operator(node),
+        frequencies_(node.Reals("frequencies")),
+        amplitude_(node.Real("amplitude")),
+        row_pairs_(node.Integer("row_pairs", 0)),
+        column_pairs_(node.Integer("column_pairs", 0)) {}
 
  private:
   void Compute(const Call& call) const override {
@@ -58,17 +62,57 @@ class Rope : public Operator {
       for (Index position = span.start; position < span.end(); ++position)
         positions.push_back(static_cast<float>(position));
     }
+    static constexpr int64_t kText[kAxes] = {};
+    const auto offsets = call.Has(2) ? call.Input<const int64_t>(2) : Tensor<const int64_t>{kText, 1, kAxes};
+    Require(offsets.columns == kAxes && (offsets.rows == 1 || offsets.rows == spans.tokens()),
+            "the position offsets must be 1 x 3 or {} x 3, not {} x {}", spans.tokens(), offsets.rows, offsets.columns);
     call.machine().ForEachRow(spans.tokens(), [&](Index token) {
+      const int64_t* own = offsets.data + token % offsets.rows * kAxes;
       for (Index pair = 0; pair < pairs; ++pair) {
-        const float angle = positions[token] * frequencies_[pair];
+        const float angle = (positions[token] + static_cast<float>(own[AxisOf(pair)])) * frequencies_[pair];
         cos[token * pairs + pair] = std::cos(angle) * amplitude_;
         sin[token * pairs + pair] = std::sin(angle) * amplitude_;
       }
     });
   }
 
+  // The pairs take time, row and column in turns, until the last two have had their shares.
+  [[nodiscard]] Index AxisOf(Index pair) const {
+    const Index axis = pair % kAxes;
+    return pair / kAxes < (axis == 1 ? row_pairs_ : column_pairs_) ? axis : 0;
+  }
+
+  static constexpr Index kAxes = 3;
   std::vector<float> frequencies_;
   float amplitude_;
+  Index row_pairs_, column_pairs_;
+};
+
+// An image's rows take the place of its pads' embeddings. Their later levels are added to the stream.
+class PutRows : public Operator {
+ public:
+  explicit PutRows(const Node& node) : Operator(node), level_(node.Integer("level")) {}
+
+ private:
+  void Compute(const Call& call) const override {
+    const auto x = call.Input<const float>(1), rows = call.Input<const float>(2);
+    const auto places = call.Input<const int64_t>(3);
+    Require(x.columns > 0 && level_ >= 0 && level_ < rows.columns / x.columns,
+            "image rows of {} have no level {} of {} columns", rows.columns, level_, x.columns);
+    Require(places.rows * places.columns == rows.rows, "{} image rows need as many places, not {}", rows.rows,
+            places.rows * places.columns);
+    float* out = call.Output(0, x.rows, x.columns);
+    std::copy_n(x.data, x.rows * x.columns, out);
+    for (Index row = 0; row < rows.rows; ++row) {
+      const Index place = places.data[row];
+      Require(place >= 0 && place < x.rows, "an image's place {} is outside the {} tokens", place, x.rows);
+      const float* given = rows.data + row * rows.columns + level_ * x.columns;
+      float* own = out + place * x.columns;
+      for (Index i = 0; i < x.columns; ++i) own[i] = level_ == 0 ? given[i] : own[i] + given[i];
+    }
+  }
+
+  Index level_;
 };
 
 class KeepLast : public Operator {
@@ -296,7 +340,8 @@ std::vector<Signature> Signatures() {
   return {
       // The name, the inputs, the outputs, how many of the inputs are required, and the class.
       {"Embed", {kUint8, kInt64}, {kFloat}, 2, Make<Embed>},
-      {"Rope", {kUint8, kInt32}, {kFloat, kFloat}, 2, Make<Rope>},
+      {"Rope", {kUint8, kInt32, kInt64}, {kFloat, kFloat}, 2, Make<Rope>},
+      {"PutRows", {kUint8, kFloat, kFloat, kInt64}, {kFloat}, 4, Make<PutRows>},
       {"KeepLast", {kUint8, kFloat, kInt32}, {kFloat}, 3, Make<KeepLast>},
       {"AddNorm", {kUint8, kFloat, kFloat}, {kFloat, kFloat}, 2, Make<AddNorm>},
       {"Product", {kUint8, kFloat, kFloat, kUint8, kInt64}, {kFloat}, 2, Make<Product>},

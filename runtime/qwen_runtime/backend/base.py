@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.sight import Sight
 from qwen_runtime.cache.base import Place
 from qwen_runtime.cache.cache import Cache
 from qwen_runtime.errors import QwenOnnxError
@@ -45,6 +46,7 @@ class Span(NamedTuple):
     rows: int  # output is wanted after this many of the last
     wants: Want = Want.LOGITS
     adapter: Adapter | None = None
+    sight: Sight | None = None
     hidden: Floats | None = None  # for an MTP head: the state that each token followed
     hidden_to: Callable[[int, Floats], None] | None = None  # is given the span's start, and the states that it gave
 

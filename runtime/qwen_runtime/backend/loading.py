@@ -26,6 +26,7 @@ class Loading:
     adapters: Mapping[str, str | os.PathLike[str]] | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_bytes: int | None = None
+    image_tokens: int | None = None
     profile_prefix: Path | None = None
     models: int = 1  # in this process, which share its cores and the default budget of memory
     weight_bytes: int = 0  # of those, to be left out of that budget
@@ -47,7 +48,7 @@ class Loading:
             raise InputError(f"kernels must be auto, native or stock, not {self.kernels!r}")
         if self.cache_type not in (None, *CACHE_TYPES):
             raise InputError(f"cache_type must be fp32, fp16 or int8, not {self.cache_type!r}")
-        for name in ("cache_bytes", "cache_dir_bytes"):
+        for name in ("cache_bytes", "cache_dir_bytes", "image_tokens"):
             if (size := getattr(self, name)) is not None and not (isinstance(size, int) and size > 0):
                 raise InputError(f"{name} must be a whole number above 0, not {size!r}")
         for name in ("draft", "cache_dir"):

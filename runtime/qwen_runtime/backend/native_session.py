@@ -15,6 +15,7 @@ from qwen_runtime.backend.base import ExtraInputs, Kind, Span
 from qwen_runtime.backend.buffers import untouched_pool
 from qwen_runtime.backend.one_node import as_one_node
 from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.sight import sight_feeds
 from qwen_runtime.cache.base import Place
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
@@ -116,7 +117,8 @@ class NativeSession(Session):
         whole_spans: list[Span] | None = None,
     ) -> list[NDArray[Any]]:
         """Extra inputs come from `whole_spans`, and without those are blank."""
-        feeds = self._feeds
+        sights = [span.sight for span in whole_spans or ()]
+        feeds = self._feeds | sight_feeds(sights, [count for _, count, _, _ in spans])
         for extra in self._extras:
             blank = (Span(Kind.PROMPT, Place(start, []), [0] * count, rows) for start, count, rows, _ in spans)
             feeds |= extra.feeds(whole_spans or list(blank))

@@ -30,11 +30,14 @@ class StockRunner(Runner):
         for run in _adjacent_runs(sorted(singles)):
             tokens = [singles[slot].tokens if slot in singles else [] for slot in run]
             starts = [singles[slot].place.start if slot in singles else 0 for slot in run]
-            logits.update(zip(run, self.session.forward(run.start, tokens, starts), strict=True))
+            sights = [singles[slot].sight if slot in singles else None for slot in run]
+            logits.update(zip(run, self.session.forward(run.start, tokens, starts, 1, None, sights), strict=True))
         for slot, span in by_slot.items():
             if slot not in singles:
                 place, rows = span.place, max(span.rows, 1)
-                logits[slot] = self.session.forward(slot, [span.tokens], [place.start], rows, place.states)[0]
+                logits[slot] = self.session.forward(
+                    slot, [span.tokens], [place.start], rows, place.states, [span.sight]
+                )[0]
         return [output_of(logits[slot][: span.rows]) for slot, span in by_slot.items()]
 
 

@@ -15,6 +15,7 @@ from qwen_runtime.backend import cuda
 from qwen_runtime.backend.buffers import KVCache, StateBuffers, cache_bytes
 from qwen_runtime.backend.machine import usable_memory
 from qwen_runtime.backend.session import Session
+from qwen_runtime.backend.sight import Sight, sight_feeds
 from qwen_runtime.errors import InputError, NoGpuError, QwenOnnxError
 from qwen_runtime.format import contract
 
@@ -119,6 +120,7 @@ class StockSession(Session):
         cached: Sequence[int],
         keep: int = 1,
         states: tuple[int, int] | None = None,
+        sights: Sequence[Sight | None] = (),
     ) -> NDArray[np.float32]:
         """Feed row i after the first cached[i] tokens of slot first_slot + i. An empty row is idle, and gets a filler.
 
@@ -138,13 +140,16 @@ class StockSession(Session):
         may_capture = self._captures < _MOST_CAPTURES or (first_slot, rows, True) in self._bindings
         captured = self._replayer is not None and new == 1 and may_capture
         key = (first_slot, rows, captured)
-        if key not in self._bindings:
+        seen = sight_feeds(sights, [new] * rows)
+        if seen or (binding := self._bindings.get(key)) is None:
             if captured:
                 self._captures += 1
             binding = _Binding(self._session, self.device, self._captures if captured else _NO_CAPTURE)
             cache.bind(binding.io, first_slot, rows)
-            self._bindings[key] = binding
-        binding = self._bindings[key]
+            for name, array in seen.items():
+                binding.feed(name, array, self.device)
+            if not seen:  # an input cannot be unbound, to get its default back
+                self._bindings[key] = binding
         if states is not None:
             self.states.bind(binding.io, *states)
         mask = np.zeros((rows, cache.capacity if captured else max(lengths)), np.int64)

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,12 +23,13 @@ _HELP = f"""\
 Enter sends. Alt-Enter starts a new line, and a pasted block stays one turn.
 Up and Ctrl-R recall what you typed, in earlier chats too; set {HISTORY_VARIABLE}= to keep none.
 Ctrl-C   stop an answer
+/image   FILE goes with your next message
 /clear   start over
 /help    show this
 /exit    leave, as Ctrl-D does"""
 
 
-def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
+def run_chat(model: LoadedModel, options: Mapping[str, Any], images: Sequence[Path | bytes] = ()) -> int:
     model.check_task(Task.GENERATE)
     if not model.metadata.chat_template:
         raise InputError("this model has no chat template, so it cannot chat; give --prompt")
@@ -38,11 +40,14 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
         if line == "/help":
             print(_HELP, file=sys.stderr, flush=True)
         elif line == "/clear":
-            history.clear()
+            history, images = [], []
             _note("The conversation is cleared.")
+        elif line.split(maxsplit=1)[:1] == ["/image"]:
+            images = [*images, *_attached(model, line.removeprefix("/image").strip())]
         elif line:
+            asked, images = question(line, images), []
             try:
-                messages = _with_room_to_answer(model, [*history, {"role": "user", "content": line}], options)
+                messages = _with_room_to_answer(model, [*history, asked], options)
                 request = make_request(model, messages, options)
             except ContextFullError as error:
                 _note(f"That is too long: {error}. Send less, or restart with more --context.")
@@ -54,6 +59,26 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any]) -> int:
                     _note(f"The context is full, so the oldest {turns} dropped.")
                 history = [*messages, {"role": "assistant", "content": _answer(model, request)}]
     return 0
+
+
+def question(text: str, images: Sequence[Path | bytes]) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
+def _attached(model: LoadedModel, name: str) -> list[bytes]:
+    """Read now, so that a mistake shows at once and the file may change. A dragged file comes quoted."""
+    path = Path(name).expanduser()
+    if not os.path.exists(path):
+        path = Path(name.strip("'\"").replace("\\ ", " ")).expanduser()
+    try:
+        model.encoder.with_context(None).encode([question("", [path])], Options())
+        content = path.read_bytes()
+    except (InputError, OSError) as error:
+        _note(str(error) if name else "Give a file: /image FILE")
+        return []
+    _note("It will go with your next message.")
+    return [content]
 
 
 def _with_room_to_answer(model: LoadedModel, messages: Conversation, options: Mapping[str, Any]) -> Conversation:

@@ -145,6 +145,7 @@ _SERVING_OPTIONS = [
     ),
     model_option("--cache-dir", type=PATH, metavar="DIR", help="keep the cache here too; it holds what users typed"),
     model_option("--cache-dir-bytes", type=int, metavar="N", help="the most that it may hold; default: 10 GiB"),
+    model_option("--image-tokens", type=int, metavar="N", help="scale an image down to about this many; default: 1024"),
 ]
 
 

@@ -14,7 +14,7 @@ from click.core import ParameterSource
 
 from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.cli.batch import run_batch
-from qwen_runtime.cli.chat import run_chat
+from qwen_runtime.cli.chat import question, run_chat
 from qwen_runtime.cli.common import (
     MODEL,
     PATH,
@@ -52,6 +52,7 @@ _output = topic("Output")
 @_prompt("--prompt", metavar="TEXT")
 @_prompt("--prompt-file", type=PATH, metavar="FILE", help="UTF-8 text")
 @_prompt("--prompt-ids", type=integers, metavar="1,2,3", help="token ids, fed as they are")
+@_prompt("--image", "images", type=PATH, multiple=True, metavar="FILE", help="goes before the prompt; may be repeated")
 @_prompt("--batch", type=PATH, metavar="FILE", help="JSON Lines of requests, for any task; prints a result a line")
 @_prompt("--resume", is_flag=True, help="with --batch and >> FILE: skip the lines whose results are in that file")
 @_prompt("--raw", is_flag=True, help="do not apply the chat template")
@@ -85,6 +86,7 @@ def _command(
     prompt: str | None,
     prompt_file: Path | None,
     prompt_ids: list[int] | None,
+    images: tuple[Path, ...],
     batch: Path | None,
     resume: bool,
     schema_file: Path | None,
@@ -96,6 +98,14 @@ def _command(
     A hub id may end in @REVISION or :FILE. A checkpoint is exported the first time; @main looks for a newer one.
     """
     refuse_together({"--prompt": prompt, "--prompt-file": prompt_file, "--prompt-ids": prompt_ids, "--batch": batch})
+    refuse_together(
+        {
+            "--image": images or None,
+            "--prompt-ids": prompt_ids,
+            "--batch": batch,
+            "--raw": flags["raw"] if images and flags["raw"] else None,
+        }
+    )
     if resume and batch is None:
         raise click.UsageError("--resume needs --batch")
     option_names = {item.name for item in dataclasses.fields(Options)}
@@ -112,7 +122,7 @@ def _command(
 
     def load() -> LoadedModel:
         draft = loading.draft and fetch_model(loading.draft)
-        loaded = LoadedModel(fetch_model(model), dataclasses.replace(loading, draft=draft), template)
+        loaded = LoadedModel(fetch_model(model), dataclasses.replace(loading, draft=draft), template, opens_paths=True)
         return loaded.adapted(next(iter(adapters))) if len(adapters) == 1 else loaded
 
     if batch is not None:
@@ -125,9 +135,11 @@ def _command(
     if given is None and prompt_file is None and sys.stdin.isatty():
         if options["raw"] or as_json:
             raise InputError("--raw and --json need a prompt; they do not apply to a chat")
-        return run_chat(load(), options)
+        return run_chat(load(), options, images)
     if given is None:
         given = _read_prompt(prompt_file)
+    if images and isinstance(given, str):
+        given = [question(given, images)]
     return _answer(load(), given, options, as_json)
 
 

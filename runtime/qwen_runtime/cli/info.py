@@ -47,6 +47,7 @@ def _facts(metadata: Metadata, graph_bytes: int) -> dict[str, Any]:
         **own("task", "precision", "device", "graph", "compact", "format_version"),
         "native_kernels": bool(metadata.native_graph),
         "mtp_head": bool(metadata.mtp_head_graph),
+        "images": bool(metadata.vision),
         "bytes": graph_bytes + metadata.data_bytes,
         **own("data_file", *_SHAPE),
         "recurrent_layers": len(metadata.recurrent_layers),

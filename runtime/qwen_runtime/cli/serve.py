@@ -39,7 +39,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 )
 @_count("--slots", Settings.slots, "requests that run at once")
 @_count("--max-queue", Settings.max_queue, "requests that may wait")
-@_count("--max-body-bytes", Settings.max_body_bytes, "the largest request")
+@_limit("--max-body-bytes", type=int, metavar="N", help="the largest request; default: 4 MiB, or 64 with images")
 @_count("--stall-seconds", Settings.stall_seconds, "how long a stream waits for its client to read")
 @_count("--drain-seconds", 60, "how long SIGTERM waits for open requests")
 def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ...], **flags: Any) -> None:

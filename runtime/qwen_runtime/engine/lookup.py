@@ -66,7 +66,10 @@ class Drafter:
             chance *= self._chance[min(self._match + offset, _LONGEST_MATCH).bit_length()]
             if chance < cost:
                 break
-            draft.append(tokens[self._source + offset % (len(tokens) - self._source)])  # a loop runs on into itself
+            guess = tokens[self._source + offset % (len(tokens) - self._source)]  # a loop runs on into itself
+            if guess < 0:  # part of an image
+                break
+            draft.append(guess)
         return draft
 
     def _match_before(self, source: int) -> int:

@@ -100,7 +100,7 @@ class Loop:
     def _forward(self, feeds: list[_Feed]) -> list[Output]:
         try:
             with self._using_weights:
-                return self._runner.forward([feed.span for feed in feeds])
+                return self._runner.forward([feed.running.work.completed(feed.span) for feed in feeds])
         except Exception as error:
             for feed in feeds:
                 feed.running.work.fail(error)

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from qwen_runtime.backend.base import Adapter, Output, Shortlist, Want
+from qwen_runtime.backend.base import Adapter, Output, Shortlist, Span, Want
 
 
 class Work(ABC):
@@ -21,6 +21,7 @@ class Work(ABC):
         self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last output
         self.error: BaseException | None = None
         self.started_at = time.perf_counter()
+        self.completed: Callable[[Span], Span] = lambda span: span  # with its images, just before it runs
         self._started = False
 
     @property

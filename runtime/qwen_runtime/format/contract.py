@@ -17,6 +17,10 @@ ATTENTION_MASK = "attention_mask"
 LOGITS_TO_KEEP = "num_logits_to_keep"
 LOGITS = "logits"
 
+# With --images, both graphs have these, each with a default that is right for text: docs/images.md.
+POSITION_OFFSETS, IMAGE_ROWS, IMAGE_PLACES = "position_offsets", "image_rows", "image_places"
+PIXELS, TOWER_DATA = "pixels", "weights"  # the tower's input, and its name for the data file
+
 # The native graph: docs/kernels.md. It shares input_ids and logits with the stock one.
 NATIVE_DOMAIN = "qwen_onnx"
 WEIGHTS, SPANS, PAGE_TABLE, CACHE = "weights", "spans", "page_table", "cache"
@@ -98,6 +102,8 @@ class Metadata:
     native_cache_type: str = "fp16"
     mtp_model_graph: str = field(default="", repr=False)  # the native graph, with the hidden state of every token
     mtp_head_graph: str = field(default="", repr=False)  # and one that drafts from those
+    vision: dict[str, int] = field(default_factory=dict)  # pad_id, token_side, min_pixels and max_pixels
+    tower_graph: str = field(default="", repr=False)  # from an image's pixels to its rows; in base64
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
     compact: bool = False  # only the native graph can read the weights, and the file's own graph is a refusal

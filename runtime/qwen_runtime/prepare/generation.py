@@ -12,6 +12,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
+from qwen_runtime.prepare.images import show_images
 from qwen_runtime.prepare.landmarks import landmarks
 from qwen_runtime.text.calls import functions_of
 from qwen_runtime.text.parser import THINK_END, ReplyParser
@@ -63,6 +64,7 @@ def make_requests(model: LoadedModel, prompt: Prompt, given: Mapping[str, Any], 
     ]
     for request in requests:
         request.adapter = adapter
+        show_images(model, encoded, request)
     return requests
 
 

@@ -13,6 +13,7 @@ from qwen_runtime.errors import ContextFullError, InputError
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
+from qwen_runtime.prepare.images import show_images
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.retrieval import RetrievalEncoder
 
@@ -35,7 +36,8 @@ def make_scorings(
     if isinstance(continuations, str) or not isinstance(continuations, Sequence):
         raise InputError("continuations must be a list of strings, or of lists of token ids")
     encoder, options = model.encoder, Options.resolve({}, given)
-    start, scorings = encoder.encode(prompt, options), []
+    encoded = encoder.prepare(prompt, options)
+    start, scorings = encoded.ids, []
     for index, ending in enumerate(continuations):
         if isinstance(ending, str):
             ending = encoder.tokenize(ending) if options.allow_control_tokens else encoder.tokenize_as_text(ending)
@@ -45,6 +47,7 @@ def make_scorings(
             raise ContextFullError(f"continuation {index} makes {length} tokens, and the context is {model.context}")
         scorings.append(Scoring(start + encoder.check_ids(cast(Sequence[int], ending)), len(start), model.sampled_ids))
         scorings[-1].adapter = model.adapter(options.adapter)
+        show_images(model, encoded, scorings[-1])
     return scorings
 
 

@@ -80,7 +80,7 @@ def _working_routes(service: Service) -> APIRouter:
 
     def handler(kind: type[Body], call_of: Callable[[Any], Call]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            body = kind.model_validate_json(await _read_body(request, service.settings.max_body_bytes))
+            body = kind.model_validate_json(await _read_body(request, service.max_body_bytes))
             for line in body.ignored():
                 service.notes.tell_once(line)
             return Exchange(service, body.model, call_of(body))

@@ -4,6 +4,7 @@ Each field that an API defines is listed: with its type if we honour it, or else
 """
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -11,6 +12,7 @@ from pydantic_core import PydanticCustomError
 
 from qwen_runtime.options import whole
 from qwen_runtime.server.problems import refusal
+from qwen_runtime.text.messages import joined
 
 
 def _asks_for_nothing(value: Any) -> None:
@@ -141,6 +143,28 @@ def text_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "
             raise refusal(place, f"only text is supported here, and this is {kind!r:.40}")
         texts.append(text)
     return separator.join(texts)
+
+
+def content_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "") -> Any:
+    """Like text_of, with images too. They come in Anthropic's form, or in that of OpenAI's responses."""
+    pieces: list[Any] = []
+    for is_image, run in groupby(content if isinstance(content, list) else [], _is_image):
+        parts = list(run)
+        pieces.append([_image(part, place) for part in parts] if is_image else text_of(parts, place, kinds, separator))
+    return joined(*pieces, separator="") if pieces else text_of(content, place, kinds, separator)
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "input_image")
+
+
+def _image(part: Json, place: str) -> Json:
+    match part:
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image", "image": f"data:;base64,{data}"}
+        case {"image_url": str(url)}:
+            return {"type": "image", "image": url}
+    raise refusal(place, f"an {part['type']} must come as base64; no URL is fetched, and no file is kept")
 
 
 def check_prompt_ending(add_generation_prompt: bool | None, continue_final_message: bool | None) -> None:

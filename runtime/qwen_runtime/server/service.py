@@ -15,7 +15,7 @@ from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.metrics import Metrics
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.request_log import Notes
-from qwen_runtime.server.settings import STOCK_CONTEXT, Settings
+from qwen_runtime.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, STOCK_CONTEXT, Settings
 
 
 class Service:
@@ -27,6 +27,8 @@ class Service:
         self.models = self._bases | {
             name: base.adapted(name) for base in self._bases.values() for name in base.engine.runner.adapters
         }
+        sees = any(model.metadata.vision for model in self._bases.values())
+        self.max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if sees else BODY_BYTES)
         self.driver = Driver()
         self.metrics = Metrics({name: model.engine for name, model in self._bases.items()})
         self.notes = Notes()

@@ -14,6 +14,7 @@ from qwen_runtime.hub.ids import Given, hub_id
 
 API_KEY_VARIABLE = "QWEN_ONNX_API_KEY"
 STOCK_CONTEXT = 4096
+BODY_BYTES, BODY_BYTES_WITH_IMAGES = 2**22, 2**26
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Settings(Loading):
     model: Path | str | Sequence[Path | str]
     model_name: str | Sequence[str] | None = None  # one for each
     max_queue: int = 64
-    max_body_bytes: int = 2**22
+    max_body_bytes: int | None = None
     api_key: str | None = None
     stall_seconds: int = 30
     cors_origin: str | Sequence[str] = ()
@@ -29,7 +30,11 @@ class Settings(Loading):
     alias: str | Sequence[str] = ()  # each is PATTERN=NAME
 
     def __post_init__(self) -> None:
-        if self.max_queue < 0 or min(self.max_body_bytes, self.stall_seconds) < 1:
+        if (
+            self.max_queue < 0
+            or self.stall_seconds < 1
+            or (self.max_body_bytes is not None and self.max_body_bytes < 1)
+        ):
             raise InputError("max_queue must be 0 or more, and max_body_bytes and stall_seconds 1 or more")
         for origin in self.origins:
             if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):

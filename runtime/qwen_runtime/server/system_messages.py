@@ -6,7 +6,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.fields import Json
 from qwen_runtime.text import chat
-from qwen_runtime.text.messages import check_message
+from qwen_runtime.text.messages import check_message, joined
 
 _TRIAL = [
     {"role": "system", "content": "?"},
@@ -18,7 +18,7 @@ _TRIAL = [
 def with_one_system_prompt(messages: list[Json]) -> list[Json]:
     """The system messages at the start become one."""
     count = next((index for index, item in enumerate(messages) if item["role"] != "system"), len(messages))
-    text = _joined(*(item["content"] for item in messages[:count]))
+    text = joined(*(item["content"] for item in messages[:count]))
     return [{"role": "system", "content": text}, *messages[count:]] if text else messages[count:]
 
 
@@ -35,13 +35,13 @@ def for_template(messages: list[Json], model: LoadedModel) -> list[Json]:
     for message in with_one_system_prompt([check_message(each, index) for index, each in enumerate(messages)]):
         role, text = message["role"], message["content"]
         if role == "system" and turns and turns[-1]["role"] != "assistant":
-            turns[-1]["content"] = _joined(turns[-1]["content"], text)
+            turns[-1]["content"] = joined(turns[-1]["content"], text)
         elif role == "system" and turns:
-            unplaced = _joined(unplaced, text)
+            unplaced = joined(unplaced, text)
         elif role == "assistant":
             turns, unplaced = [*turns, *_question(unplaced), message], ""
         else:
-            turns, unplaced = [*turns, message | {"content": _joined(unplaced, text)}], ""
+            turns, unplaced = [*turns, message | {"content": joined(unplaced, text)}], ""
     return turns + _question(unplaced)
 
 
@@ -54,7 +54,3 @@ def _shows_later(model: LoadedModel) -> bool:
 
 def _question(text: str) -> list[Json]:
     return [{"role": "user", "content": text}] if text else []
-
-
-def _joined(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))

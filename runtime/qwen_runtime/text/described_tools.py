@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qwen_runtime.text.messages import Message
+from qwen_runtime.text.messages import Message, joined
 from qwen_runtime.text.schema import as_json
 
 # Without the example, a model that was never trained on calls answers in words.
@@ -26,8 +26,8 @@ def with_described_tools(messages: list[Message], tools: Sequence[Mapping[str, A
     turns: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = "\n".join(f"The function returned: {message['content']}" for message in run)
-            turns.append({"role": "user", "content": f"{results}\n\n{_AFTER_RESULTS}"})
+            results = [joined("The function returned: ", message["content"], separator="") for message in run]
+            turns.append({"role": "user", "content": joined(joined(*results, separator="\n"), _AFTER_RESULTS)})
         else:
             turns += map(_plain, run)
     if turns[0]["role"] == "system":
@@ -38,4 +38,4 @@ def with_described_tools(messages: list[Message], tools: Sequence[Mapping[str, A
 def _plain(message: Message) -> Message:
     calls = [call["function"] for call in message.get("tool_calls", [])]
     written = [as_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls]
-    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))}
+    return {"role": message["role"], "content": joined(message["content"], *written, separator="\n")}

@@ -18,7 +18,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 
 def check_message(given: Any, index: int) -> Message:
-    """Its content is a string, its calls are whole, and what is null or empty is left out."""
+    """Its content is a string, or parts if it has images. Its calls are whole, and nulls are left out."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f"message {index} needs a role and a content")
     if given["role"] not in _ROLES:  # templates skip a role that they do not know, without a word
@@ -28,12 +28,15 @@ def check_message(given: Any, index: int) -> Message:
     message = without_nulls(given) | {"role": _ROLES[given["role"]]}
     content = message.get("content", "" if message["role"] in ("assistant", "tool") else None)
     if isinstance(content, list | tuple):
-        texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in content]
-        content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
-    if content == "":
-        content = message.get("refusal", "")
-    if not isinstance(content, str):
-        raise InputError(f"the content of message {index} must be text, or a list of text parts")
+        content = [_check_part(part, index) for part in content]
+        if all("text" in part for part in content):
+            content = "".join(part["text"] for part in content)
+        elif message["role"] not in ("user", "tool"):
+            raise InputError(f"message {index}: only a user's message or a tool's result can hold an image")
+    elif not isinstance(content, str):
+        raise _not_content(index)
+    if content == "" and not isinstance(content := message.get("refusal", ""), str):
+        raise _not_content(index)
     if calls := message.pop("tool_calls", None):
         if message["role"] != "assistant" or not isinstance(calls, list | tuple):
             raise InputError(f"message {index}: tool_calls must be a list, in an assistant's message")
@@ -71,6 +74,38 @@ def in_form(message: Message, style: Style, tools: bool) -> list[Message]:
 
 def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def joined(*contents: Any, separator: str = "\n\n") -> Any:
+    """Texts, or lists of parts, as one content."""
+    given = list(filter(None, contents))
+    if all(isinstance(content, str) for content in given):
+        return separator.join(given)
+    spaced = [each for content in given for each in (separator, content)][1:]
+    return [part for each in spaced for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)]
+
+
+def text_in(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _check_part(part: Any, index: int) -> dict[str, Any]:
+    """An image may come in transformers' forms, or in OpenAI's."""
+    if not isinstance(part, Mapping):
+        raise _not_content(index)
+    if "video" in str(part.get("type")) or "video" in part:
+        raise InputError(f"message {index}: video is not supported")
+    if isinstance(text := part.get("text", part.get("refusal")), str):
+        return {"type": "text", "text": text}
+    sources = (part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None)
+    source = next(sources, None) if part.get("type", "image") in ("image", "image_url") else None
+    if (source := source.get("url") if isinstance(source, Mapping) else source) is None:
+        raise _not_content(index)
+    return {"type": "image", "image": source}
+
+
+def _not_content(index: int) -> InputError:
+    return InputError(f"the content of message {index} must be text, or a list of text parts and images")
 
 
 def _check_call(given: Any, index: int, number: int) -> dict[str, Any]:

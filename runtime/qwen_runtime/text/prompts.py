@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ from qwen_runtime.options import Options
 from qwen_runtime.text import chat
 from qwen_runtime.text.described_tools import with_described_tools
 from qwen_runtime.text.escaping import Escaper
-from qwen_runtime.text.messages import Message, check_message, check_tools, in_form
+from qwen_runtime.text.images import ImageReader, take_images
+from qwen_runtime.text.messages import Message, check_message, check_tools, in_form, text_in
 from qwen_runtime.text.parser import MARKERS, THINK_END, THINK_START, Start
+from qwen_runtime.text.pictures import Picture
 from qwen_runtime.text.style import Style
 
 Prompt = str | Sequence[int] | chat.Messages
@@ -33,6 +36,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     chat: bool  # whether the template made them
     start: Start  # where in a reply they end
+    pictures: Mapping[int, Picture] = MappingProxyType({})  # by their first tokens
 
 
 class PromptEncoder:
@@ -41,6 +45,7 @@ class PromptEncoder:
     def __init__(self, metadata: Metadata, context: int | None = None) -> None:
         self._metadata, self.context = metadata, context
         self._told_of_no_template = False
+        self.images: ImageReader | None = None
         try:
             self.tokenizer = Tokenizer.from_str(metadata.tokenizer) if metadata.tokenizer else None
         except Exception as error:
@@ -105,7 +110,9 @@ class PromptEncoder:
         if options.raw or not self._metadata.chat_template:
             cause = "raw turns off" if options.raw else "this model lacks"
             raise InputError(f"messages need the chat template, which {cause}; give a string")
-        messages = _conversation(given, options)
+        messages, sources = take_images(_conversation(given, options))
+        if sources and self.images is None:
+            raise InputError("this model takes no images; Qwen3.5 and Qwen3-VL do, if exported with --images")
         tools = check_tools(options.tools or ()) if options.offers_tools else None
         variables, escaper = options.chat_template_kwargs, self.escaper
         try:
@@ -122,7 +129,9 @@ class PromptEncoder:
         continued = options.continue_final_message
         text = chat.render(self._metadata, messages, tools, think, variables=variables, continued=continued)
         ids = self.tokenize(text) if options.allow_control_tokens else self.tokenize_escaped(text)
-        return Encoded(self._fitting(ids), True, _start_after(text, messages[-1]["content"] if continued else ""))
+        ids, pictures = self.images.place(ids, sources, self._check_room) if sources and self.images else (ids, {})
+        start = _start_after(text, messages[-1]["content"] if continued else "")
+        return Encoded(self._fitting(ids), True, start, pictures)
 
     def tokenize_escaped(self, text: str) -> list[int]:
         escaper = self.escaper
@@ -178,7 +187,9 @@ def _conversation(given: Sequence[Any], options: Options) -> list[Message]:
         messages.insert(0, {"role": "system", "content": options.system})
     if options.continue_final_message and "tool_calls" in messages[-1]:
         raise InputError("a message with tool calls cannot be continued; leave out continue_final_message")
-    _check_size(sum(len(message["content"]) for message in messages))
+    if options.continue_final_message and not isinstance(messages[-1]["content"], str):
+        raise InputError("a message with images cannot be continued; leave out continue_final_message")
+    _check_size(sum(len(text_in(message["content"])) for message in messages))
     return messages
 
 

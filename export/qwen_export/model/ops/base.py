@@ -1,7 +1,7 @@
 """Plain-torch operators: the eager reference, and the base of every exported form."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from qwen_export.model.table import expert_prefix
 from qwen_export.model.weights import Quantized, Weight, row_chunks
 
 RESCORED_TOKENS = 64
+LAYER_NORM_EPSILON = 1e-6  # in a vision tower
 UNIT_EPSILON = 1e-6  # in the length of a DeltaNet query or key
 
 Weights = Mapping[str, Weight]
@@ -42,12 +43,21 @@ def blank_past(config: Config, layer: int, batch: int, length: int = 0, dtype: t
     return Cache(*(torch.zeros(batch, config.kv_heads, length, config.head_dim, dtype=dtype) for _ in Cache._fields))
 
 
+class Images(NamedTuple):
+    """Over the new tokens of all sequences, end to end."""
+
+    offsets: Tensor  # [tokens or 1, 3]: time, row and column, less the place in the cache
+    rows: Tensor  # [image tokens, levels * hidden]
+    places: Tensor  # [image tokens]
+
+
 @dataclass(frozen=True)
 class Place:
     """Where the new tokens stand. Each form of attention adds what it needs to know."""
 
     cos: Tensor
     sin: Tensor
+    images: Images | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -180,6 +190,43 @@ class Ops:
         cos, sin = rope.tables(positions.unsqueeze(1), self.frequencies, self.config.rope.amplitude)
         columns = torch.arange(attention_mask.shape[1])
         return MaskedPlace(cos.to(self.rope_type), sin.to(self.rope_type), keep, positions, columns)
+
+    def place_with_images(
+        self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor | None, images: Images
+    ) -> Place:
+        positions = self.positions(input_ids, attention_mask)
+        cos, sin = (
+            table.reshape(positions.shape[0], 1, positions.shape[1], table.shape[-1])
+            for table in self.image_rope(positions, images)
+        )
+        return MaskedPlace(cos, sin, keep, positions, torch.arange(attention_mask.shape[1]), images=images)
+
+    def image_rope(self, positions: Tensor, images: Images) -> tuple[Tensor, Tensor]:
+        """[tokens, pairs]"""
+        axes = torch.tensor(self.config.rope.axes(len(self.frequencies)))
+        by_pair = self.shifted(positions.reshape(-1, 1), images.offsets).index_select(1, axes)
+        return rope.pair_tables(by_pair, self.frequencies, self.config.rope.amplitude)
+
+    def shifted(self, positions: Tensor, offsets: Tensor) -> Tensor:
+        return positions + offsets
+
+    def put_rows(self, x: Tensor, images: Images, level: int) -> Tensor:
+        """The first level takes the place of the pads' embeddings, and later ones are added."""
+        rows = images.rows.unflatten(1, (-1, x.shape[-1]))[:, level]
+        return x.flatten(0, 1).index_put((images.places,), rows, accumulate=level > 0).reshape(x.shape)
+
+    def layer_norm(self, x: Tensor, gain: Weight, bias: Weight) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], dense(gain).float(), dense(bias).float(), LAYER_NORM_EPSILON)
+
+    def gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return F.gelu(x, approximate=approximate)
+
+    def unmasked_attention(self, qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+        """Among all of [1, tokens, Q K V], with RoPE from [tokens, pairs]."""
+        width = qkv.shape[-1] // 3
+        q, k, v = (self.divide_last(part, width // heads).transpose(1, 2) for part in self.split(qkv, [width] * 3))
+        scores = rope.rotate(q * (width // heads) ** -0.5, cos, sin) @ rope.rotate(k, cos, sin).transpose(2, 3)
+        return self.merge_last((scores.softmax(-1) @ v).transpose(1, 2))
 
     def positions(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[batch, new]. The mask counts past and new tokens; a first prompt may be padded on the right."""

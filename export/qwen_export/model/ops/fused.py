@@ -10,7 +10,7 @@ from torch import Tensor
 from qwen_export.model import rope
 from qwen_export.model.attention import Cache
 from qwen_export.model.config import DeltaNet, Experts
-from qwen_export.model.ops.base import BatchPlace, Place, Weights, dense
+from qwen_export.model.ops.base import BatchPlace, Images, Place, Weights, dense
 from qwen_export.model.ops.portable import PortableOps, node, nodes
 from qwen_export.model.weights import Packed, Weight
 
@@ -21,20 +21,40 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; x86 is fast at no other
 class _KernelPlace(BatchPlace):
     last_positions: Tensor  # [batch]
     total_length: Tensor  # the attention mask's width
+    rope_rows: Tensor | None = None  # [batch, new], if cos and sin have a row for each new token and not each position
 
 
 class FusedOps(PortableOps):
     def place(
         self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor | None = None, stored_rope: Weights | None = None
     ) -> Place:
-        last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
-        shape = node("Shape", [attention_mask], (2,), torch.int64)
-        width = shape[1].to(torch.int32)
+        last_positions, width = self._lengths(attention_mask)
         if stored_rope is None:
             cos, sin = self._rope_for_step(input_ids, attention_mask)
         else:
             cos, sin = dense(stored_rope["cos_table"]), dense(stored_rope["sin_table"])
         return _KernelPlace(cos, sin, keep, last_positions, width)
+
+    def place_with_images(
+        self, input_ids: Tensor, attention_mask: Tensor, keep: Tensor | None, images: Images
+    ) -> Place:
+        """The attention kernel knows one angle for each position, so RoPE comes before it."""
+        cos, sin = self.image_rope(self.positions(input_ids, attention_mask), images)
+        rows = torch.arange(cos.shape[0]).reshape(input_ids.shape)
+        return _KernelPlace(cos, sin, keep, *self._lengths(attention_mask), rows, images=images)
+
+    def _lengths(self, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        last_positions = (attention_mask.sum(1) - 1).to(torch.int32)
+        return last_positions, node("Shape", [attention_mask], (2,), torch.int64)[1].to(torch.int32)
+
+    def _turned(self, x: Tensor, rows: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+        sizes: dict[str, Any] = {"num_heads": heads, "rotary_embedding_dim": 2 * cos.shape[1]}
+        return node("com.microsoft::RotaryEmbedding", [x, rows, cos, sin], x.shape, x.dtype, **sizes)
+
+    def unmasked_attention(self, qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+        q, k, v = self.split(qkv, [qkv.shape[-1] // 3] * 3)
+        q, k = (self._turned(part, self.integers(0), cos, sin, heads) for part in (q, k))
+        return node("com.microsoft::MultiHeadAttention", [q, k, v], q.shape, q.dtype, num_heads=heads)
 
     def _rope_for_step(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The kernel wants tables as long as the sequence, but reads only the new rows: fill just those."""
@@ -99,14 +119,22 @@ class FusedOps(PortableOps):
         assert isinstance(place, _KernelPlace)
         config, dtype = self.config, past.key.dtype
         cache = ((1, config.kv_heads, 1, config.head_dim), dtype)
+        tables = [place.cos, place.sin]
+        if place.rope_rows is not None:
+            q, k, v = qkv  # apart, since every family with images norms its heads
+            q, k = (
+                self._turned(part, place.rope_rows, place.cos, place.sin, part.shape[-1] // config.head_dim)
+                for part in (q, k)
+            )
+            qkv, tables = [q, k, v], []
         attended, key, value = nodes(
             "com.microsoft::GroupQueryAttention",
-            [*qkv, *[None] * (3 - len(qkv)), *past, place.last_positions, place.total_length, place.cos, place.sin],
+            [*qkv, *[None] * (3 - len(qkv)), *past, place.last_positions, place.total_length, *tables],
             [((1, 1, config.qkv_sizes[0]), dtype), cache, cache],
             num_heads=config.heads,
             kv_num_heads=config.kv_heads,
             scale=config.head_dim**-0.5,
-            do_rotary=1,
+            do_rotary=int(bool(tables)),
             rotary_interleaved=0,
             local_window_size=window or -1,
         )

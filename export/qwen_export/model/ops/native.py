@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import RESCORED_TOKENS, Ops, Past, Place, Residual, Weights, dense
+from qwen_export.model.ops.base import RESCORED_TOKENS, Images, Ops, Past, Place, Residual, Weights, dense
 from qwen_export.model.ops.portable import LABEL_PREFIX
 from qwen_export.model.weights import Packed, Transposed, Weight
 from qwen_runtime.format import contract
@@ -60,10 +60,15 @@ class NativeOps(Ops):
         self._offsets[handle] = offset
         return handle
 
-    def paged_place(self, spans: Tensor) -> Place:
-        amplitude = float(self.config.rope.amplitude)
-        cos, sin = self._emit("Rope", [spans], 2, frequencies=self.frequencies.tolist(), amplitude=amplitude)
-        return PagedPlace(cos, sin, spans)
+    def paged_place(self, spans: Tensor, images: Images | None) -> Place:
+        rope = self.config.rope
+        settings = {"frequencies": self.frequencies.tolist(), "amplitude": float(rope.amplitude)}
+        settings |= {"row_pairs": rope.sections[1], "column_pairs": rope.sections[2]} if images else {}
+        cos, sin = self._emit("Rope", [spans, images.offsets if images else None], 2, **settings)
+        return PagedPlace(cos, sin, spans, images=images)
+
+    def put_rows(self, x: Tensor, images: Images, level: int) -> Tensor:
+        return self._emit("PutRows", [x, images.rows, images.places], level=level)[0]
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
         return self._emit("Embed", [ids], **self._matrix(table))[0]

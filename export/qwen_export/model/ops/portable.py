@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
-from qwen_export.model.ops.base import BatchPlace, Ops, Place, Weights, dense
+from qwen_export.model.ops.base import BatchPlace, Images, Ops, Place, Weights, dense
 from qwen_export.model.weights import Packed, Transposed, Weight
 
 LABEL_PREFIX = "hidden."
@@ -144,6 +144,19 @@ class PortableOps(Ops):
         start = (length - place.keep) - length
         # torch is told that the length is unchanged, so what follows must not read it from a shape.
         return node("Slice", [x, start, self.integers(_END), self.integers(1)], x.shape, x.dtype)
+
+    def shifted(self, positions: Tensor, offsets: Tensor) -> Tensor:
+        """torch cannot trace a size that is either 1 or another's."""
+        return node("Add", [positions, offsets], (positions.shape[0], 3), positions.dtype)
+
+    def put_rows(self, x: Tensor, images: Images, level: int) -> Tensor:
+        width, count = x.shape[-1], images.rows.shape[0]
+        flat = node("Reshape", [x, self.integers(-1, width)], (x.shape[0] * x.shape[1], width), x.dtype)
+        bounds = [self.integers(number) for number in (level * width, (level + 1) * width, 1)]
+        rows = node("Slice", [images.rows, *bounds], (count, width), x.dtype)
+        inputs = [flat, images.places.unsqueeze(1), rows]
+        put = node("ScatterND", inputs, flat.shape, x.dtype, reduction="add" if level else "none")
+        return node("Reshape", [put, node("Shape", [x], (3,), torch.int64)], x.shape, x.dtype)
 
     def label(self, x: Tensor, name: str) -> Tensor:
         return torch.onnx.ops.symbolic(

@@ -7,10 +7,11 @@ from pydantic import Field
 
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.effort import with_budget, with_effort
-from qwen_runtime.server.fields import Count, GeneratingBody, Hint, Json, Refused, Strict, text_of
+from qwen_runtime.server.fields import Count, GeneratingBody, Hint, Json, Refused, Strict, content_of, text_of
 from qwen_runtime.server.messages.tools import OfferedTool, Toolbox
 from qwen_runtime.server.problems import refusal
 from qwen_runtime.server.system_messages import for_template, with_one_system_prompt
+from qwen_runtime.text.messages import joined
 from qwen_runtime.text.style import Effort
 
 # Claude Code's first line is for Anthropic's accounts. It differs between conversations, which would lose the cache.
@@ -147,8 +148,8 @@ def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
         if kind == "tool_result":
             if isinstance(content := block.get("content"), list):
                 content = [toolbox.as_text(part, place) for part in content]
-            text = text_of(content, place, ("text",), "\n")
-            text = f"Error: {text}" if block.get("is_error") else text
+            text = content_of(content, place, ("text",), "\n")
+            text = joined("Error: ", text, separator="") if block.get("is_error") else text
             results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
         elif kind == "tool_use":
             call = {"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")}
@@ -156,8 +157,8 @@ def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
         elif kind == "thinking":
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text_of(block.get("thinking"), place, ())
         elif kind == "text" and results and _NOTE.fullmatch(str(block.get("text"))):
-            results[-1]["content"] += f"\n\n{block['text']}"
+            results[-1]["content"] = joined(results[-1]["content"], f"\n\n{block['text']}", separator="")
         elif kind != "redacted_thinking":
             words.append(toolbox.as_text(block, place))
-    turn["content"] = text_of(words, place, ("text",), "\n")
+    turn["content"] = (text_of if message.role == "system" else content_of)(words, place, ("text",), "\n")
     return results if results and not words else [*results, turn]

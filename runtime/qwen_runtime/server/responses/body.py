@@ -12,6 +12,7 @@ from qwen_runtime.server.fields import (
     Refused,
     StreamOptions,
     Strict,
+    content_of,
     text_of,
 )
 from qwen_runtime.server.problems import refusal
@@ -107,7 +108,7 @@ def messages_of(items: list[Json]) -> list[Json]:
         kind, place = item.get("type") or "message", f"input.{index}"
         if kind == "message":
             role: Any = "system" if item.get("role") == "developer" else item.get("role")
-            text = text_of(item.get("content"), place, _TEXT_PARTS)
+            text = (text_of if role == "system" else content_of)(item.get("content"), place, _TEXT_PARTS)
             if role == "assistant":
                 turn("content")["content"] = text
             else:
@@ -122,7 +123,7 @@ def messages_of(items: list[Json]) -> list[Json]:
                 {"id": item.get("call_id"), "name": name, "arguments": arguments}
             )
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            text = text_of(item.get("output"), place, _TEXT_PARTS)
+            text = content_of(item.get("output"), place, _TEXT_PARTS)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
         elif kind != "additional_tools":
             raise refusal(place, f"items of type {kind!r:.40} are not supported")
