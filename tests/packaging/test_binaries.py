@@ -48,7 +48,9 @@ def test_a_binary_exports_its_interface_and_needs_only_the_system(tmp_path, plat
     [archive] = ROOT.glob(f"dist/{package}-*-{platform}.*")
     shutil.unpack_archive(archive, tmp_path, "zip" if archive.suffix == ".whl" else None)
     [file] = [path for path in tmp_path.rglob(f"*{name}.*") if path.suffix in (".so", ".dll", ".dylib")]
-    assert exports_of(file, platform) == exports
+    # Only on Linux could llguidance's functions take the place of a host's own, and only there are they hidden.
+    found = {each for each in exports_of(file, platform) if "linux" in platform or not each.startswith("llg_")}
+    assert found == exports
     kind, system = PLATFORMS[platform]
     header, _, needed = output_of("llvm-readobj", "--needed-libs", file).partition("NeededLibraries [")
     assert f"Format: {kind}" in header
