@@ -8,8 +8,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from qwen_export.model.mtp import head_config
 from qwen_export.model.table import layer_table
 from qwen_export.read.config import read_config
+from qwen_export.read.mtp import mtp_shapes
+from qwen_export.read.tower import tower_shapes
+from qwen_export.read.vision_config import read_vision
 
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "max_position_embeddings": 32768}
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "max_position_embeddings": 40960}
@@ -32,10 +36,23 @@ SHAPES = {
     "qwen3-30b-a3b-8-layers": (MOE, (2048, 6144, 8, 32, 4), 151936, False),
     "qwen3.5-0.8b": (HYBRID, (1024, 3584, 24, 8, 2), 248320, True),
 }
+TOWER = {"model_type": "qwen3_5_vision", "depth": 12, "hidden_size": 768, "num_heads": 12, "intermediate_size": 3072}
+TOWER |= {"out_hidden_size": 1024, "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
+TOWER |= {"num_position_embeddings": 2304}
+# Those of Qwen3's tokenizer, which stands in for Qwen3.5's.
+VISION_IDS = {"vision_start_token_id": 151652, "vision_end_token_id": 151653, "image_token_id": 151655}
+PROCESSOR = {"patch_size": 16, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+PROCESSOR |= {"size": {"shortest_edge": 65536, "longest_edge": 2**24}}
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endif %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 SHARD_BYTES = 3 * 2**30
 
 
-def tensor_shapes(config):
+def tensor_shapes(folder):
+    config = read_config(folder / "config.json")
     prefix = "model.language_model" if config.delta_net else "model"
     yield f"{prefix}.embed_tokens.weight", (config.vocab_size, config.hidden_size)
     for layer in range(config.layers):
@@ -44,10 +61,15 @@ def tensor_shapes(config):
     yield f"{prefix}.norm.weight", (config.hidden_size,)
     if not config.tied:
         yield "lm_head.weight", (config.vocab_size, config.hidden_size)
+    if config.delta_net:
+        yield from ((f"mtp.{name}", shape) for name, shape in mtp_shapes(head_config(config)).items())
+        tower = tower_shapes(read_vision(folder, config), config.hidden_size)
+        yield from ((f"model.visual.{name}", shape) for name, shape in tower.items())
 
 
 def random_tensor(name, dims, hybrid):
-    is_gain = "norm" in name and (not hybrid or "linear_attn" in name)  # a hybrid stores its other gains less 1
+    stores_less_1 = hybrid and "linear_attn" not in name and "visual" not in name
+    is_gain = "norm" in name and name.endswith("weight") and not stores_less_1
     return torch.empty(dims).normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv1d" in name else 0.02).bfloat16()
 
 
@@ -58,7 +80,7 @@ def write_checkpoint(shape, folder, tokenizer):
     config |= {"hidden_act": "silu", "torch_dtype": "bfloat16", "bos_token_id": 151643, "eos_token_id": 151645}
     if family is HYBRID:
         outer = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
-        config = outer | {"text_config": config, "tie_word_embeddings": tied}
+        config = outer | VISION_IDS | {"text_config": config, "vision_config": TOWER, "tie_word_embeddings": tied}
     else:
         config["rope_theta"] = 1e6
     qwen3 = family is not QWEN2
@@ -70,9 +92,12 @@ def write_checkpoint(shape, folder, tokenizer):
     (folder / "generation_config.json").write_text(json.dumps(sampling, indent=2))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer / name, folder / name)
+    if family is HYBRID:
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
 
     shards, size = [[]], 0
-    for name, dims in tensor_shapes(read_config(folder / "config.json")):
+    for name, dims in tensor_shapes(folder):
         if size > SHARD_BYTES:
             shards, size = [*shards, []], 0
         shards[-1].append((name, dims))

@@ -1,5 +1,6 @@
 """The multi-token prediction head of Qwen3.5 and Qwen3-Next."""
 
+from qwen_export.model.config import Config
 from qwen_export.model.mtp import JOIN, LAYER, OUT, head_config
 from qwen_export.model.table import Shape, gain, layer_table
 from qwen_export.model.weights import Stage
@@ -10,11 +11,16 @@ _NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
 def mtp_head(checkpoint: Checkpoint) -> Checkpoint:
-    config, hidden = head_config(checkpoint.config), checkpoint.config.hidden_size
+    config = head_config(checkpoint.config)
+    return checkpoint.part(MTP, config, mtp_shapes(config))
+
+
+def mtp_shapes(config: Config) -> dict[str, Shape]:
+    hidden = config.hidden_size
     expected: dict[str, Shape] = {"fc.weight": (hidden, 2 * hidden)} | {f"{name}.weight": (hidden,) for name in _NORMS}
     for entry in layer_table(config, 0).values():
         expected |= {f"layers.0.{part}": shape for part, shape in entry.parts.items()}
-    return checkpoint.part(MTP, config, expected)
+    return expected
 
 
 def mtp_stages(head: Checkpoint) -> list[Stage]:

@@ -17,10 +17,7 @@ class TowerReader:
         assert checkpoint.config.vision is not None
         self.vision = vision = checkpoint.config.vision
         self._modules = _modules(vision, checkpoint.config.hidden_size)
-        expected: dict[str, Shape] = {"pos_embed.weight": (vision.table_side**2, vision.width)}
-        for name, shape in (module for stage in self._modules.values() for module in stage.values()):
-            expected |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-        self.tensors = checkpoint.part(VISION, checkpoint.config, expected)
+        self.tensors = checkpoint.part(VISION, checkpoint.config, tower_shapes(vision, checkpoint.config.hidden_size))
         self.stage_names = list(self._modules)
 
     def stage(self, name: str) -> Stage:
@@ -31,6 +28,13 @@ class TowerReader:
             weights["patch"] = weights["patch"].float().sum(2).flatten(1)  # every frame shows the same picture
             weights["position_table"] = self.tensors.read("pos_embed.weight")
         return Stage(name, weights)
+
+
+def tower_shapes(vision: Vision, hidden: int) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {"pos_embed.weight": (vision.table_side**2, vision.width)}
+    for name, shape in (module for stage in _modules(vision, hidden).values() for module in stage.values()):
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
 
 
 def _modules(vision: Vision, hidden: int) -> dict[str, Modules]:
