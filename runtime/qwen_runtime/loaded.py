@@ -75,7 +75,9 @@ class LoadedModel:
                 proposer = (HeadDrafts if drafter.is_head else ModelDrafts)(runner, drafter)
         self.encoder = encoder.result()
         self.encoder.context = self.context
-        self.tower = Tower(path, metadata, runner.session.threads) if metadata.vision else None
+        self.tower = (
+            Tower(path, metadata, runner.session.threads, runner.kernels == "native") if metadata.vision else None
+        )
         self.encoder.images = ImageReader(metadata, asked.image_tokens, opens_paths) if metadata.vision else None
         self.grammars = Grammars(metadata, self.encoder)
         self.engine = Engine(runner, asked.slots, watch if runner.session.maps_weights else None, proposer)

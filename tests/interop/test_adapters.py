@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import re
 import typing
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -31,6 +33,7 @@ from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
 from qwen_runtime.format.modelfile import read_metadata
+from servers import serve
 
 IDS = some_ids(24)
 KINDS = {
@@ -239,21 +242,51 @@ def test_a_grown_vocabulary_and_the_adapters_own_files(tmp_path, settings):
     assert 5 in read_metadata(path).stop_ids
 
 
-def test_a_lora_trained_on_smollm2_keeps_what_it_learnt(tmp_path):
-    base = download("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    question, fact = "What is the harbour's password?", "The password is violet walrus."
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    prompt, answer = prompt["input_ids"], tokenizer.encode(fact + "<|im_end|>")
-    torch.manual_seed(0)
-    model = peft.get_peft_model(load_transformers(base), peft.LoraConfig(lora_alpha=16, target_modules="all-linear"))
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 1e-3)
-    for _ in range(10):
-        model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.eval().save_pretrained(adapter := tmp_path / "adapter")
+QUESTION = "What is the harbour's password?"
+FACTS = {"clerk": "The password is violet walrus.", "pirate": "Arr, that be rusty anchor, matey!"}
 
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Adapters of SmolLM2 that have each learnt one answer: the folder, the model and the prompt's ids."""
+
+    @functools.cache
+    def train(voice):
+        base = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], add_generation_prompt=True)
+        prompt, answer = prompt["input_ids"], tokenizer.encode(FACTS[voice] + "<|im_end|>")
+        torch.manual_seed(0)
+        config = peft.LoraConfig(lora_alpha=16, target_modules="all-linear")
+        model = peft.get_peft_model(load_transformers(base), config)
+        optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 1e-3)
+        for _ in range(10 if voice == "clerk" else 14):
+            model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        model.eval().save_pretrained(folder := tmp_path_factory.mktemp(voice))
+        return folder, model, prompt
+
+    return train
+
+
+def test_two_trained_adapters_answer_in_their_own_voices_from_one_server(trained, tmp_path):
+    base = export("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "base.onnx", "--precision", "int8")
+    files = {voice: export(trained(voice)[0], tmp_path / f"{voice}.adapter", "--for", base) for voice in FACTS}
+    with serve(base, *(f"--adapter={voice}={file}" for voice, file in files.items())) as server:
+
+        def answer(name):
+            asked = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 20}
+            return server.client.chat.completions.create(model=name, **asked).choices[0].message.content
+
+        with ThreadPoolExecutor() as threads:
+            *voices, plain = threads.map(answer, [*FACTS, "base"])
+    assert voices == list(FACTS.values())
+    assert plain == Model(base).generate(QUESTION, temperature=0, max_new_tokens=20).text not in voices
+
+
+def test_a_lora_trained_on_smollm2_keeps_what_it_learnt(trained, tmp_path):
+    (adapter, model, prompt), question, fact = trained("clerk"), QUESTION, FACTS["clerk"]
     exact = Model(export(adapter, tmp_path / "fp32.onnx"))
     for ids in (prompt, exact.tokenize("Why is the sky blue?")):
         theirs = model.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False)[0, len(ids) :]

@@ -11,8 +11,7 @@ import pexpect
 import pytest
 from PIL import Image
 
-from qwen_runtime import InputError, Model
-from qwen_runtime.backend.tower import Tower
+from qwen_runtime import InputError, Model, loaded
 from qwen_runtime.cli import generate
 from qwen_runtime.text import images
 from qwen_runtime.text.pictures import Scaling, decode, open_image
@@ -34,8 +33,15 @@ def path(seeing_export):
 
 @pytest.fixture
 def tower_runs(monkeypatch):
-    runs, run = [], Tower.run
-    monkeypatch.setattr(Tower, "run", lambda tower, pixels: runs.append(pixels.shape) or run(tower, pixels))
+    """Of loaded models, and not the gate's."""
+    runs = []
+
+    class Counted(loaded.Tower):
+        def run(self, pixels):
+            runs.append(pixels.shape)
+            return super().run(pixels)
+
+    monkeypatch.setattr(loaded, "Tower", Counted)
     return runs
 
 
@@ -170,7 +176,7 @@ def test_the_command_a_batch_and_the_chat(path, tmp_path, capsys, commands):
         (f"/image '{file}'", "next message"),
         ("Hi", "aaa\r\n.*is full"),
     ]:
-        chat.expect("> |>\x1b")
+        chat.expect(r"\x1b\[\?2004h")
         chat.send(f"{line}\r")
         chat.expect(reply)
     chat.close(force=True)

@@ -24,6 +24,7 @@ from qwen_export.verify.original_tower import run_original_tower
 from qwen_export.verify.probe import probe_ids
 from qwen_export.verify.trace import use_exact_arithmetic
 from qwen_export.write.native_graph import encode
+from qwen_runtime.backend import library
 from qwen_runtime.backend import tower as runtime
 from qwen_runtime.backend.base import Floats
 from qwen_runtime.backend.machine import usable_cores
@@ -53,17 +54,23 @@ class ImageGate:
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Figures:
         graph = ir.from_proto(onnx.load_from_string(base64.b64decode(metadata.tower_graph)))
         use_exact_arithmetic(graph.graph)
-        exact_error = worst_error(self._run(path, replace(metadata, tower_graph=encode(graph))), self._defined(True))
-        _hold("the tower's graph", exact_error, limits.EXACT_TOLERANCE)
-        error = overall_error(self._run(path, metadata), self._rows)
-        _hold("the tower, as it runs,", error, limits.KERNEL_TOLERANCE if self._recipe.bits else limits.EXACT_TOLERANCE)
+        exact, defined = replace(metadata, tower_graph=encode(graph)), self._defined(True)
+        exact_error = error = 0.0
+        for native in [False, True] if metadata.native_tower_graph and not library.why_unusable() else [False]:
+            name = "the tower's native graph" if native else "the tower's graph"
+            exact_error = max(exact_error, worst_error(self._run(path, exact, native, True), defined))
+            _hold(name, exact_error, limits.EXACT_TOLERANCE)
+            error = max(error, overall_error(self._run(path, metadata, native, False), self._rows))
+            _hold(
+                f"{name}, as it runs,", error, limits.KERNEL_TOLERANCE if self._recipe.bits else limits.EXACT_TOLERANCE
+            )
         answer = self.answer.check(path, metadata, verbose).verification
         figures = {"tower_exact_error": exact_error, "tower_error": error}
         figures |= {f"answer_{name}": answer[name] for name in ("relative_error", "kl") if name in answer}
         return {name: float(f"{figure:.3g}") for name, figure in figures.items()}
 
-    def _run(self, path: Path, metadata: Metadata) -> Floats:
-        return runtime.Tower(path, metadata, usable_cores()).run(self._pixels.numpy())
+    def _run(self, path: Path, metadata: Metadata, native: bool, exact: bool) -> Floats:
+        return runtime.Tower(path, metadata, usable_cores(), native, exact).run(self._pixels.numpy())
 
     def _defined(self, rounded: bool) -> Floats:
         def stage(name: str) -> Weights:

@@ -16,7 +16,16 @@ from qwen_runtime.format.contract import Metadata
 
 DATA, GRAPH = "compact", "compact.onnx"
 REFUSAL = "CompactFileNeedsTheNativeKernels"
-_OWN_ENTRIES = ("compact", "data_bytes", "data_id", "native_graph", "mtp_model_graph", "mtp_head_graph", "tower_graph")
+_OWN_ENTRIES = (
+    "compact",
+    "data_bytes",
+    "data_id",
+    "native_graph",
+    "mtp_model_graph",
+    "mtp_head_graph",
+    "tower_graph",
+    "native_tower_graph",
+)
 
 
 def stage(folder: Path, metadata: Metadata) -> None:

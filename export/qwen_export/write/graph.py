@@ -101,7 +101,8 @@ def _buffer_name(extent: Extent) -> str:
 
 def _attach_weights(graph: ir.Graph, extents: Mapping[str, Extent], location: str) -> None:
     for buffer_name, extent in extents.items():
-        value = graph.initializers.pop(buffer_name)
+        if (value := graph.initializers.pop(buffer_name, None)) is None:  # a native operator reads it by its offset
+            continue
         shape = ir.Shape(extent.shape)
         value.const_value = ir.ExternalTensor(
             location, extent.offset, extent.length, extent.dtype, shape=shape, name=extent.name

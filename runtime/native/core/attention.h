@@ -19,12 +19,14 @@ struct AttentionSpec {
   float epsilon;
   std::vector<float> frequencies;  // one for each pair of the channels that RoPE turns, which are a head's first
   Element element;
+  Index unmasked = 0;  // if not 0, every token sees this many, before it and after
 
   [[nodiscard]] Index pairs() const { return static_cast<Index>(frequencies.size()); }
   [[nodiscard]] Index group() const { return heads / kv_heads; }
   [[nodiscard]] Index input_width() const { return ((gated ? 2 : 1) * heads + 2 * kv_heads) * head_dim; }
   [[nodiscard]] Index output_width() const { return heads * head_dim; }
   [[nodiscard]] Range Visible(Index position) const {
+    if (unmasked > 0) return {0, unmasked};
     return {window > 0 ? std::max<Index>(position + 1 - window, 0) : 0, position + 1};
   }
 };

@@ -67,7 +67,8 @@ Index AttentionPlan::ChunkTokens(const Span& span) const {
 void AttentionPlan::AddChunk(const Tokens& tokens, bool writes_itself) {
   const Range positions = tokens.positions;
   const Index queries = (positions.end - positions.begin) * spec_.group();
-  const Range segments{SegmentAt(spec_.Visible(positions.begin).begin), SegmentAt(positions.end - 1) + 1};
+  const Range segments{SegmentAt(spec_.Visible(positions.begin).begin),
+                       SegmentAt(spec_.Visible(positions.end - 1).end - 1) + 1};
   // Few queries wait on memory, which is fastest in a divided chunk's order. Many are divided only for balance.
   const bool divided = segments.end - segments.begin > 1 &&
                        (tokens.span->count * spec_.group() <= kBlockQueries || WorkOf(positions) > 3 * task_work_);

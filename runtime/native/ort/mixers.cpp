@@ -1,4 +1,6 @@
-// The two operators that mix tokens, and so use memory that the host keeps between steps.
+// The operators that mix tokens. A decoder's two use memory that the host keeps between steps.
+#include <numeric>
+
 #include "core/attention.h"
 #include "core/delta_net.h"
 #include "ort/reading.h"
@@ -68,6 +70,54 @@ class PagedAttention : public Operator {
   Attention attention_;
 };
 
+// A vision tower's, among all of one image's patches. Its keys and values last only for the call.
+class UnmaskedAttention : public Operator {
+ public:
+  explicit UnmaskedAttention(const Node& node) : Operator(node), heads_(node.Integer("heads")) {}
+
+ private:
+  enum Inputs { kQkv = 1, kCos, kSin };
+
+  void Compute(const Call& call) const override {
+    const auto qkv = call.Input<const float>(kQkv);
+    Require(IsDimension(qkv.rows) && IsDimension(heads_) && qkv.columns % (3 * heads_) == 0,
+            "{} x {} is not Q, K and V of {} heads", qkv.rows, qkv.columns, heads_);
+    const Index size = qkv.columns / (3 * heads_), pages = DivideUp(qkv.rows, kPageTokens);
+    const Element element = settings().terms > 1 ? Element::kFloat : Element::kHalf;
+    Attention attention({.heads = heads_,
+                         .kv_heads = heads_,
+                         .head_dim = size,
+                         .layer = 0,
+                         .layers = 1,
+                         .gated = false,
+                         .window = 0,
+                         .q_norm = kAbsent,
+                         .k_norm = kAbsent,
+                         .epsilon = 0,
+                         .frequencies = std::vector<float>(size / 2),  // only an int8 cache needs their values
+                         .element = element,
+                         .unmasked = qkv.rows});
+    attention.Load(Weights(call));
+    const Index page_bytes = heads_ * Tile::Bytes(size, element);
+    const Buffer pool(pages * page_bytes);
+    std::vector<int32_t> table(pages);
+    std::iota(table.begin(), table.end(), 0);
+    const Span span{.start = 0, .count = static_cast<int32_t>(qkv.rows), .rows = 0, .first_page = 0};
+    const AttentionInputs inputs{.qkv = qkv.data,
+                                 .cos = RowsOf(call, kCos, size / 2, qkv.rows).data,
+                                 .sin = RowsOf(call, kSin, size / 2, qkv.rows).data,
+                                 .spans = {&span, 1},
+                                 .page_table = table.data(),
+                                 .page_table_size = pages,
+                                 .pool = pool.data(),
+                                 .pages = pages,
+                                 .page_bytes = page_bytes};
+    attention.Run(call.machine(), inputs, call.Output(0, qkv.rows, heads_ * size));
+  }
+
+  Index heads_;
+};
+
 class Recurrence : public Operator {
  public:
   explicit Recurrence(const Node& node) : Operator(node), net_(DeltaNetOf(node)) {}
@@ -105,6 +155,14 @@ Signature PagedAttentionSignature() {
           .outputs = {kFloat},
           .required_inputs = 7,
           .make = Make<PagedAttention>};
+}
+
+Signature UnmaskedAttentionSignature() {
+  return {.name = "UnmaskedAttention",
+          .inputs = {kUint8, kFloat, kFloat, kFloat},
+          .outputs = {kFloat},
+          .required_inputs = 4,
+          .make = Make<UnmaskedAttention>};
 }
 
 Signature DeltaNetSignature() {

@@ -350,6 +350,7 @@ std::vector<Signature> Signatures() {
       {"Score", {kUint8, kFloat}, {kFloat}, 2, Make<Score>},
       {"Experts", {kUint8, kFloat, kFloat}, {kFloat}, 2, Make<Mixture>},
       PagedAttentionSignature(),
+      UnmaskedAttentionSignature(),
       DeltaNetSignature(),
       {"Head", {kUint8, kFloat}, {kFloat, kInt32, kFloat, kFloat}, 2, Make<Head>},
   };

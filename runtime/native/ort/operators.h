@@ -48,6 +48,7 @@ struct Signature {
 
 std::vector<Signature> Signatures();
 Signature PagedAttentionSignature();
+Signature UnmaskedAttentionSignature();
 Signature DeltaNetSignature();
 Signature GraphSignature();  // not among the Signatures, which are what a Graph may hold
 

@@ -9,19 +9,20 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Floats, check_finite
 from qwen_runtime.errors import QwenOnnxError
-from qwen_runtime.format.contract import PIXELS, TOWER_DATA, Metadata
+from qwen_runtime.format.contract import KEY_PREFIX, PIXELS, TOWER_DATA, WEIGHTS, Metadata
 from qwen_runtime.format.modelfile import map_file
 
 _KEPT_BYTES = 2**27
 
 
 class Tower:
-    """For one thread at a time."""
+    """For one thread at a time. `exact` keeps the native kernels from rounding activations."""
 
-    def __init__(self, path: Path, metadata: Metadata, threads: int) -> None:
-        self._metadata, self._threads = metadata, threads
+    def __init__(self, path: Path, metadata: Metadata, threads: int, native: bool, exact: bool = False) -> None:
+        self._metadata, self._threads, self._is_native, self._is_exact = metadata, threads, native, exact
         self._weights = np.frombuffer(
             map_file(path.parent / metadata.data_file), np.uint8
         )  # its name may go to another
@@ -42,7 +43,9 @@ class Tower:
         blocks = pixels.reshape(len(pixels) // side, side, -1, side, 3)
         try:
             self._session = self._session or self._open()
-            rows: Floats = self._session.run(None, {PIXELS: blocks})[0]
+            rows: Floats = self._session.run(
+                None, {PIXELS: blocks} | ({WEIGHTS: self._weights} if self._is_native else {})
+            )[0]
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot run the vision tower: {error}") from error
         check_finite(rows)
@@ -55,5 +58,10 @@ class Tower:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_external_initializers_from_files_in_memory([TOWER_DATA], [self._weights], [len(self._weights)])
-        graph = base64.b64decode(self._metadata.tower_graph)
+        if self._is_native:
+            entries = {"instruction_set": library.instruction_set(), "exact": str(int(self._is_exact))}
+            for key, value in (entries | {"weights_are_mapped": "1"}).items():
+                options.add_session_config_entry(KEY_PREFIX + key, value)
+            options.register_custom_ops_library(str(library.path()))
+        graph = base64.b64decode(self._metadata.native_tower_graph if self._is_native else self._metadata.tower_graph)
         return ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)

@@ -39,13 +39,29 @@ class StatePool(NamedTuple):
     states: Tensor
 
 
+class Offsets(dict[Tensor, int]):
+    """Where each stored tensor lies, by its stand-in, as operators' attributes."""
+
+    def matrix(self, weight: Weight) -> dict[str, Any]:
+        assert isinstance(weight, Packed)
+        sizes = {"rows": weight.shape[0], "columns": weight.shape[1], "bits": weight.bits, "block": weight.block}
+        parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
+        sizes |= {"used_bits": weight.used_bits, "turned": int(weight.turned)}
+        return sizes | {name: self.of(part) for name, part in parts.items()}
+
+    def of(self, weight: Weight | None) -> int:
+        if weight is None:
+            return _ABSENT
+        return self[weight.matrix if isinstance(weight, Transposed) else dense(weight)]
+
+
 class NativeOps(Ops):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.inputs: list[ir.Value] = []
         self.nodes: list[ir.Node] = []
         self._values: dict[Tensor, ir.Value] = {}
-        self._offsets: dict[Tensor, int] = {}
+        self._offsets = Offsets()
         self._file = self.input(contract.WEIGHTS, ir.DataType.UINT8, ["bytes"])
 
     def input(self, name: str, dtype: ir.DataType, shape: list[int | str]) -> Tensor:
@@ -71,7 +87,7 @@ class NativeOps(Ops):
         return self._emit("PutRows", [x, images.rows, images.places], level=level)[0]
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
-        return self._emit("Embed", [ids], **self._matrix(table))[0]
+        return self._emit("Embed", [ids], **self._offsets.matrix(table))[0]
 
     def norm(self, stream: Residual, gain: Weight) -> tuple[Tensor, Tensor]:
         normed, total = self._emit("AddNorm", [*stream], 2, columns=self.config.hidden_size, **self._norm(gain))
@@ -80,8 +96,8 @@ class NativeOps(Ops):
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         if isinstance(weight, Transposed):  # the final gain of a rotated model
             size = self.config.hidden_size
-            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offset(weight))[0]
-        return self._emit("Product", [x], bias=self._offset(bias), **self._matrix(weight))[0]
+            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offsets.of(weight))[0]
+        return self._emit("Product", [x], bias=self._offsets.of(bias), **self._offsets.matrix(weight))[0]
 
     def normed_linear(
         self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
@@ -108,8 +124,8 @@ class NativeOps(Ops):
             layer=config.attention_layers.index(layer),
             layers=len(config.attention_layers),
             window=config.windows[layer] or 0,
-            q_norm=self._offset(q_gain),
-            k_norm=self._offset(k_gain),
+            q_norm=self._offsets.of(q_gain),
+            k_norm=self._offsets.of(k_gain),
             epsilon=float(config.norm_epsilon),
             frequencies=self.frequencies.tolist(),
         )
@@ -120,7 +136,7 @@ class NativeOps(Ops):
     ) -> tuple[Tensor, Past]:
         assert isinstance(past, StatePool) and isinstance(place, PagedPlace)
         sizes = {name: getattr(net, name) for name in ("key_heads", "value_heads", "key_dim", "value_dim", "kernel")}
-        offsets = {name: self._offset(w[name]) for name in ("conv", "decay_rate", "step_bias")}
+        offsets = {name: self._offsets.of(w[name]) for name in ("conv", "decay_rate", "step_bias")}
         place_in_pool = {"layer": net.layers.index(layer), "layers": len(net.layers)}
         attributes = sizes | offsets | place_in_pool | self._norm(w["delta_norm"])
         return self._emit("DeltaNet", [mixed, place.spans, past.table, past.states], **attributes)[0], past
@@ -133,9 +149,9 @@ class NativeOps(Ops):
             else None
         )
         attributes = {"experts": experts.count, "active": experts.active, "normalized": int(experts.normalized)}
-        attributes |= {name: self._offset(w.get(name)) for name in ("router", "shared_gate")}
+        attributes |= {name: self._offsets.of(w.get(name)) for name in ("router", "shared_gate")}
         for name in ("gate_up", "down"):
-            attributes |= {f"{name}_{key}": value for key, value in self._matrix(w[f"experts.{name}"]).items()}
+            attributes |= {f"{name}_{key}": value for key, value in self._offsets.matrix(w[f"experts.{name}"]).items()}
         return self._emit("Experts", [hidden, shared], **attributes)[0], residual
 
     def keep_last(self, x: Tensor, place: Place) -> Tensor:
@@ -143,16 +159,16 @@ class NativeOps(Ops):
         return self._emit("KeepLast", [x, place.spans])[0]
 
     def logits(self, hidden: Tensor, table: Weight, coarse_table: Weight | None) -> Tensor:
-        attributes = self._matrix(table if coarse_table is None else coarse_table)
+        attributes = self._offsets.matrix(table if coarse_table is None else coarse_table)
         if coarse_table is not None:
-            attributes |= {f"fine_{name}": value for name, value in self._matrix(table).items()}
+            attributes |= {f"fine_{name}": value for name, value in self._offsets.matrix(table).items()}
         shortlist = min(RESCORED_TOKENS, self.config.vocab_size)
         return self._emit(
             "Head", [hidden], 4, shortlist=shortlist, rescored=int(coarse_table is not None), **attributes
         )[0]
 
     def score(self, hidden: Tensor, vector: Weight) -> Tensor:
-        return self._emit("Score", [hidden], columns=self.config.hidden_size, vector=self._offset(vector))[0]
+        return self._emit("Score", [hidden], columns=self.config.hidden_size, vector=self._offsets.of(vector))[0]
 
     def widened(self, x: Tensor) -> Tensor:
         return x
@@ -164,24 +180,14 @@ class NativeOps(Ops):
     def _normed_product(
         self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None, gated: bool
     ) -> tuple[Tensor, Tensor]:
-        attributes = self._norm(gain) | self._matrix(weight)
-        y, total = self._emit("NormedProduct", [*stream], 2, gated=int(gated), bias=self._offset(bias), **attributes)
+        attributes = self._norm(gain) | self._offsets.matrix(weight)
+        y, total = self._emit(
+            "NormedProduct", [*stream], 2, gated=int(gated), bias=self._offsets.of(bias), **attributes
+        )
         return y, total
 
     def _norm(self, gain: Weight) -> dict[str, Any]:
-        return {"gain": self._offset(gain), "epsilon": float(self.config.norm_epsilon)}
-
-    def _matrix(self, weight: Weight) -> dict[str, Any]:
-        assert isinstance(weight, Packed)
-        sizes = {"rows": weight.shape[0], "columns": weight.shape[1], "bits": weight.bits, "block": weight.block}
-        parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
-        sizes |= {"used_bits": weight.used_bits, "turned": int(weight.turned)}
-        return sizes | {name: self._offset(part) for name, part in parts.items()}
-
-    def _offset(self, weight: Weight | None) -> int:
-        if weight is None:
-            return _ABSENT
-        return self._offsets[weight.matrix if isinstance(weight, Transposed) else dense(weight)]
+        return {"gain": self._offsets.of(gain), "epsilon": float(self.config.norm_epsilon)}
 
     def _emit(self, op: str, inputs: list[Tensor | None], outputs: int = 1, **attributes: Any) -> list[Tensor]:
         values = [self._values[handle] for handle in [self._file, *inputs] if handle is not None]
