@@ -1,4 +1,4 @@
-"""Experts and hybrids on the oldest ONNX Runtime that we declare: right, or refused by name."""
+"""Experts, hybrids and images on the oldest ONNX Runtime that we declare: right, or refused by name."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ import pytest
 from checkpoints import export, make_checkpoint, some_ids
 from qwen_export.write import stacks
 from qwen_runtime import Model
+from seeing import picture, user
 
 OLDEST = Path(__file__).parents[2] / "build/ort-oldest"
 IDS = some_ids(20)
@@ -23,8 +24,8 @@ numpy.save(sys.argv[2], qwen_runtime.Model(sys.argv[1], kernels=sys.argv[3]).log
 """
 
 
-def run_on_oldest(path, kernels):
-    command = [sys.executable, "-c", SCRIPT, path, path.with_suffix(".npy"), kernels]
+def run_on_oldest(path, kernels, script=SCRIPT):
+    command = [sys.executable, "-c", script, path, path.with_suffix(".npy"), kernels]
     search = os.pathsep.join([str(OLDEST), *filter(None, [os.environ.get("PYTHONPATH")])])
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | {"PYTHONPATH": search})
 
@@ -72,3 +73,12 @@ def test_a_hybrid(export_of):
     assert "upgrade onnxruntime to 1.25" in run_on_oldest(fused, "stock").stderr
     assert_right(fused, "auto", 1e-5)
     assert_right(export_of("qwen3_5", "--graph", "portable"), "stock", 1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["stock", "native"])
+def test_images(seeing_export, tmp_path, kernels):
+    picture(70, 200).save(file := tmp_path / "picture.png")
+    path, question = seeing_export("qwen3_vl", "--precision", "int8"), [user({"url": str(file)}, "What is it?")]
+    done = run_on_oldest(path, kernels, SCRIPT.replace(f"logits({IDS})", f"score({question}, [{IDS}])"))
+    assert done.returncode == 0, done.stderr
+    assert np.load(path.with_suffix(".npy")) == pytest.approx(Model(path, kernels=kernels).score(question, [IDS]), 0.01)

@@ -53,6 +53,15 @@ def test_files_of_format_2(released, name, kernels):
         library.start("hi", tools=TOOLS)
 
 
+def test_a_compact_file_with_a_tower_runs_as_a_text_model(seeing_export):
+    path = seeing_export("qwen3_5", "--precision", "int5", "--no-calibration", "--compact", "--no-verify")
+    assert_same(library := Library(path), Model(path), some_ids(40))
+    with pytest.raises(RefusalError, match="images are not supported"):
+        library.start([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}])
+    with pytest.raises(RefusalError, match="a compact file needs the native kernels"):
+        Library(path, kernels="stock")
+
+
 def test_options(tiny):
     library, model = Library(tiny), Model(tiny)
     plain = assert_same(library, model, "hi")

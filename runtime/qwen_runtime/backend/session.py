@@ -19,7 +19,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 
 _MAX_THREADS = 1024
-_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+session_owners: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 class Session(ABC):
@@ -38,7 +38,7 @@ class Session(ABC):
         self.threads = threads or default_threads(metadata.hidden_size)
         self.busy_seconds = 0.0  # spent inside ONNX Runtime
         self._state_count, self._state_bytes, self._profile_prefix = states, 4 * metadata.state_floats, profile_prefix
-        _sessions.add(self)
+        session_owners.add(self)
 
     @property
     def cache_bytes(self) -> int:
@@ -74,7 +74,7 @@ class Session(ABC):
 
 def _never_free_inherited() -> None:
     """Freeing a session waits for its threads, which a forked child does not have. Exiting would free it too."""
-    for session in _sessions:
+    for session in session_owners:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
 

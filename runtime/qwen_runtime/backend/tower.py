@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Floats, check_finite
+from qwen_runtime.backend.session import session_owners
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import KEY_PREFIX, PIXELS, TOWER_DATA, WEIGHTS, Metadata
 from qwen_runtime.format.modelfile import map_file
@@ -28,6 +29,7 @@ class Tower:
         )  # its name may go to another
         self._session: Any = None
         self._kept: OrderedDict[bytes, Floats] = OrderedDict()
+        session_owners.add(self)
 
     def rows(self, pixels: NDArray[np.uint8], digest: bytes) -> Floats:
         """Of an image, [height, width, 3], that this digest stands for."""

@@ -26,7 +26,8 @@ class Engine:
     ) -> None:
         self.runner, self.watch = runner, watch
         self.scheduler = Scheduler(runner.cache, max_slots)
-        self._loop = Loop(runner, self.scheduler, proposer or PromptLookup(), watch or nullcontext())
+        self._proposer = proposer or PromptLookup()
+        self._loop = Loop(runner, self.scheduler, self._proposer, watch or nullcontext())
         self._turns, self._process, self._closed = Turns(), os.getpid(), False
 
     def check_process(self) -> None:
@@ -121,4 +122,9 @@ class Engine:
     def _rest_if_idle(self) -> None:
         """Called after each turn, so whoever has the turn now will call it too."""
         if self.watch and all(each.work.finish_reason for each in self.scheduler.running):
-            self._turns.attempt(self.watch.rest, wait=False)
+            self._turns.attempt(self._rest, wait=False)
+
+    def _rest(self) -> None:
+        assert self.watch
+        self.watch.rest()
+        self._proposer.rest()

@@ -75,8 +75,9 @@ class ModelDrafts(Proposer):
         self._lookup.close(work)
         if (follower := self._followers.pop(work, None)) and follower.claim:
             self._cache.close(follower.claim, keep=len(follower.claim.tokens))
-        if not self._followers:
-            self._watch.rest()
+
+    def rest(self) -> None:
+        self._watch.rest()
 
     def recover(self) -> None:
         self._followers.clear()

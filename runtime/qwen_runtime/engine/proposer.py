@@ -12,6 +12,10 @@ class Proposer(ABC):
         """For the hidden states of its next span, in its prompt too. It is then closed, even if never opened."""
         return None
 
+    def rest(self) -> None:
+        """No work is running, so let go of any file."""
+        return None
+
     def recover(self) -> None:
         """An exception may have cut any call short. Every work is about to be closed."""
         return None
