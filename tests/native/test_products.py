@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from operators import WeightFile, assert_near, random_matrix, run
+from qwen_export.quantize.derived import derive
+from qwen_export.quantize.packing import widen
+from qwen_export.quantize.rounding import round_to_nearest
 
 EXACT = 1e-4  # a block's scale is kept in 16 bits
 ROUNDED = 0.02  # activations are rounded to 8
@@ -135,3 +138,20 @@ def test_head(instruction_set, vocabulary, count, rescored):
     assert listed[:2].equal(logits[:2].gather(1, ids[:2].long()).sort(descending=True).values)
     torch.testing.assert_close(bound[:2, 0], best.values[:, -1], rtol=1e-3, atol=1e-3)
     assert bound[2].isnan()
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_a_coarse_table_from_changes_to_the_fine_one(bits):
+    """Its rows have few changes, far apart; none; and large ones everywhere."""
+    table, x, file = torch.randn(40, 640), torch.randn(2, 640), WeightFile()
+    fine = round_to_nearest(table, 8)
+    coarse = round_to_nearest(fine.float(), bits)
+    coarse.codes[3, 4, 100] ^= 5
+    coarse.codes[7] = torch.randint(2**bits, (5, 128))
+    plain = file.add_matrix(coarse) | file.add_matrix(fine, "fine_") | {"shortlist": 2, "rescored": 1}
+    changes, ends = derive(widen(coarse) if bits == 5 else coarse, bits, fine)
+    derived = plain | {"codes": file.add(changes), "ends": file.add(ends)}
+    assert run("Head", file, [x], derived)[0].equal(run("Head", file, [x], plain)[0])
+    for damage in ({"codes": file.add(changes | 254)}, {"ends": file.add(ends.flip(0))}):
+        with pytest.raises(Exception, match=r"lies past|outside the data file"):
+            run("Head", file, [x], derived | damage)

@@ -65,6 +65,7 @@ class Packed:
     used_bits: int  # 5 and 6 are stored in 8
     order: Tensor | None
     turned: bool
+    ends: Tensor | None = None  # of each row's codes, if those are changes to a finer table's
 
 
 @dataclass(frozen=True)

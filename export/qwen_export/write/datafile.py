@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qwen_export.model.weights import Packed, Quantized, Stage, Transposed, Weight
+from qwen_export.quantize.derived import derive
 from qwen_export.quantize.packing import pack, widen
 from qwen_export.recipe import Recipe
 from qwen_export.write.stacks import stack_experts
@@ -49,10 +50,11 @@ class PackedExtents:
     used_bits: int
     order: Extent | None
     turned: bool
+    ends: Extent | None = None
 
     @property
     def extents(self) -> list[Extent]:
-        return [extent for extent in (self.codes, self.scales, self.zeros, self.order) if extent]
+        return [extent for extent in (self.codes, self.scales, self.zeros, self.order, self.ends) if extent]
 
 
 Stored = Extent | PackedExtents
@@ -62,9 +64,9 @@ def as_weight(item: Stored, stand_in: Callable[[Extent], Tensor]) -> Weight:
     """What the definition takes in place of a stored weight."""
     if isinstance(item, Extent):
         return Transposed(stand_in(item)) if item.transposed else stand_in(item)
-    zeros, order = (stand_in(extent) if extent else None for extent in (item.zeros, item.order))
+    zeros, order, ends = (stand_in(extent) if extent else None for extent in (item.zeros, item.order, item.ends))
     codes, scales = stand_in(item.codes), stand_in(item.scales)
-    return Packed(codes, scales, zeros, item.bits, item.block, item.shape, item.used_bits, order, item.turned)
+    return Packed(codes, scales, zeros, item.bits, item.block, item.shape, item.used_bits, order, item.turned, ends)
 
 
 class DataWriter:
@@ -80,7 +82,8 @@ class DataWriter:
             if name == "head.table" and self._tied:
                 stored[key] = self.stored["embedding"]["table"]
             elif isinstance(weight, Quantized):
-                stored[key] = self._write_quantized(name, weight)
+                finer = stage.weights["table"] if self._compact and key == "coarse_table" else None
+                stored[key] = self._write_quantized(name, weight, finer if isinstance(finer, Quantized) else None)
             elif weight.dim() == 2 and not key.endswith("table"):
                 stored[key] = replace(self._write(name, weight.T, self._recipe.dtype), transposed=True)
             else:
@@ -95,9 +98,9 @@ class DataWriter:
         self._file.write(digest.encode())
         return self._file.tell(), digest
 
-    def _write_quantized(self, name: str, matrix: Quantized) -> PackedExtents:
+    def _write_quantized(self, name: str, matrix: Quantized, finer: Quantized | None) -> PackedExtents:
         used_bits = matrix.bits
-        if used_bits in (5, 6) and not self._compact:
+        if used_bits in (5, 6) and (finer or not self._compact):
             matrix = widen(matrix)
 
         def write_codes(part: str, codes: Tensor, shape: Sequence[int]) -> Extent:
@@ -112,8 +115,13 @@ class DataWriter:
         implied = self._recipe.graph == "fused" and used_bits < 8 and matrix.centred
         whole_rows = matrix.codes.flatten(-2)
         is_stack = whole_rows.dim() == 3
+        if finer:
+            changes, ends = derive(matrix, used_bits, finer)
+            codes = self._write(f"{name}.changes", changes, torch.uint8)
+        else:
+            codes = write_codes("codes", whole_rows if is_stack else matrix.codes, whole_rows.shape)
         return PackedExtents(
-            write_codes("codes", whole_rows if is_stack else matrix.codes, whole_rows.shape),
+            codes,
             self._write(f"{name}.scales", matrix.scales, self._recipe.dtype),
             None if implied else write_codes("zeros", matrix.zeros, matrix.zeros.shape),
             matrix.bits,
@@ -122,6 +130,7 @@ class DataWriter:
             used_bits,
             None if matrix.order is None else self._write(f"{name}.order", matrix.order, torch.int32),
             matrix.turned,
+            self._write(f"{name}.ends", ends, torch.int32) if finer else None,
         )
 
     def _write(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Extent:

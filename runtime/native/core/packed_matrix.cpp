@@ -110,8 +110,9 @@ Panel PackedMatrix::PanelAt(Index number) const {
           .bits = bits_};
 }
 
-void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bias_offset) {
-  const StoredMatrix stored(spec_, file);
+void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bias_offset,
+                        const DerivedCodes* derived) {
+  const StoredMatrix stored(spec_, file, derived == nullptr);
   const std::vector<float> bias = file.Floats(bias_offset, spec_.rows);
   if (spec_.order != kAbsent) {
     const Index length = spec_.columns * static_cast<Index>(sizeof(int32_t));
@@ -127,15 +128,17 @@ void PackedMatrix::Pack(const Machine& machine, const WeightFile& file, Index bi
     machine.run(std::min(kPanelsPerRelease, panels_ - first), [&](Index number) {
       const Index panel = first + number;
       for (Index lane = 0; lane < kPanelRows && SourceRow(panel, lane) < spec_.rows; ++lane) {
-        PackRow(stored, SourceRow(panel, lane), panel, lane);
-        if (!bias.empty()) bias_[panel * kPanelRows + lane] = bias[SourceRow(panel, lane)];
+        const Index row = SourceRow(panel, lane);
+        PackRow(stored, derived != nullptr ? derived->Row(stored, row) : stored.Codes(row), row, panel, lane);
+        if (!bias.empty()) bias_[panel * kPanelRows + lane] = bias[row];
       }
     });
     stored.Release();
+    if (derived != nullptr) derived->Release();
   }
 }
 
-void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane) {
+void PackedMatrix::PackRow(const StoredMatrix& stored, const uint8_t* source, Index row, Index panel, Index lane) {
   float largest = 0;
   bool finite = true;
   for (Index block = 0; block < spec_.blocks(); ++block) {
@@ -148,7 +151,6 @@ void PackedMatrix::PackRow(const StoredMatrix& stored, Index row, Index panel, I
 
   const Index words = code_bytes_ / (kPanelRows * kWordBytes);
   const bool nibbles = spec_.bits == 4;
-  const uint8_t* source = stored.Codes(row);
   uint8_t* target = start + kRowScaleBytes + zero_bytes_;
   for (Index block = 0; block < spec_.blocks(); ++block, target += code_bytes_ + kPanelScaleBytes) {
     uint32_t* own = reinterpret_cast<uint32_t*>(target) + lane;

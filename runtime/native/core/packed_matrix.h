@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/adapters.h"
+#include "core/derived_codes.h"
 #include "core/memory.h"
 #include "core/stored_matrix.h"
 
@@ -17,7 +18,7 @@ class PackedMatrix {
   // Each panel of a gated matrix holds 16 gates, and then the rows that they gate.
   PackedMatrix(const MatrixSpec& spec, Gating gating);
 
-  void Pack(const Machine& machine, const WeightFile& file, Index bias_offset);
+  void Pack(const Machine& machine, const WeightFile& file, Index bias_offset, const DerivedCodes* derived = nullptr);
 
   // row_of(row, scratch) gives a row of inputs, for which it may use `scratch`.
   // One term rounds them to 8 bits, and three make the product as exact as floats are.
@@ -35,7 +36,7 @@ class PackedMatrix {
  private:
   [[nodiscard]] Index SourceRow(Index panel, Index lane) const;
   [[nodiscard]] Panel PanelAt(Index number) const;
-  void PackRow(const StoredMatrix& stored, Index row, Index panel, Index lane);
+  void PackRow(const StoredMatrix& stored, const uint8_t* source, Index row, Index panel, Index lane);
   const float* Arrange(const Kernels& kernels, const float* x, float* scratch) const;
   void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Range batch, Index width,
                      const LowRank* adapters, float* out) const;

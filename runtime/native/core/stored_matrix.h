@@ -39,10 +39,10 @@ struct MatrixSpec {
 
 class StoredMatrix {
  public:
-  StoredMatrix(const MatrixSpec& spec, const WeightFile& file)
+  StoredMatrix(const MatrixSpec& spec, const WeightFile& file, bool has_codes = true)
       : spec_(spec.Checked()),
         file_(file),
-        row_bytes_(spec.columns * spec.bits / 8),
+        row_bytes_(has_codes ? spec.columns * spec.bits / 8 : 0),
         scale_bytes_(spec.blocks() * static_cast<Index>(sizeof(float))),
         zero_bytes_(DivideUp(spec.blocks() * spec.bits, 8)),
         codes_(file.Bytes(spec.codes, spec.rows * row_bytes_)),

@@ -282,7 +282,11 @@ class Mixture : public Operator {
 class Head : public Operator {
  public:
   explicit Head(const Node& node)
-      : Operator(node), matrix_(MatrixOf(node), Gating::kNone), count_(node.Integer("shortlist")) {
+      : Operator(node),
+        spec_(MatrixOf(node)),
+        matrix_(spec_, Gating::kNone),
+        count_(node.Integer("shortlist")),
+        ends_(node.Integer("ends", kAbsent)) {
     Require(count_ >= 1 && count_ <= matrix_.outputs(), "a shortlist of {} must be no longer than the vocabulary of {}",
             count_, matrix_.outputs());
     if (node.Integer("rescored") == 0) return;
@@ -293,7 +297,11 @@ class Head : public Operator {
   }
 
  private:
-  void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), kAbsent); }
+  void Load(const Call& call) override {
+    std::optional<DerivedCodes> derived;
+    if (fine_ && ends_ != kAbsent) derived.emplace(spec_, ends_, *fine_, Weights(call));
+    matrix_.Pack(call.machine(), Weights(call), kAbsent, derived ? &*derived : nullptr);
+  }
 
   void Compute(const Call& call) const override {
     const auto x = RowsOf(call, 1, matrix_.inputs());
@@ -308,8 +316,9 @@ class Head : public Operator {
     Shortlist(call.machine(), logits, x.rows, matrix_.outputs(), {fine ? &*fine : nullptr, x.data, x.columns}, out);
   }
 
+  MatrixSpec spec_;
   PackedMatrix matrix_;
-  Index count_;
+  Index count_, ends_;
   std::optional<MatrixSpec> fine_;
 };
 

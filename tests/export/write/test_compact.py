@@ -15,7 +15,7 @@ from qwen_runtime.format.modelfile import read_metadata
 INT5 = ("--precision", "int5", "--no-calibration")
 
 
-@pytest.mark.parametrize(("family", "precision"), [("qwen3", "int5"), ("qwen3_next", "int6")])
+@pytest.mark.parametrize(("family", "precision"), [("qwen3", "int4"), ("qwen3", "int5"), ("qwen3_next", "int6")])
 def test_it_is_smaller_and_gives_the_same_bits(export_of, family, precision):
     flags = ("--precision", precision, "--no-calibration")
     ordinary, compact = export_of(family, *flags), export_of(family, *flags, "--compact")

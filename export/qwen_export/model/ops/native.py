@@ -46,6 +46,7 @@ class Offsets(dict[Tensor, int]):
         assert isinstance(weight, Packed)
         sizes = {"rows": weight.shape[0], "columns": weight.shape[1], "bits": weight.bits, "block": weight.block}
         parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
+        parts |= {} if weight.ends is None else {"ends": weight.ends}
         sizes |= {"used_bits": weight.used_bits, "turned": int(weight.turned)}
         return sizes | {name: self.of(part) for name, part in parts.items()}
 
