@@ -1,5 +1,8 @@
 import functools
 import gc
+import os
+import zlib
+from filelock import FileLock
 import shutil
 import sys
 from pathlib import Path
@@ -46,12 +49,22 @@ def checkpoint_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def export_of(tmp_path_factory, checkpoint_of):
-    @functools.cache
-    def run(family, *flags):
-        return export(checkpoint_of(family), tmp_path_factory.mktemp("export") / "out.onnx", *flags)
+def exported_once(tmp_path_factory):
+    """For all of xdist's workers, whose folders lie side by side."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def run(source_of, family, *flags):
+        folder = shared / f"export{zlib.crc32(repr((family, flags)).encode())}"
+        with FileLock(folder.with_suffix(".lock")):
+            return out if (out := folder / "out.onnx").exists() else export(source_of(family), out, *flags)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def export_of(exported_once, checkpoint_of):
+    return functools.partial(exported_once, checkpoint_of)
 
 
 @pytest.fixture(scope="session")
@@ -60,12 +73,8 @@ def seeing_source(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeing_export(tmp_path_factory, seeing_source):
-    @functools.cache
-    def run(family, *flags):
-        return export(seeing_source(family), tmp_path_factory.mktemp("export") / "out.onnx", "--images", *flags)
-
-    return run
+def seeing_export(exported_once, seeing_source):
+    return lambda family, *flags: exported_once(seeing_source, family, "--images", *flags)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import torch
 from qwen_export.model import rope, table
 from qwen_export.model.ops import fused
 from qwen_export.model.ops.base import Ops
-from qwen_export.model.ops.native import NativeOps
+from qwen_export.model.ops.native import NativeOps, Offsets
 from qwen_export.quantize import calibration, plan, rotation, rounding
 from qwen_export.read import checkpoint
 from qwen_export.write import datafile
@@ -218,8 +218,8 @@ def native_layers_share_a_cache(monkeypatch):
 
 
 def native_pages_crossed(monkeypatch):
-    def run(original, self, ids, spans, table, *rest):
-        return original(self, ids, spans, table[::-1] if len(spans) > 1 else table, *rest)
+    def run(original, self, ids, spans, table, *rest, **named):
+        return original(self, ids, spans, table[::-1] if len(spans) > 1 else table, *rest, **named)
 
     wrap(monkeypatch, NativeSession, "run", run)
 
@@ -282,7 +282,7 @@ def widened_with_the_top_bit_lost(monkeypatch):
 
 
 def spoil_native_matrix(monkeypatch, change):
-    wrap(monkeypatch, NativeOps, "_matrix", lambda f, self, weight, *rest: f(self, change(weight), *rest))
+    wrap(monkeypatch, Offsets, "matrix", lambda f, self, weight, *rest: f(self, change(weight), *rest))
 
 
 def native_six_bits_read_as_five(monkeypatch):

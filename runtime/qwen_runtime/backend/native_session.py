@@ -52,6 +52,7 @@ class NativeSession(Session):
     """`exact` keeps activations from being rounded, at three times the work.
 
     `streamed` repacks a layer's experts at each use, so that a mixture of any size fits in memory.
+    `tails` lets a recurrent state drop wrong guesses, and makes it larger.
     """
 
     page_tokens = PAGE_TOKENS
@@ -69,10 +70,11 @@ class NativeSession(Session):
         streamed: bool = False,
         shares_cores: bool = False,
         profile_prefix: Path | None = None,
+        tails: bool = True,
         extras: Sequence[ExtraInputs] = (),
     ) -> None:
         super().__init__(metadata, cache_type, states, threads, profile_prefix)
-        self._extras, self._state_bytes = extras, state_bytes(metadata)
+        self._extras, self._state_bytes = extras, state_bytes(metadata) if tails else self._state_bytes
         options = self._session_options(shares_cores)
         options.intra_op_num_threads = 1  # the library has threads of its own
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # none knows these operators
@@ -92,7 +94,7 @@ class NativeSession(Session):
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot load the native graph: {error}") from error
         self.page_count, self.pool = pages, untouched_pool(pages, page_bytes(metadata, cache_type))
         self.states = untouched_pool(1 + states, self._state_bytes).view(np.float32)
-        if metadata.recurrent_layers:
+        if metadata.recurrent_layers and tails:
             self.tail_counts = self.states[:, metadata.state_floats]
         self.gives_hidden = any(output.name == contract.NEXT_HIDDEN for output in self._session.get_outputs())
         weights = np.frombuffer(map_file(path.parent / metadata.data_file if metadata.data_file else path), np.uint8)

@@ -77,7 +77,8 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
     def check(schedule, pages, slots, threads, chunk):
         model, requests, answers = load(cache_bytes=pages * page + states, slots=slots, threads=threads), [], []
         engine, steps = engine_of(model), spy_on_steps(model)
-        engine.runner.pace = lambda decoding: Pace(chunk, chunk, draft_cost=0.1)
+        longest = engine.runner.pace(1).longest_draft
+        engine.runner.pace = lambda decoding: Pace(chunk, chunk, draft_cost=0.1, longest_draft=longest)
         for seed, each in enumerate(schedule):
             options = each.sampling | {"max_new_tokens": each.new_tokens, "seed": seed, "ignore_eos": True}
             answers.append(solo.generate(each.prompt, speculate=False, **options).token_ids)

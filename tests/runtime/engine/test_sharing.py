@@ -93,7 +93,7 @@ def test_prompts_get_what_a_few_decode_steps_cost():
     pacer.observe(0.010, decoding=1, guesses=0, prompt_tokens=0)
     pacer.observe(0.100, decoding=0, guesses=0, prompt_tokens=100)
     pacer.observe(0.013, decoding=1, guesses=3, prompt_tokens=0)
-    assert pacer.pace(1) == pytest.approx((48, 48, 0.1))
+    assert pacer.pace(1)[:4] == pytest.approx((48, 48, 0.1, 0.01))
     for _ in range(20):  # deep into a prompt, tokens cost more
         pacer.observe(0.120, decoding=1, guesses=0, prompt_tokens=39)
     assert pacer.pace(1).prompt_tokens == 16

@@ -125,7 +125,7 @@ def test_thinking_and_tool_calls_stream_as_fields(tiny, monkeypatch):
         ({"messages": [{"role": "user", "content": "x" * 3000}], "stream": True}, "context length is 2048"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
-            "text parts",
+            "takes no images",
         ),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"tool_choice": "required"}, "tool_choice"),

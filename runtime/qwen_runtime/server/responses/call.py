@@ -21,7 +21,7 @@ from qwen_runtime.text.calls import ToolCall
 
 _PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
-_FUNCTION_DEFAULTS = {"parameters": None, "strict": False}
+_TOOL_DEFAULTS: dict[str, Json] = {"function": {"parameters": None, "strict": False}, "namespace": {"description": ""}}
 _ECHOED = {"instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p", "user", "reasoning"}
 
 
@@ -61,7 +61,7 @@ class ResponsesCall(BlockCall):
             **dict.fromkeys(["usage", "error", "incomplete_details"]),
             **{key: given.get(key) for key in _ECHOED},
             "text": {"format": {"type": "text"}} | given.get("text", {}),
-            "tools": [(_FUNCTION_DEFAULTS if tool["type"] == "function" else {}) | tool for tool in tools],
+            "tools": [_TOOL_DEFAULTS.get(tool["type"], {}) | tool for tool in tools],
             "tool_choice": given.get("tool_choice", "auto"),
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": body.store is not False,
