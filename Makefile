@@ -7,7 +7,8 @@ CPP := $(shell find runtime/native examples/cpp -name '*.cpp' -o -name '*.h')
 ORT_HEADERS = $(dir $(shell find $(ORT_CPP)/include -name onnxruntime_c_api.h))
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 READY := $(VENV)/.ready
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
+# The workers fill the cores, so torch and the exporter take one thread each.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,14 +1,16 @@
 import functools
 import gc
 import os
-import zlib
-from filelock import FileLock
 import shutil
 import sys
+import zlib
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import qwen_runtime  # noqa: F401  (before onnxruntime, for its telemetry switch)
 from checkpoints import edit_json, edit_tensors, export, make_checkpoint
@@ -30,6 +32,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def own_chat_history(monkeypatch):
     monkeypatch.setenv("QWEN_ONNX_HISTORY", "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_onnx_registry():
+    """torch builds the same table of operators for every graph, which takes a fifth of a tiny export."""
+    with patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))):
+        yield
 
 
 class SteadyPacer(Pacer):
@@ -103,14 +112,14 @@ def checkpoint(tmp_path, checkpoint_of):
 
 
 @pytest.fixture(scope="session")
-def real_export(tmp_path_factory):
+def real_export(exported_once):
     @functools.cache
     def run(repository, precision):
         try:
             folder = download(repository)
         except InputError as error:
             pytest.skip(str(error))
-        return folder, export(repository, tmp_path_factory.mktemp("real") / "out.onnx", "--precision", precision)
+        return folder, exported_once(str, repository, "--precision", precision)
 
     return run
 

@@ -109,9 +109,10 @@ def _why_not_native(path: Path, metadata: Metadata, device: str) -> str:
 def _open_native(path: Path, metadata: Metadata, asked: Loading, extras: Sequence[ExtraInputs]) -> tuple[Runner, int]:
     cache_type = asked.cache_type or metadata.native_cache_type
     size, context = page_bytes(metadata, cache_type), asked.context or metadata.max_positions
-    (state_count, cache_bytes), tails = _divide_budget(asked, 4 * metadata.state_floats), True
+    state_size = state_bytes(metadata) if asked.cache_bytes is None else 4 * metadata.state_floats
+    (state_count, cache_bytes), tails = _divide_budget(asked, state_size), True
     if asked.cache_bytes is not None and state_count:  # tails come out of the states' share, so the context stays
-        fewer = state_count * 4 * metadata.state_floats // state_bytes(metadata)
+        fewer = state_count * state_size // state_bytes(metadata)
         state_count, tails = (fewer, True) if fewer >= snapshots.PER_SLOT else (state_count, False)
     if asked.cache_bytes is not None:
         pages = min(cache_bytes, usable_memory()) // size

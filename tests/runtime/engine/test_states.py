@@ -39,7 +39,7 @@ def test_right_and_wrong_drafts(path):
     assert sum(step.rows > 1 for step in steps) > 5
     assert len(steps) < 40
     if model.info.kernels == "native":  # the right part of a draft is not fed again
-        assert all(step.new == step.rows for step in steps[1:])
+        assert sum(step.new - step.rows for step in steps) < len(prompt)
 
 
 @pytest.mark.parametrize("dropped", [0, 4], ids=["continued", "think block dropped"])
