@@ -34,7 +34,7 @@ class DerivedCodes {
     }
     const Index pairs = spec_.bits == 4 ? spec_.columns / 2 : 0;
     for (Index pair = 0; pair < pairs; ++pair) codes[pair] = codes[2 * pair] | codes[2 * pair + 1] << 4;
-    return codes;
+    return codes;  // NOLINT(clang-analyzer-cplusplus.NewDelete): Clang 14 takes `space` for a plain local
   }
 
   void Release() const {
