@@ -37,6 +37,9 @@ def add_library(folder: Path, target: Target) -> None:
     if is_windows := "windows" in target.rust:  # conda-forge has no standard library for it, only the source
         command.append("-Zbuild-std")
         environment["RUSTC_BOOTSTRAP"] = "1"
+    if "apple" in target.rust:  # zig ignores a list of exports there, and this leaves it no Rust symbol to export
+        environment["CARGO_PROFILE_RELEASE_LTO"] = "fat"
+        command[:2] = ["cargo-zigbuild", "rustc", "--crate-type", "cdylib"]  # beside an rlib, cargo skips LTO
     subprocess.run([*command, "--target", target.rust + target.glibc], env=environment, check=True)
     shutil.copy(built / target.library.format("qwen_onnx"), folder)
     if is_windows:
