@@ -32,14 +32,14 @@ TARGETS = {
 
 
 def add_library(folder: Path, target: Target) -> None:
-    command = ["cargo", "zigbuild", "--release", *CARGO_FLAGS, "--target-dir", WORK / "cargo"]
+    command = ["cargo-zigbuild", "rustc", "--release", *CARGO_FLAGS, "--target-dir", WORK / "cargo"]
+    command += ["--crate-type", "cdylib"]  # beside an rlib, cargo would skip LTO
     environment, built = dict(os.environ), WORK / "cargo" / target.rust / "release"
     if is_windows := "windows" in target.rust:  # conda-forge has no standard library for it, only the source
         command.append("-Zbuild-std")
         environment["RUSTC_BOOTSTRAP"] = "1"
-    if "apple" in target.rust:  # zig ignores a list of exports there, and this leaves it no Rust symbol to export
+    if "apple" in target.rust:  # zig ignores a list of exports there, and LTO hides the crates' symbols
         environment["CARGO_PROFILE_RELEASE_LTO"] = "fat"
-        command[:2] = ["cargo-zigbuild", "rustc", "--crate-type", "cdylib"]  # beside an rlib, cargo skips LTO
     subprocess.run([*command, "--target", target.rust + target.glibc], env=environment, check=True)
     shutil.copy(built / target.library.format("qwen_onnx"), folder)
     if is_windows:

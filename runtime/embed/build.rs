@@ -1,5 +1,5 @@
 //! Names the shared library, so that a program which links it by a path finds it by its search path.
-//! It also hides llguidance's C functions, which a host may have from elsewhere, and what zig's linker would export.
+//! On Linux, and with zig on Windows, it also hides all but the interface: a host may have llguidance from elsewhere.
 
 use std::env::var;
 

@@ -18,8 +18,8 @@ PLATFORMS = {  # the format, and the libraries that every such system has
     ),
     "macosx_14_0_arm64": ("Mach-O arm64", r"/usr/lib/lib(System\.B|iconv\.2|charset\.1)\.dylib|@rpath/libqwen_.*"),
 }
-# zig's linker for macOS takes no list of exports, so these stay, of its own runtime and of Rust's.
-RUNTIMES = r"__is(OS|Platform)VersionAtLeast|rust_eh_personality|_ZN3std9panicking11EMPTY_PANIC\w+"
+# zig's linker for macOS takes no list of exports, so these stay: its runtime's, Rust's and llguidance's.
+LEFT_ON_MACOS = r"__is(OS|Platform)VersionAtLeast|rust_eh_personality|_ZN3std9panicking11EMPTY_PANIC\w+|llg_.*"
 KERNELS = {"RegisterCustomOps", "QwenInstructionSet"}
 LIBRARY = set(re.findall(r"\b(qwen_\w+)\(.*\);", (ROOT / "runtime/embed/include/qwen_onnx.h").read_text()))
 
@@ -50,12 +50,11 @@ def test_a_binary_exports_its_interface_and_needs_only_the_system(tmp_path, plat
     [archive] = ROOT.glob(f"dist/{package}-*-{platform}.*")
     shutil.unpack_archive(archive, tmp_path, "zip" if archive.suffix == ".whl" else None)
     [file] = [path for path in tmp_path.rglob(f"*{name}.*") if path.suffix in (".so", ".dll", ".dylib")]
-    # Only on Linux could llguidance's functions take the place of a host's own, and only there are they hidden.
-    found = {each for each in exports_of(file, platform) if "linux" in platform or not each.startswith("llg_")}
+    found = exports_of(file, platform)
     if "macos" in platform:
         trie = output_of("llvm-objdump", "--macho", "--exports-trie", file)
         found -= set(re.findall(r" _(_Z[nd]\w+) \[weak_def\]", trie))  # new and delete, which C++ lets a host replace
-        found = {each for each in found if not re.fullmatch(RUNTIMES, each)}
+        found = {each for each in found if not re.fullmatch(LEFT_ON_MACOS, each)}
     assert found == exports
     kind, system = PLATFORMS[platform]
     header, _, needed = output_of("llvm-readobj", "--needed-libs", file).partition("NeededLibraries [")
