@@ -18,3 +18,8 @@ def format1(tmp_path_factory):
 @pytest.fixture(scope="module")
 def format2(tmp_path_factory):
     return unpacked(tmp_path_factory, "format2")
+
+
+@pytest.fixture(scope="module")
+def format4(tmp_path_factory):
+    return unpacked(tmp_path_factory, "format4")

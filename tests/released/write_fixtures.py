@@ -2,7 +2,7 @@
 
 PYTHONPATH=OLD/export:OLD/runtime:OLD/tests python tests/released/write_fixtures.py tests/released/format1.zip
 
-format1.zip is from f9f8d4e, and format2.zip from f7da032.
+format1.zip is from f9f8d4e, format2.zip from f7da032, and format4.zip, which also has format 3, from fbdd918.
 """
 
 import shutil
@@ -76,6 +76,35 @@ def write_format2(work, exports):
             np.savez(exports / f"{name}-{kernels}.npz", **found)
 
 
+def write_format4(work, exports):
+    # The first two releases have none of these helpers.
+    from export.read.test_saved_modules import DEFAULT, MESSAGES, SETTINGS, TRANSFORMER, list_modules
+    from runtime.test_loaded_adapters import make_adapter
+
+    from mtp_heads import make_mtp_checkpoint
+    from released_parts import adapted_score, image_logprobs, mtp_logits
+    from seeing import make_seeing_checkpoint
+
+    base = make_checkpoint(work / "base", "qwen3", **SHAPE)
+    compact = export(base, exports / "compact.onnx", "--precision", "int5", "--compact")
+    np.savez(exports / "compact.npz", **answers(Model(compact)))
+    adapter = export(make_adapter(work / "lora", base), exports / "compact.adapter", "--for", compact)
+    np.savez(exports / "adapter.npz", score=adapted_score(compact, adapter))
+
+    int8 = ("--precision", "int8")
+    tower = export(make_seeing_checkpoint(work / "tower", "qwen3_vl"), exports / "tower.onnx", *int8, "--images")
+    np.savez(exports / "tower.npz", **{each: image_logprobs(tower, each) for each in ("native", "stock")})
+    head = export(make_mtp_checkpoint(work / "mtp", "qwen3_5"), exports / "mtp.onnx", *int8, "--mtp")
+    np.savez(exports / "mtp.npz", drafted=mtp_logits(head), **answers(Model(head)))
+
+    folder = list_modules(make_checkpoint(work / "embedder", **SHAPE), Pooling={"pooling_mode": "lasttoken"})
+    edit_json(folder / TRANSFORMER, **MESSAGES)
+    edit_json(folder / SETTINGS, truncate_dim=8, **DEFAULT)
+    embedder = export(folder, exports / "embedder.onnx", *int8)
+    for kernels in ("native", "stock"):
+        np.savez(exports / f"embedder-{kernels}.npz", **retrieval_answers(Model(embedder, kernels=kernels)))
+
+
 def retrieval_answers(model):
     if model.info.task == "embed":
         return {"query": QUERY, "texts": TEXTS, "vectors": [*model.embed([QUERY], "Find it"), *model.embed(TEXTS)]}
@@ -98,5 +127,6 @@ RETRIEVAL = {"embedder": make_embedder, "reranker": make_reranker}
 if __name__ == "__main__":
     archive = Path(sys.argv[1]).with_suffix("")
     with tempfile.TemporaryDirectory() as work:
-        {"format1": write_format1, "format2": write_format2}[archive.name](Path(work), Path(work, "exports"))
+        writers = {"format1": write_format1, "format2": write_format2, "format4": write_format4}
+        writers[archive.name](Path(work), Path(work, "exports"))
         shutil.make_archive(archive, "zip", Path(work, "exports"))
