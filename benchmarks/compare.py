@@ -4,8 +4,8 @@ QWEN_ONNX_INSTRUCTION_SET and QWEN_ONNX_LIBRARY reach our runtime and the releas
 """
 
 import argparse
+import base64
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
+from qwen_export.model.float_forms import FloatForm
 from qwen_runtime.format.modelfile import read_metadata
 
 PROMPT, STEPS, SHORT, BURSTS = 512, 32, 16, 5
@@ -59,7 +60,7 @@ class Race:
 
     def fresh_processes(self, index):
         for kind in self.in_turn(index):
-            if kind == "llama.cpp":
+            if kind.startswith("llama.cpp"):
                 self.samples[f"prefill of {PROMPT}, tok/s"][kind] += self.llama_rates(kind, PROMPT, 0)
                 continue
             started = time.perf_counter()
@@ -106,8 +107,9 @@ class Race:
         for kind in filter(workers.get, self.in_turn(index)):
             workers[kind].ask("first_token")
             prefill[kind].append(workers[kind].ask("prefill", depth, BURSTS * (steps + 1) + 2))
-        if self.llama_cpp:  # it cannot pause between its bursts
-            decode["llama.cpp"] += self.llama_rates("llama.cpp", 0, steps, depth, BURSTS)
+        for kind in self.models:
+            if kind.startswith("llama.cpp"):  # it cannot pause between its bursts
+                decode[kind] += self.llama_rates(kind, 0, steps, depth, BURSTS)
         for burst in range(BURSTS):
             for kind in filter(workers.get, self.in_turn(burst)):
                 time.sleep(PAUSE)
@@ -132,17 +134,23 @@ def read_bandwidth():
 
 
 def bytes_per_step(path):
-    """What a decode step must read. A native block costs 2 bytes beyond its codes, or 3 with a zero point."""
-    total, graph = 0, onnx.load(path, load_external_data=False).graph
-    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
-    for node in graph.node:
+    """What a decode step must read, on the native kernels."""
+    metadata, total = read_metadata(path), 0
+    for node in onnx.load_from_string(base64.b64decode(metadata.native_graph)).graph.node:
         size = {attribute.name: attribute.i for attribute in node.attribute}
-        if node.op_type == "MatMulNBits":
-            total += size["N"] * size["K"] * (size["bits"] / 8 + (3 if node.input[3:] else 2) / size["block_size"])
-        elif node.op_type == "QMoE":
-            for _, *rest in (shapes[node.input[2]], shapes[node.input[5]]):
-                total += size["k"] * math.prod(rest) * (1 + 2 / (size["block_size"] * size["expert_weight_bits"] / 8))
-    return total + 2 * 4 * read_metadata(path).state_floats
+        if node.op_type == "Experts":
+            total += (matrix_bytes(size, "gate_up_") + matrix_bytes(size, "down_")) * size["active"] / size["experts"]
+        elif node.op_type in ("Product", "NormedProduct", "Head"):
+            total += matrix_bytes(size)
+    return total + 2 * 4 * metadata.state_floats
+
+
+def matrix_bytes(attributes, prefix=""):
+    """A quantized block costs 2 bytes beyond its codes, or 3 with a zero point."""
+    own = {name.removeprefix(prefix): value for name, value in attributes.items() if name.startswith(prefix)}
+    if "held" in own:
+        return own["rows"] * own["columns"] * {FloatForm.FLOAT32: 4, FloatForm.INDEXED: 1.5}.get(own["held"], 2)
+    return own["rows"] * own["columns"] * (own["used_bits"] / 8 + (2 if own["zeros"] < 0 else 3) / own["block"])
 
 
 def file_megabytes(path):
@@ -182,7 +190,8 @@ def main():
     if not arguments.no_genai:
         models["genai"] = build_genai(checkpoint, work, precision, "prune_lm_head=true")
     if arguments.llama_cpp:
-        models["llama.cpp"] = build_gguf(checkpoint, work, GGUF_TYPES[precision], arguments.llama_cpp)
+        for kind in GGUF_TYPES[precision]:
+            models[f"llama.cpp {kind}"] = build_gguf(checkpoint, work, kind, arguments.llama_cpp)
 
     race, bandwidths = Race(models, arguments.llama_cpp, arguments.release), []
     for index in range(arguments.rounds):

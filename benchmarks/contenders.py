@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 THREADS = 2
-GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}
+GGUF_TYPES = {"int4": ["Q4_0"], "int8": ["Q8_0"], "fp32": ["F16", "BF16"]}
 FORMATS = [
     *(f"ours {kind}" for kind in ("int4", "int5", "int6", "int8", "auto-0.05", "auto-0.02")),
     *(f"llama.cpp {kind}" for kind in ("Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")),

@@ -14,9 +14,9 @@ from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.factors import Factors, check_unmerged, factors_of, products
 from qwen_export.verify.adapter import check_logits, check_matrices
 from qwen_export.write import bundle
-from qwen_export.write.adapter_body import adapter_body
-from qwen_runtime.backend import library
+from qwen_export.write.adapter_body import adapter_body, factor_type
 from qwen_runtime.backend.adapters import PRODUCTS
+from qwen_runtime.backend.choose import why_not_native
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.adapter_file import encode_adapter
 from qwen_runtime.format.contract import Metadata, Task
@@ -39,13 +39,13 @@ def convert_adapter(
     _check_shapes(merged, export, [node for node in nodes if node.op_type.encode() in PRODUCTS])
     _mention_own_text_files(merged, metadata)
     rotated = any(node.op_type == "FloatProduct" for node in nodes)  # only a rotated model has that last matrix
-    body = adapter_body(list(_factors(merged, rotated)))
+    body = adapter_body(list(_factors(merged, rotated)), factor_type(metadata))
     with bundle.staging(out) as folder:
         (staged := folder / "adapter").write_bytes(encode_adapter(body, metadata.data_id, {}))
         if verify:
             say("verifying")
             figures = check_logits(staged, export, metadata, merged, max_kl)
-            figures["matrix_error"] = check_matrices(body, merged, rotated)
+            figures["matrix_error"] = check_matrices(body, factor_type(metadata), merged, rotated)
             say(
                 f"every matrix's change is within {figures['matrix_error']:.1e}; KL from the merged model "
                 f"{figures['kl']:.3g}, against {figures['kl_without']:.3g} without the adapter"
@@ -64,7 +64,7 @@ def _read_export(path: Path) -> Metadata:
         raise InputError(f"{path}: was made to {metadata.task}, and adapters load only on models that generate")
     if metadata.origin.get("adapter"):
         raise InputError(f"{path}: has an adapter merged in; export the base by itself")
-    if reason := library.why_unusable() if metadata.native_graph else metadata.stock_only or "this file is older":
+    if reason := why_not_native(path, metadata, "cpu"):
         raise InputError(f"{path}: adapters run only on the native kernels, but {reason}")
     return metadata
 

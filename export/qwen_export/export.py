@@ -19,8 +19,9 @@ from qwen_export.staging import write_sampler, write_staged
 from qwen_export.verify.compact import check_same_bits
 from qwen_export.verify.gate import Gate
 from qwen_export.verify.images import ImageGate
-from qwen_export.verify.limits import DEFAULT_MAX_KL
+from qwen_export.verify.limits import DEFAULT_MAX_KL, EXACT_TOLERANCE
 from qwen_export.verify.mtp import check_mtp
+from qwen_export.verify.noise import exact_limit
 from qwen_export.verify.original import run_original
 from qwen_export.verify.prediction import check_prediction
 from qwen_export.verify.probe import probe_ids
@@ -79,8 +80,6 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     companions = hub_layout.companion_files(checkpoint.folders, config, recipe, metadata) if hub else {}
     graph_path = hub_layout.graph_path(out, recipe) if hub else out
     with bundle.staging(graph_path) as folder:
-        if recipe.precision == "fp32" and recipe.graph == "fused":
-            say("fp32 is exact but slow: --precision int8 is several times as fast, and int5 is faster still")
         model, metadata = _stage(job, checkpoint, recipe, metadata, folder)
         data_name = graph_path.name + ("_data" if hub else ".data")
         others = {out / name: text for name, text in companions.items()}
@@ -97,11 +96,12 @@ def _stage(
     # First, so that a misread source is refused before minutes of calibration.
     original = run_original(checkpoint, probe_ids(assets)) if job.verify else None
     predicted = check_prediction(checkpoint, assets, original) if original and job.check_prediction else None
+    tolerance = exact_limit(checkpoint, original) if original else EXACT_TOLERANCE
 
     def write(recipe: Recipe, folder: Path) -> tuple[ir.Model, Metadata]:
         # The search has a better measure of the loss than the gate's short passage.
         limit = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
-        gate = Gate(checkpoint, recipe, assets, limit, original) if original else None
+        gate = Gate(checkpoint.config, recipe, limit, original, tolerance) if original else None
         image_gate = ImageGate(checkpoint, recipe, assets, limit) if gate and recipe.images else None
         gates = [each for each in (gate, image_gate and image_gate.answer) if each]
         model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gates)
@@ -117,7 +117,7 @@ def _stage(
                 f"and an answer's logits within {figures['answer_relative_error']:.1e}"
             )
         if original and recipe.mtp:
-            figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe.rotated)
+            figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe, tolerance)
             metadata = replace(metadata, verification=metadata.verification | {"mtp": figures})
             say(f"the MTP head's logits are within {figures['logits_error']:.1e} of the checkpoint's")
         if predicted is not None:

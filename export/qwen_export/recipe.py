@@ -66,9 +66,18 @@ class Recipe:
         return _FLOAT_TYPES[self.activations]
 
     @property
+    def exact(self) -> bool:
+        """Whether every weight keeps all of its bits, and all arithmetic is in float32."""
+        return self.precision == "fp32"
+
+    @property
+    def fused_for_cpu(self) -> bool:
+        return self.graph == "fused" and self.activations == "fp32"
+
+    @property
     def int8_activations(self) -> bool:
         """Whether the matrix kernels round their inputs to 8 bits, as the CPU's fast ones do."""
-        return self.bits is not None and self.graph == "fused" and self.activations == "fp32"
+        return self.bits is not None and self.fused_for_cpu
 
     @property
     def rotated(self) -> bool:

@@ -74,6 +74,7 @@ def write_staged(
         precision=recipe.precision,
         device=recipe.device,
         graph=recipe.graph,
+        native_cache_type="fp32" if recipe.exact else metadata.native_cache_type,
         stock_only=why_stock_only(config, recipe),
     )
     path = folder / bundle.STAGED_GRAPH
@@ -116,7 +117,7 @@ def _decoder_stages(
 def _other_stages(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[Stage]:
     if recipe.mtp:
         head = mtp_head(checkpoint)
-        yield from convert_mtp(mtp_stages(head), head.config, recipe.rotated)
+        yield from convert_mtp(mtp_stages(head), head.config, recipe)
     if recipe.images:
         tower = TowerReader(checkpoint)
         yield from (round_tower(transform_tower(tower.stage(name), recipe), recipe) for name in tower.stage_names)

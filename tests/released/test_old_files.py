@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from released_parts import adapted_score, image_logprobs, mtp_logits
 
 from qwen_runtime import Model

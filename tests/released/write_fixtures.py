@@ -78,11 +78,11 @@ def write_format2(work, exports):
 
 def write_format4(work, exports):
     # The first two releases have none of these helpers.
-    from export.read.test_saved_modules import DEFAULT, MESSAGES, SETTINGS, TRANSFORMER, list_modules
-    from runtime.test_loaded_adapters import make_adapter
-
-    from mtp_heads import make_mtp_checkpoint
     from released_parts import adapted_score, image_logprobs, mtp_logits
+
+    from export.read.test_saved_modules import DEFAULT, MESSAGES, SETTINGS, TRANSFORMER, list_modules
+    from mtp_heads import make_mtp_checkpoint
+    from runtime.test_loaded_adapters import make_adapter
     from seeing import make_seeing_checkpoint
 
     base = make_checkpoint(work / "base", "qwen3", **SHAPE)

@@ -46,7 +46,7 @@ _gate = topic("Verification")
 @_target("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="whose kernels to write the graph for")
 @_target("--graph", type=click.Choice(["fused", "portable"]), default="fused", help="portable: standard ONNX only")
 @_target("--single-file", is_flag=True, help="put the weights inside OUT.onnx (under 2 GiB)")
-@_target("--compact", is_flag=True, help="store 5 and 6 bits as such: smaller, and for the native kernels alone")
+@_target("--compact", is_flag=True, help="store weights at their true width: smaller, and for the native kernels alone")
 @_target(
     "--layout",
     type=click.Choice(["file", "hub"]),

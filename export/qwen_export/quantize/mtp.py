@@ -1,4 +1,4 @@
-"""An MTP head in the model's own coordinates. It is small, so it keeps 8 bits and needs no calibration."""
+"""An MTP head in the model's own coordinates. If that is quantized, the head has 8 bits: it is small."""
 
 from dataclasses import replace
 
@@ -10,12 +10,15 @@ from qwen_export.model.table import FLOAT_MATRICES
 from qwen_export.model.weights import Stage
 from qwen_export.quantize.rotation import gain_matrix, rotate, turn
 from qwen_export.quantize.rounding import round_to_nearest
+from qwen_export.recipe import Recipe
 
 _BITS = 8
 
 
-def convert_mtp(stages: list[Stage], config: Config, rotated: bool) -> list[Stage]:
-    return [_round(stage) for stage in (_rotate(stages, config) if rotated else stages)]
+def convert_mtp(stages: list[Stage], config: Config, recipe: Recipe) -> list[Stage]:
+    if recipe.exact:
+        return stages
+    return [_round(stage) for stage in (_rotate(stages, config) if recipe.rotated else stages)]
 
 
 def _rotate(stages: list[Stage], config: Config) -> list[Stage]:

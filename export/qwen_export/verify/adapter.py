@@ -26,11 +26,11 @@ _FLOAT_NOISE = 1e-5  # of a matrix, from taking one rotated matrix from another
 _SAME_BASE = 2, 0.01  # the export's KL from its base may be this multiple of what its own gate measured, and this more
 
 
-def check_matrices(body: bytes, merged: Checkpoint, rotated: bool) -> float:
+def check_matrices(body: bytes, dtype: torch.dtype, merged: Checkpoint, rotated: bool) -> float:
     """Each stored change against the merged matrix less the base's, both converted whole. Returns the worst error."""
     worst = 0.0
     for number, (label, before, after) in enumerate(_matrices(merged, rotated)):
-        wanted, change = after - before, change_in(body, number)
+        wanted, change = after - before, change_in(body, number, dtype)
         error = float((wanted if change is None else change - wanted).norm())
         size = float(wanted.norm() + before.norm() * _FLOAT_NOISE / limits.ADAPTER_TOLERANCE)
         if not error <= size * limits.ADAPTER_TOLERANCE:
@@ -58,7 +58,8 @@ def check_logits(adapter: Path, path: Path, metadata: Metadata, merged: Checkpoi
         name: loss_figures(Task.GENERATE, expected, actual)["kl"]
         for name, expected, actual in [("base_kl", base, plain), ("kl", wanted, adapted), ("kl_without", wanted, plain)]
     }
-    known = (metadata.verification.get("native") or metadata.verification).get("kl")
+    measured = metadata.verification.get("native") or metadata.verification
+    known = 0 if metadata.precision == "fp32" else measured.get("kl")
     if not figures["base_kl"] <= (max_kl if known is None else _SAME_BASE[0] * known + _SAME_BASE[1]):
         raise InputError(
             f"{path}: was not exported from the adapter's base, {merged.folder}: "

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen_export.model.config import Config
 from qwen_export.model.ops.base import dense
 from qwen_export.model.staged import StagedRun
 from qwen_export.model.weights import Quantized, Stage
 from qwen_export.progress import say
-from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
 from qwen_export.verify.errors import (
@@ -26,8 +26,8 @@ from qwen_export.verify.errors import (
 )
 from qwen_export.verify.loss import distance, loss_figures
 from qwen_export.verify.native import trace_native
-from qwen_export.verify.original import Original, run_original
-from qwen_export.verify.probe import as_images, probe_ids, run_probe
+from qwen_export.verify.original import Original
+from qwen_export.verify.probe import as_images, run_probe
 from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
 from qwen_export.verify.vectors import make_vectors
@@ -50,18 +50,19 @@ class Gate:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        config: Config,
         recipe: Recipe,
-        metadata: Metadata,
         max_kl: float,
-        original: Original | None = None,
+        original: Original,
+        tolerance: float,
         images: Sequence[Placed] = (),
     ) -> None:
-        self._recipe, self._max_kl, self._images = recipe, max_kl, images
-        self._ids, self._original, self._original_logits, _ = original or run_original(checkpoint, probe_ids(metadata))
-        config, ids = checkpoint.config, torch.tensor([self._ids])
-        self._exact, float_ops = recipe.precision == "fp32", TieNotingOps(config)
-        self._ops = float_ops if self._exact else TieNotingOps(config, recipe.dtype)
+        """`tolerance` is for whatever is computed in float32."""
+        self._recipe, self._max_kl, self._tolerance, self._images = recipe, max_kl, tolerance, images
+        self._ids, self._original, self._original_logits = original.ids, original.outputs, original.logits
+        ids = torch.tensor([self._ids])
+        self._exact, float_ops = recipe.exact, TieNotingOps(config, tolerance)
+        self._ops = float_ops if self._exact else TieNotingOps(config, tolerance, recipe.dtype)
         seen = as_images(images, len(self._ids))
         self._unrounded = StagedRun(float_ops, ids, record=True, images=seen)
         self._expected = self._unrounded if self._exact else StagedRun(self._ops, ids, record=True, images=seen)
@@ -83,7 +84,7 @@ class Gate:
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Metadata:
         """The metadata, with the gate's figures in it. Raises, naming the first stage that diverges, if it fails."""
         check_finite(self._expected.logits[0].numpy())
-        figures: Figures = {"passed": True, "positions": len(self._ids)}
+        figures: Figures = {"passed": True, "positions": len(self._ids), "exact_tolerance": self._tolerance}
         if not self._exact:
             figures["exact_error"], logits = self._check_graph(path, metadata, verbose)
         elif verbose:
@@ -93,10 +94,8 @@ class Gate:
             positions, logits = run_probe(runner, self._ids, self._images)
             metadata = replace(metadata, test_vectors=make_vectors(runner, metadata))
             del runner
-            if self._exact and not worst_error(logits, self._expected_at(positions)) <= limits.EXACT_TOLERANCE:
+            if self._exact and not worst_error(logits, self._expected_at(positions)) <= self._tolerance:
                 self._check_graph(path, metadata, verbose=False)  # to name the layer, if one is at fault
-                kept = [index for index, position in enumerate(positions) if position < self._comparable]
-                positions, logits = [positions[index] for index in kept], logits[kept]
             figures |= self._check_kernels(positions, logits, "this machine's kernels")
         figures["verified_on_device"] = figures["ran_on"] == metadata.device
         if not self._exact:
@@ -122,12 +121,14 @@ class Gate:
             kl = distance(loss_figures(metadata.task, torch.from_numpy(traced[LOGITS]), torch.from_numpy(logits)))
             figures[f"{narrow}_cache_kl"] = max(kl, 0.0) if math.isfinite(kl) else None
         half_kl = figures["fp16_cache_kl"]
-        cache_type = "fp16" if half_kl is not None and half_kl <= limits.HALF_CACHE_KL else "fp32"
+        cache_type = "fp32" if self._exact or half_kl is None or half_kl > limits.HALF_CACHE_KL else "fp16"
         session = NativeSession(
             path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1), states=4, streamed=True
         )
         positions, logits = run_probe(NativeRunner(session, slots=2), self._ids, self._images)
-        figures |= self._check_kernels(positions, logits, "the native kernels") | self._check_loss(logits)
+        figures |= self._check_kernels(positions, logits, "the native kernels")
+        if not self._exact:
+            figures |= self._check_loss(logits)
         return cache_type, figures | {"cache_type": cache_type}
 
     def _check_transform(self, stage: Stage) -> None:
@@ -139,11 +140,11 @@ class Gate:
             original = _against_embedding(self._original, stage.name)
         if (
             not (error := self._to_original.worst_error(stage.name, actual.numpy(), original.numpy()))
-            <= limits.EXACT_TOLERANCE
+            <= self._tolerance
         ):
             refuse(
                 f"before any rounding, {describe(stage.name)} is the first to diverge from the checkpoint "
-                f"(relative error {error:.2g}, limit {limits.EXACT_TOLERANCE:g})"
+                f"(relative error {error:.2g}, limit {self._tolerance:.2g})"
             )
 
     def _check_rounding(self, transformed: Stage, rounded: Stage) -> None:
@@ -177,23 +178,26 @@ class Gate:
         if verbose:
             say("\n".join(f"  {describe(name):<12} {error:.1e}" for name, error in errors.items()))
         for name, error in errors.items():
-            if not error <= limits.EXACT_TOLERANCE:
+            if not error <= self._tolerance:
                 refuse(
                     f"{describe(name)} is the first to diverge from {against} "
-                    f"(relative error {error:.2g}, limit {limits.EXACT_TOLERANCE:g})"
+                    f"(relative error {error:.2g}, limit {self._tolerance:.2g})"
                 )
         return max(errors.values())
 
     def _check_kernels(self, positions: list[int], logits: Floats, kernels: str) -> Figures:
         check_finite(logits)
+        if self._exact:
+            kept = [index for index, position in enumerate(positions) if position < self._comparable]
+            positions, logits = [positions[index] for index in kept], logits[kept]
         expected = self._expected_at(positions)
         overall, worst = overall_error(logits, expected), worst_error(logits, expected)
-        limit = limits.EXACT_TOLERANCE if self._exact else limits.KERNEL_TOLERANCE
-        worst_limit = limits.EXACT_TOLERANCE if self._exact else self._worst_rounded
+        limit = self._tolerance if self._exact else limits.KERNEL_TOLERANCE
+        worst_limit = self._tolerance if self._exact else self._worst_rounded
         if not (overall <= limit and worst <= worst_limit):
             refuse(
                 f"every layer is right in plain arithmetic, but with {kernels} the runtime's logits are off by "
-                f"{overall:.2g} (limit {limit:g}), and by {worst:.2g} at the worst position (limit {worst_limit:g})"
+                f"{overall:.2g} (limit {limit:.2g}), and by {worst:.2g} at the worst position (limit {worst_limit:.2g})"
             )
         figures = {"relative_error": overall, "tolerance": limit, "worst_error": worst, "worst_tolerance": worst_limit}
         return figures | {"max_abs_error": float(abs(logits - expected).max())}

@@ -2,6 +2,8 @@
 
 # Errors are relative: the size of the difference over the size of the reference.
 EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic
+NOISE_MULTIPLE = 8  # or this many times what float32 itself costs the model, if that is more
+WIDEST_EXACT_TOLERANCE = 0.1  # but never so much that a fault could pass for noise
 KERNEL_TOLERANCE = 0.2  # over all positions, with kernels that round activations to 8 or 16 bits
 WORST_KERNEL_TOLERANCE = 0.6  # the same, at the worst position
 WORST_MIXTURE_TOLERANCE = 0.9  # where that rounding can also make a router choose another expert
@@ -21,4 +23,3 @@ TRAINED_PAIRS = 0.5  # the share of related words that a trained table pairs up;
 DEFAULT_MAX_KL = 1.0  # nats
 LEAST_COSINE = 0.8  # between an embedder's outputs and the original's
 HALF_CACHE_KL = 0.01  # if a 16-bit cache costs more, the file's default cache is fp32
-ROUTER_TIE = 1e-3  # experts whose scores are this close may be chosen in either order

@@ -18,12 +18,7 @@ from qwen_runtime.format.contract import Task
 
 _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
 
-
-class Original(NamedTuple):
-    ids: list[int]
-    outputs: dict[str, Tensor]  # the embedding and each layer's last addition to the stream, [positions, hidden]
-    logits: Tensor
-    hidden: Tensor  # after the last norm
+Routes = dict[str, Tensor]  # by layer: whether each position takes each expert
 
 
 class SeenImage(NamedTuple):
@@ -33,8 +28,25 @@ class SeenImage(NamedTuple):
     rows: Tensor  # [tokens, levels * hidden]
 
 
-def run_original(checkpoint: Checkpoint, ids: list[int], image: SeenImage | None = None) -> Original:
-    x, config = checkpoint.read("embed_tokens.weight")[ids].float(), checkpoint.config
+class Original(NamedTuple):
+    ids: list[int]
+    image: SeenImage | None
+    outputs: dict[str, Tensor]  # the embedding and each layer's last addition to the stream, [positions, hidden]
+    logits: Tensor
+    hidden: Tensor  # after the last norm
+    routes: Routes
+
+
+def run_original(
+    checkpoint: Checkpoint,
+    ids: list[int],
+    image: SeenImage | None = None,
+    dtype: torch.dtype = torch.float32,
+    routes: Routes | None = None,
+) -> Original:
+    """With the `routes` of another pass, it takes the same experts, however near a tie was."""
+    x, config = checkpoint.read("embed_tokens.weight")[ids].to(dtype), checkpoint.config
+    routes = dict(routes or {})
     positions, deep = torch.arange(len(ids))[:, None], []
     if image:
         first, *deep = image.rows.split(config.hidden_size, 1)
@@ -42,20 +54,20 @@ def run_original(checkpoint: Checkpoint, ids: list[int], image: SeenImage | None
         positions = _positions_around(image, len(ids), config)
     outputs = {"embedding": x}
     for index in range(config.layers):
-        x, outputs[f"layers.{index}"] = _layer(checkpoint, index, x, positions)
+        x, outputs[f"layers.{index}"] = _layer(checkpoint, index, x, positions, routes)
         if image and index < len(deep):
             x[image.start : image.start + len(image.rows)] += deep[index]
-    logits = _head(checkpoint, hidden := _Module(checkpoint, "").norm(x, "norm"))
+    logits = _head(checkpoint, hidden := _Module(checkpoint, "", dtype).norm(x, "norm"))
     check_finite(logits.numpy())
-    return Original(ids, outputs, logits, hidden)
+    return Original(ids, image, outputs, logits, hidden, routes)
 
 
 def run_original_mtp(checkpoint: Checkpoint, head: Checkpoint, original: Original) -> tuple[Tensor, Tensor]:
     """The head's hidden states and logits, at every position but the last."""
-    top = _Module(head, "")
+    top = _Module(head, "", torch.float32)
     embedded = top.norm(original.outputs["embedding"][1:], "pre_fc_norm_embedding")
     joined = top.linear(torch.cat([embedded, top.norm(original.hidden[:-1], "pre_fc_norm_hidden")], 1), "fc")
-    hidden = top.norm(_layer(head, 0, joined, torch.arange(len(joined))[:, None])[0], "norm")
+    hidden = top.norm(_layer(head, 0, joined, torch.arange(len(joined))[:, None], {})[0], "norm")
     return hidden, _head(checkpoint, hidden)
 
 
@@ -72,13 +84,13 @@ def _positions_around(image: SeenImage, length: int, config: Config) -> Tensor:
     return positions
 
 
-def _layer(checkpoint: Checkpoint, index: int, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _layer(checkpoint: Checkpoint, index: int, x: Tensor, positions: Tensor, routes: Routes) -> tuple[Tensor, Tensor]:
     """The stream after it, and its last addition to that."""
-    layer, config = _Module(checkpoint, f"layers.{index}."), checkpoint.config
+    layer, config = _Module(checkpoint, f"layers.{index}.", x.dtype), checkpoint.config
     normed, net = layer.norm(x, "input_layernorm"), config.delta_net_at(index)
     x = x + (_delta_net(layer, normed, net) if net else _attention(layer, normed, positions, config.windows[index]))
     normed, experts = layer.norm(x, "post_attention_layernorm"), config.experts_at(index)
-    update = _experts(layer, normed, experts) if experts else _mlp(layer, normed, "mlp")
+    update = _experts(layer, normed, experts, routes) if experts else _mlp(layer, normed, "mlp")
     return x + update, update
 
 
@@ -93,14 +105,14 @@ def _head(checkpoint: Checkpoint, x: Tensor) -> Tensor:
             if is_classifier
             else checkpoint.read("lm_head.weight")[answer_ids(checkpoint.folders)]
         )
-        logits = F.linear(x, rows.float())
+        logits = F.linear(x, rows.to(x.dtype))
         return logits if len(rows) == 1 else logits.diff()
-    return torch.cat([F.linear(x, rows.float()) for rows in checkpoint.read("lm_head.weight").split(_HEAD_ROWS)], 1)
+    return torch.cat([F.linear(x, rows.to(x.dtype)) for rows in checkpoint.read("lm_head.weight").split(_HEAD_ROWS)], 1)
 
 
 class _Module:
-    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
-        self.config, self._checkpoint, self._prefix = checkpoint.config, checkpoint, prefix
+    def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: torch.dtype) -> None:
+        self.config, self.prefix, self._checkpoint, self._dtype = checkpoint.config, prefix, checkpoint, dtype
 
     def linear(self, x: Tensor, name: str, biased: bool = False) -> Tensor:
         return F.linear(x, self.read(f"{name}.weight"), self.read(f"{name}.bias") if biased else None)
@@ -111,7 +123,7 @@ class _Module:
         )
 
     def read(self, name: str) -> Tensor:
-        return self._checkpoint.read(self._prefix + name).float()
+        return self._checkpoint.read(self.prefix + name).to(self._dtype)
 
 
 def _attention(layer: _Module, x: Tensor, positions: Tensor, window: int | None) -> Tensor:
@@ -123,7 +135,8 @@ def _attention(layer: _Module, x: Tensor, positions: Tensor, window: int | None)
     q, gate = (q[0::2], q[1::2].sigmoid()) if config.gated_attention else (q, 1)
     if config.qk_norm:
         q, k = layer.norm(q, "self_attn.q_norm"), layer.norm(k, "self_attn.k_norm")
-    angles = positions * config.rope.frequencies(config.rotary_dim)
+    # In float32 for every dtype, as in transformers: a model was trained on those angles.
+    angles = (positions * config.rope.frequencies(config.rotary_dim)).to(x.dtype)
     turns = torch.polar(torch.full_like(angles, config.rope.amplitude), angles)
 
     def turned(heads: Tensor) -> Tensor:
@@ -156,7 +169,7 @@ def _delta_net(layer: _Module, x: Tensor, net: DeltaNet) -> Tensor:
         for part in (q, k)
     )
     kept = torch.exp(-layer.read("linear_attn.A_log").exp() * F.softplus(a + layer.read("linear_attn.dt_bias")))
-    state, read = torch.zeros(net.state_shapes[1]), []
+    state, read = x.new_zeros(net.state_shapes[1]), []
     for t, value in enumerate(v.reshape(length, -1, net.value_dim)):
         state *= kept[t, :, None, None]
         missed = value - torch.einsum("hk,hkv->hv", k[t], state)
@@ -174,9 +187,10 @@ def _mlp(layer: _Module, x: Tensor, name: str) -> Tensor:
     return layer.linear(inner, f"{name}.down_proj", biased)
 
 
-def _experts(layer: _Module, x: Tensor, experts: Experts) -> Tensor:
+def _experts(layer: _Module, x: Tensor, experts: Experts, routes: Routes) -> Tensor:
     chances = layer.linear(x, "mlp.gate").softmax(-1)
-    shares = chances.where(chances.argsort(descending=True).argsort() < experts.active, 0)
+    chosen = routes.setdefault(layer.prefix, chances.argsort(descending=True).argsort() < experts.active)
+    shares = chances.where(chosen, 0)
     shares /= shares.sum(-1, keepdim=True) if experts.normalized else 1
     total = torch.zeros_like(x)
     for number, own in enumerate(shares.T):

@@ -6,12 +6,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.read.factors import Factors
+from qwen_runtime.format.contract import Metadata
 
 _STRIP, _RANKS_AT_ONCE, _ALIGNMENT = 16, 4, 64
 _ENTRY_FIELDS = 7
 
 
-def adapter_body(matrices: list[Factors | None]) -> bytes:
+def factor_type(metadata: Metadata) -> torch.dtype:
+    """On a base that loses nothing, an adapter loses nothing either."""
+    return torch.float32 if metadata.precision == "fp32" else torch.bfloat16
+
+
+def adapter_body(matrices: list[Factors | None], dtype: torch.dtype) -> bytes:
     entries = np.zeros((len(matrices), _ENTRY_FIELDS), np.int64)
     body = bytearray(entries.nbytes)
 
@@ -26,12 +32,12 @@ def adapter_body(matrices: list[Factors | None]) -> bytes:
             down = F.pad(factors.down, (0, 0, 0, -len(factors.down) % _RANKS_AT_ONCE))
             up, firsts = _in_strips(factors.up)
             sizes = (len(factors.up), down.shape[1], len(down), up.shape[1])
-            entry[:] = (*sizes, add(down.bfloat16()), add(up.bfloat16()), add(firsts.int()))
+            entry[:] = (*sizes, add(down.to(dtype)), add(up.to(dtype)), add(firsts.int()))
     body[: entries.nbytes] = entries.tobytes()
     return bytes(body)
 
 
-def change_in(body: bytes, number: int) -> Tensor | None:
+def change_in(body: bytes, number: int, dtype: torch.dtype) -> Tensor | None:
     """What the kernels will add to one matrix."""
     rows, columns, rank, depth, *offsets = np.frombuffer(
         body, np.int64, _ENTRY_FIELDS, 8 * _ENTRY_FIELDS * number
@@ -39,10 +45,10 @@ def change_in(body: bytes, number: int) -> Tensor | None:
     if rank == 0:
         return None
     strips = -(-rows // _STRIP)
-    forms = [(torch.bfloat16, rank * columns), (torch.bfloat16, strips * depth * _STRIP), (torch.int32, strips)]
+    forms = [(dtype, rank * columns), (dtype, strips * depth * _STRIP), (torch.int32, strips)]
     down, up, firsts = (
-        torch.frombuffer(bytearray(body[offset : offset + count * dtype.itemsize]), dtype=dtype)
-        for offset, (dtype, count) in zip(offsets, forms, strict=True)
+        torch.frombuffer(bytearray(body[offset : offset + count * kind.itemsize]), dtype=kind)
+        for offset, (kind, count) in zip(offsets, forms, strict=True)
     )
     taken = down.reshape(rank, columns)[firsts.clamp(min=0)[:, None] + torch.arange(depth)].float()
     change = up.reshape(strips, depth, _STRIP).mT.float() @ taken * (firsts >= 0)[:, None, None]

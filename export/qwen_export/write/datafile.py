@@ -9,6 +9,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qwen_export.model.float_forms import Holding, narrowest_holding
+from qwen_export.model.table import FLOAT_MATRICES
 from qwen_export.model.weights import Packed, Quantized, Stage, Transposed, Weight
 from qwen_export.quantize.derived import derive
 from qwen_export.quantize.packing import pack, widen
@@ -18,6 +20,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.format.integrity import ALIGNMENT, samples_record
 
 _WRITE_ELEMENTS = 2**22
+_NOT_MULTIPLIED = (*FLOAT_MATRICES, "conv", "position_table")  # by the native product
 ONNX_TYPES = {
     torch.float32: ir.DataType.FLOAT,
     torch.float16: ir.DataType.FLOAT16,
@@ -25,6 +28,7 @@ ONNX_TYPES = {
     torch.uint8: ir.DataType.UINT8,
     torch.int32: ir.DataType.INT32,
 }
+_TORCH_TYPES = {onnx: dtype for dtype, onnx in ONNX_TYPES.items()} | {ir.DataType.UINT4: torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Extent:
     dtype: ir.DataType
     shape: tuple[int, ...]
     transposed: bool = False
+    holding: Holding | None = None  # of a matrix that the native kernels multiply by, unquantized
+
+    def stand_in(self, device: str = "cpu") -> Tensor:
+        return torch.empty(self.shape, dtype=_TORCH_TYPES[self.dtype], device=device)
 
 
 @dataclass(frozen=True)
@@ -84,10 +92,8 @@ class DataWriter:
             elif isinstance(weight, Quantized):
                 finer = stage.weights["table"] if self._compact and key == "coarse_table" else None
                 stored[key] = self._write_quantized(name, weight, finer if isinstance(finer, Quantized) else None)
-            elif weight.dim() == 2 and not key.endswith("table"):
-                stored[key] = replace(self._write(name, weight.T, self._recipe.dtype), transposed=True)
             else:
-                stored[key] = self._write(name, weight, self._recipe.dtype)
+                stored[key] = self._write_floats(name, key, weight)
 
     def finish(self) -> tuple[int, str]:
         """End the file with its two digests. A graph knows it by the last. Returns the size and that digest."""
@@ -97,6 +103,15 @@ class DataWriter:
         digest = self._digest.hexdigest()
         self._file.write(digest.encode())
         return self._file.tell(), digest
+
+    def _write_floats(self, name: str, key: str, tensor: Tensor) -> Extent:
+        """Stock kernels would widen 16 bits at load, slowly and in more memory. So only a compact file has those."""
+        recipe, transposed = self._recipe, tensor.dim() == 2 and not key.endswith("table")
+        is_native_matrix = recipe.exact and recipe.fused_for_cpu and tensor.dim() > 1 and key not in _NOT_MULTIPLIED
+        holding = narrowest_holding(tensor) if is_native_matrix else None
+        dtype = holding.dtype if holding and self._compact else recipe.dtype
+        extent = self._write(name, tensor.T if transposed else tensor, dtype)
+        return replace(extent, transposed=transposed, holding=holding)
 
     def _write_quantized(self, name: str, matrix: Quantized, finer: Quantized | None) -> PackedExtents:
         used_bits = matrix.bits

@@ -16,11 +16,10 @@ from qwen_export.model.ops.base import Weights
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.model.ops.portable import SCAN_BODY, PortableOps
 from qwen_export.recipe import Recipe
-from qwen_export.write.datafile import ONNX_TYPES, Extent, Stored, as_weight
+from qwen_export.write.datafile import Extent, Stored, as_weight
 
 OPSET = 21
 IR_VERSION = 10
-_TORCH_TYPES = {onnx: dtype for dtype, onnx in ONNX_TYPES.items()} | {ir.DataType.UINT4: torch.uint8}
 
 
 class StandIns(torch.nn.Module):
@@ -33,7 +32,7 @@ class StandIns(torch.nn.Module):
         for item in (item for stage in stored.values() for item in stage.values()):
             for extent in [item] if isinstance(item, Extent) else item.extents:
                 self.extents[_buffer_name(extent)] = extent
-                self.register_buffer(_buffer_name(extent), torch.empty(extent.shape, dtype=_TORCH_TYPES[extent.dtype]))
+                self.register_buffer(_buffer_name(extent), extent.stand_in())
 
     def weights(self) -> dict[str, Weights]:
         return {

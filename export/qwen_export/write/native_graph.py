@@ -13,7 +13,6 @@ from qwen_export.model.config import Config
 from qwen_export.model.ops.base import Images, Past
 from qwen_export.model.ops.native import NativeOps, PagePool, StatePool
 from qwen_export.model.qwen import Qwen
-from qwen_export.model.weights import Packed
 from qwen_export.recipe import Recipe
 from qwen_export.write import image_inputs
 from qwen_export.write.datafile import Extent, Stored, as_weight
@@ -28,8 +27,8 @@ AllStored = Mapping[str, Mapping[str, Stored]]
 
 def why_stock_only(config: Config, recipe: Recipe) -> str:
     """Empty if the native kernels can run this export."""
-    if not recipe.int8_activations:
-        return "they run exports made with an integer --precision, for the CPU, with the fused graph"
+    if not recipe.fused_for_cpu:
+        return "they run exports for the CPU with the fused graph, in fp32 or an integer --precision"
     net, experts = config.delta_net, config.experts
     widths = [config.hidden_size, *([net.key_dim, net.value_dim] if net else [])]
     widths += [experts.size, experts.shared_size] if experts else []
@@ -44,17 +43,26 @@ def native_graphs(config: Config, stored: AllStored, offset_of: Callable[[Extent
     graphs = {"native_graph": _Recording(config, stored, offset_of).model()}
     if mtp.JOIN in stored:
         graphs["mtp_model_graph"] = _Recording(config, stored, offset_of).model_with_hidden()
-        graphs["mtp_head_graph"] = _Recording(mtp.head_config(config), stored, offset_of).mtp_head()
+        cut = {name: _drafted_rows(table) for name, table in stored["head"].items() if name.endswith("table")}
+        graphs["mtp_head_graph"] = _Recording(mtp.head_config(config), {**stored, "head": cut}, offset_of).mtp_head()
     return graphs
+
+
+def _drafted_rows(table: Stored) -> Stored:
+    rows, columns = table.shape
+    return replace(table, shape=(min(rows, mtp.DRAFTED_IDS), columns))
 
 
 class _Recording:
     def __init__(self, config: Config, stored: AllStored, offset_of: Callable[[Extent], int]) -> None:
         ops = self._ops = NativeOps(config)
         self._qwen, types = Qwen(config, ops), ir.DataType
+
+        def stand_in(extent: Extent) -> Tensor:
+            return ops.offsets.add(extent.stand_in("meta"), offset_of(extent), extent.holding)
+
         self._weights = {
-            name: {key: as_weight(item, lambda extent: ops.stored_at(offset_of(extent))) for key, item in stage.items()}
-            for name, stage in stored.items()
+            name: {key: as_weight(item, stand_in) for key, item in stage.items()} for name, stage in stored.items()
         }
         self._ids = ops.input(contract.INPUT_IDS, types.INT64, ["tokens"])
         spans = ops.input(contract.SPANS, types.INT32, ["spans", 4])
@@ -88,12 +96,8 @@ class _Recording:
     def mtp_head(self) -> str:
         given = self._ops.input(contract.HIDDEN, ir.DataType.FLOAT, ["tokens", self._ops.config.hidden_size])
         hidden, _ = mtp.next_hidden(self._qwen, self._weights, self._ids, given, self._place, self._past[0])
-        cut = {
-            name: replace(table, shape=(min(table.shape[0], mtp.DRAFTED_IDS), table.shape[1]))
-            for name, table in self._weights["head"].items()
-            if isinstance(table, Packed)
-        }
-        self._ops.logits(hidden, cut["table"], cut.get("coarse_table"))
+        head = self._weights["head"]
+        self._ops.logits(hidden, head["table"], head.get("coarse_table"))
         return self._finish(hidden)
 
     def _finish(self, hidden: Tensor | None = None) -> str:

@@ -24,7 +24,7 @@ def tower_entries(config: Config, recipe: Recipe, stored: AllStored) -> dict[str
     sizes |= {"min_pixels": vision.min_pixels, "max_pixels": vision.max_pixels}
     entries = {"vision": sizes, "tower_graph": _graph(Tower(vision, graph_ops(config, recipe)), own)}
     if not why_stock_only(config, recipe):
-        entries["native_tower_graph"] = _graph(Tower(vision, MixedOps(config)), own)
+        entries["native_tower_graph"] = _graph(Tower(vision, MixedOps(config, recipe.exact)), own)
     return entries
 
 
@@ -52,5 +52,6 @@ class _Tower(StandIns):
     def forward(self, pixels: Tensor, file: list[Tensor]) -> Tensor:
         if isinstance(ops := self._tower.ops, MixedOps):
             [ops.file] = file
-            ops.offsets.update({self.get_buffer(name): extent.offset for name, extent in self.extents.items()})
+            for name, extent in self.extents.items():
+                ops.offsets.add(self.get_buffer(name), extent.offset, extent.holding)
         return self._tower.forward(self.weights().__getitem__, pixels)

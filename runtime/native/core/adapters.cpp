@@ -54,12 +54,16 @@ void LowRank::AddRun(const WeightFile& pool, Range rows, Index adapter) {
   Require(entry.rank <= kLargestRank && entry.rank % kRanksAtOnce == 0 && entry.depth > 0 && entry.depth <= entry.rank,
           "an adapter's matrix cannot have a rank of {} and a depth of {}", entry.rank, entry.depth);
   const Index strips = DivideUp(matrix_.rows, kGatedRows);
+  const auto factors = [&](Index offset, Index count) -> Factors {
+    if (matrix_.takes_floats) return {ArrayAt<float>(pool, adapter, offset, count), true};
+    return {ArrayAt<uint16_t>(pool, adapter, offset, count), false};
+  };
   runs_.push_back({.rows = rows,
                    .adapter = adapter,
                    .rank = entry.rank,
                    .depth = entry.depth,
-                   .down = ArrayAt<uint16_t>(pool, adapter, entry.down, entry.rank * matrix_.columns),
-                   .up = ArrayAt<uint16_t>(pool, adapter, entry.up, strips * entry.depth * kGatedRows),
+                   .down = factors(entry.down, entry.rank * matrix_.columns),
+                   .up = factors(entry.up, strips * entry.depth * kGatedRows),
                    .firsts = ArrayAt<int32_t>(pool, adapter, entry.firsts, strips)});
   widest_ = std::max<Index>(widest_, entry.rank);
 }
@@ -82,7 +86,7 @@ void LowRank::Project(const Machine& machine) const {
     const Index rank = task % groups * kRanksAtOnce;
     if (rank >= run->rank) return;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      machine.kernels.project(run->down + rank * columns, x_ + row * columns, columns,
+      machine.kernels.project(run->down.From(rank * columns), x_ + row * columns, columns,
                               projections_ + row * widest_ + rank);
     }
   });
@@ -96,7 +100,7 @@ void LowRank::Add(const Kernels& kernels, Index strip, Range rows, float* out) c
     if (own.empty() || first < 0) continue;
     Require(first + run.depth <= run.rank, "an adapter's strip takes ranks from {}, of {}", first, run.rank);
     kernels.expand({.projections = projections_ + own.begin * widest_ + first,
-                    .factors = run.up + strip * run.depth * kGatedRows,
+                    .factors = run.up.From(strip * run.depth * kGatedRows),
                     .out = out + (own.begin - rows.begin) * kPanelRows,
                     .rows = own.end - own.begin,
                     .depth = run.depth,

@@ -1,13 +1,14 @@
-// What the adapters of a step's rows add to one matrix's product: up * (down * x), with bfloat16 factors.
+// What the adapters of a step's rows add to one matrix's product: up * (down * x).
 //
 // The host keeps all adapters in one pool of bytes. Offsets within an adapter count from its start.
 //
 //   adapter   an Entry for each matrix, in the order of the graph's products  |  what those point to
-//   down      bfloat16[rank][columns]
-//   up        bfloat16[strips][depth][16], for each 16 rows of the matrix
+//   down      factor[rank][columns]
+//   up        factor[strips][depth][16], for each 16 rows of the matrix
 //   firsts    int32[strips]: the first of the `depth` ranks that a strip takes, or -1 for none
 //
 // So the parts of a joined matrix, such as Q, K and V, each have ranks of their own at no cost to the others.
+// Factors are bfloat16 for a quantized matrix, and floats for any other.
 #pragma once
 
 #include <vector>
@@ -31,6 +32,7 @@ class LowRank {
   };
   struct Matrix {
     Index number, rows, columns;
+    bool takes_floats;
   };
 
   LowRank(const WeightFile& pool, const Matrix& matrix, const Inputs& inputs);
@@ -53,7 +55,7 @@ class LowRank {
   struct Run {
     Range rows;
     Index adapter, rank, depth;
-    const uint16_t *down, *up;
+    Factors down, up;
     const int32_t* firsts;
   };
 

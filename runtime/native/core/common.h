@@ -27,9 +27,11 @@ inline Index RoundUp(Index count, Index step) { return DivideUp(count, step) * s
 
 using Task = std::function<void(Index)>;
 
+// Planes of equal size, one after another, which are read side by side.
 struct Extent {
   const uint8_t* data;
-  Index size;
+  Index size;  // of each
+  Index planes = 1;
 };
 
 struct Machine {

@@ -11,7 +11,7 @@ struct ExpertsSpec {
   Index count, active;
   bool normalized;
   Index router, shared_gate;  // offsets of float[inputs][count] and float[inputs]; the second may be kAbsent
-  MatrixSpec gate_up, down;   // all experts' rows, one expert after another
+  AnySpec gate_up, down;      // all experts' rows, one expert after another
 };
 
 class Experts {

@@ -1,27 +1,30 @@
-// A quantized matrix in panels (see Panel), and its product with rows of floats.
+// A matrix in panels, quantized or not, and its product with rows of floats.
 #pragma once
 
+#include <memory>
+#include <variant>
 #include <vector>
 
 #include "core/adapters.h"
-#include "core/derived_codes.h"
-#include "core/memory.h"
+#include "core/panels.h"
+#include "core/stored_floats.h"
 #include "core/stored_matrix.h"
 
 namespace qwen {
 
-// Which rows of a matrix gate which: its first half the second, or each even row the next.
-enum class Gating { kNone, kHalves, kPairs };
+using AnySpec = std::variant<MatrixSpec, FloatSpec>;
+
+std::unique_ptr<Panels> PanelsFor(const AnySpec& spec);
 
 class PackedMatrix {
  public:
-  // Each panel of a gated matrix holds 16 gates, and then the rows that they gate.
-  PackedMatrix(const MatrixSpec& spec, Gating gating);
+  PackedMatrix(std::unique_ptr<Panels> panels, Gating gating);
+  PackedMatrix(const AnySpec& spec, Gating gating) : PackedMatrix(PanelsFor(spec), gating) {}
 
-  void Pack(const Machine& machine, const WeightFile& file, Index bias_offset, const DerivedCodes* derived = nullptr);
+  void Pack(const Machine& machine, const WeightFile& file, Index bias_offset);
 
   // row_of(row, scratch) gives a row of inputs, for which it may use `scratch`.
-  // One term rounds them to 8 bits, and three make the product as exact as floats are.
+  // For quantized weights, one term rounds them to 8 bits, and three make the product as exact as floats are.
   using RowSource = std::function<const float*(Index row, float* scratch)>;
   void Multiply(const Machine& machine, const RowSource& row_of, Index rows, Index terms, float* out,
                 const LowRank* adapters = nullptr) const;
@@ -29,24 +32,17 @@ class PackedMatrix {
   void MultiplyParts(const Machine& machine, const RowSource& row_of, const std::vector<Index>& counts, Index terms,
                      float* out, const LowRank* adapters = nullptr) const;
 
-  [[nodiscard]] Index rows() const { return spec_.rows; }
-  [[nodiscard]] Index inputs() const { return spec_.columns; }
-  [[nodiscard]] Index outputs() const { return gating_ != Gating::kNone ? spec_.rows / 2 : spec_.rows; }
+  [[nodiscard]] Index rows() const { return order_.rows; }
+  [[nodiscard]] Index inputs() const { return panels_->columns(); }
+  [[nodiscard]] Index outputs() const { return order_.gating != Gating::kNone ? rows() / 2 : rows(); }
 
  private:
-  [[nodiscard]] Index SourceRow(Index panel, Index lane) const;
-  [[nodiscard]] Panel PanelAt(Index number) const;
-  void PackRow(const StoredMatrix& stored, const uint8_t* source, Index row, Index panel, Index lane);
-  const float* Arrange(const Kernels& kernels, const float* x, float* scratch) const;
-  void MultiplyPanel(const Kernels& kernels, Index panel, const Activations& activations, Range batch, Index width,
+  void MultiplyPanel(const Kernels& kernels, Index panel, const PanelInputs& inputs, Range batch, Index width,
                      const LowRank* adapters, float* out) const;
 
-  MatrixSpec spec_;
-  Gating gating_;
-  Index bits_, panels_, zero_bytes_, code_bytes_, panel_bytes_;
-  Buffer buffer_;
+  std::unique_ptr<Panels> panels_;
+  RowOrder order_;
   std::vector<float> bias_;  // in the panels' order
-  std::vector<int32_t> order_;
 };
 
 }  // namespace qwen

@@ -17,7 +17,7 @@ class ReadAhead {
   // How far one thread has come.
   struct Cursor {
     const uint8_t* matrix = nullptr;
-    Index fetched = 0;
+    Index fetched = 0;  // of each plane
   };
 
   // One thread calls this, just before the weights are read.
@@ -25,17 +25,21 @@ class ReadAhead {
     *after_latest_ = weights;
     after_latest_ = &after_[weights.data];
     next_size_.store(after_latest_->size, std::memory_order_relaxed);
+    next_planes_.store(after_latest_->planes, std::memory_order_relaxed);
     next_data_.store(after_latest_->data, std::memory_order_relaxed);
   }
 
   // Fetches a little more. False if there is no more to fetch.
   bool Fetch(Index thread, Index threads, Cursor& cursor) const {
     const uint8_t* matrix = next_data_.load(std::memory_order_relaxed);
-    const Index share = next_size_.load(std::memory_order_relaxed) / threads;
+    const Index size = next_size_.load(std::memory_order_relaxed), share = size / threads;
+    const Index planes = next_planes_.load(std::memory_order_relaxed);
     if (cursor.matrix != matrix) cursor = {matrix, 0};
-    if (matrix == nullptr || cursor.fetched >= std::min(share, kMostBytes)) return false;
-    for (const Index end = cursor.fetched + kBytesAtOnce; cursor.fetched < end; cursor.fetched += kCacheLine)
-      __builtin_prefetch(matrix + thread * share + cursor.fetched, 0, kToSecondCache);
+    if (matrix == nullptr || cursor.fetched >= std::min(share, kMostBytes / planes)) return false;
+    for (const Index end = cursor.fetched + kBytesAtOnce / planes; cursor.fetched < end; cursor.fetched += kCacheLine) {
+      for (Index plane = 0; plane < planes; ++plane)
+        __builtin_prefetch(matrix + plane * size + thread * share + cursor.fetched, 0, kToSecondCache);
+    }
     return true;
   }
 
@@ -43,7 +47,7 @@ class ReadAhead {
   static constexpr Index kBytesAtOnce = 1024, kMostBytes = 256 << 10;  // half of a small second cache
 
   std::atomic<const uint8_t*> next_data_{nullptr};
-  std::atomic<Index> next_size_{0};
+  std::atomic<Index> next_size_{0}, next_planes_{1};
   alignas(kCacheLine) std::unordered_map<const uint8_t*, Extent> after_;
   Extent* after_latest_ = &after_[nullptr];
 };

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/attention_types.h"
+#include "kernels/float_panel.h"
 
 namespace qwen {
 
@@ -83,10 +84,20 @@ struct DeltaStep {
   Index tokens, depth, width, value_stride;
 };
 
-// out[rows][16] += projections[rows][depth] * factors[depth][16], which are bfloat16.
+// An adapter's factors are bfloat16, or floats where the matrix that they change loses nothing either.
+struct Factors {
+  const void* values;
+  bool are_floats;
+
+  [[nodiscard]] Factors From(Index index) const {
+    return {static_cast<const uint16_t*>(values) + index * (are_floats ? 2 : 1), are_floats};
+  }
+};
+
+// out[rows][16] += projections[rows][depth] * factors[depth][16]
 struct Expansion {
   const float* projections;
-  const uint16_t* factors;
+  Factors factors;
   float* out;
   Index rows, depth, stride, out_stride;
 };
@@ -99,6 +110,9 @@ struct Kernels {
   void (*hadamard)(const float* x, Index columns, Index block, float* out);
   // out[row * out_stride + r] for each row of activations, and each r of the panel's 32.
   void (*multiply)(const Panel& panel, const Activations& activations, Index rows, float* out, Index out_stride);
+  void (*multiply_floats)(const FloatPanel& panel, const FloatRows& x, Index rows, float* out, Index out_stride);
+  // Writes one step's lines in the indexed form, from float[4][32].
+  Indexing (*index_step)(const float* weights, const uint8_t* high_bytes, uint8_t* lines, Index plane_bytes);
   void (*multiply_tile)(const TileProduct& product);
 
   float (*dot)(const float* x, const float* y, Index count);
@@ -118,8 +132,8 @@ struct Kernels {
   // out = x * sigmoid(gates)
   void (*sigmoid_gate)(const float* x, const float* gates, Index count, float* out);
 
-  // low_rank.h. The products of x with kRanksAtOnce rows of bfloat16.
-  void (*project)(const uint16_t* factors, const float* x, Index columns, float* out);
+  // low_rank.h. The products of x with kRanksAtOnce rows of factors.
+  void (*project)(Factors factors, const float* x, Index columns, float* out);
   void (*expand)(const Expansion& expansion);
 
   // elementwise.h

@@ -63,9 +63,6 @@ class Fetcher {
   }
 
  private:
-  // Weights that are read once need not push all else out of the caches. That has been seen to pay only on AMD's.
-  static bool FavoursFleetingReads() { return ThisProcessor().is_amd; }
-
   template <int Rows>
   void Fetch(const uint8_t* line) const {
     if (Rows == 1 && is_fleeting_) return __builtin_prefetch(line, 0, 0);

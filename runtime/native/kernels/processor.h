@@ -12,4 +12,7 @@ struct Processor {
 
 const Processor& ThisProcessor();
 
+// Weights that are read once need not push all else out of the caches. That has been seen to pay only on AMD's.
+static inline bool FavoursFleetingReads() { return ThisProcessor().is_amd; }
+
 }  // namespace qwen

@@ -5,6 +5,7 @@
 
 #include "kernels/bfloat16.h"
 #include "kernels/elementwise.h"
+#include "kernels/float16.h"
 #include "kernels/kernels.h"
 #include "kernels/scale_code.h"
 
@@ -73,6 +74,58 @@ void Multiply(const Panel& panel, const Activations& activations, Index rows, fl
       out[row * out_stride + lane] = MultiplyOne(panel, activations, row, lane);
     }
   }
+}
+
+float WeightAt(const FloatPanel& panel, Index lane, Index column) {
+  const Index step = column / kStepColumns, line_bytes = LineBytes(panel.form);
+  const auto line = [&](Index plane) { return panel.lines + plane * panel.plane_bytes + step * line_bytes; };
+  if (panel.form != FloatForm::kIndexed) {
+    const uint8_t* values = line(column % kStepColumns);
+    if (panel.form == FloatForm::kFloat32) return reinterpret_cast<const float*>(values)[lane];
+    const uint16_t half = reinterpret_cast<const uint16_t*>(values)[lane];
+    return panel.form == FloatForm::kFloat16 ? FromFloat16(half) : FromBfloat16(half);
+  }
+  const Index place = IndexedPlace(lane, column % kStepColumns), plane = place / line_bytes, at = place % line_bytes;
+  uint8_t high_byte = panel.high_bytes[line(2)[at] >> (4 * plane) & 0x0F];
+  for (const Correction* each = panel.corrections; each->step != kNoStep; ++each) {
+    if (each->step == step && each->place == place) high_byte = each->high_byte;
+  }
+  return FromBfloat16(high_byte << 8 | line(plane)[at]);
+}
+
+void MultiplyFloats(const FloatPanel& panel, const FloatRows& x, Index rows, float* out, Index out_stride) {
+  const Index columns = panel.steps * kStepColumns;
+  for (Index lane = 0; lane < kPanelRows; ++lane) {
+    for (Index row = 0; row < rows; ++row) out[row * out_stride + lane] = 0;
+    for (Index first = 0; first < columns; first += kSlabColumns) {
+      const Index count = std::min(kSlabColumns, columns - first);
+      float weights[kSlabColumns];
+      for (Index i = 0; i < count; ++i) weights[i] = WeightAt(panel, lane, first + i);
+      for (Index row = 0; row < rows; ++row) {
+        const float* inputs = x.values + first / kSlabColumns * x.slab_stride + row * kSlabColumns;
+        float sum = 0;
+        for (Index i = 0; i < count; ++i) sum = std::fma(inputs[i], weights[i], sum);
+        out[row * out_stride + lane] += sum;
+      }
+    }
+    for (Index row = 0; row < rows; ++row) out[row * out_stride + lane] += panel.bias != nullptr ? panel.bias[lane] : 0;
+  }
+}
+
+Indexing IndexStep(const float* weights, const uint8_t* high_bytes, uint8_t* lines, Index plane_bytes) {
+  constexpr Index kLine = LineBytes(FloatForm::kIndexed);
+  Indexing found{.is_exact = true, .needs_corrections = false};
+  std::fill_n(lines + 2 * plane_bytes, kLine, 0);
+  for (Index at = 0; at < kStepColumns * kPanelRows; ++at) {
+    const uint16_t half = ToBfloat16(weights[at]);
+    const Index place = IndexedPlace(at % kPanelRows, at / kPanelRows), plane = place / kLine;
+    const Index index = std::find(high_bytes, high_bytes + kHighBytes, half >> 8) - high_bytes;
+    lines[plane * plane_bytes + place % kLine] = static_cast<uint8_t>(half);
+    lines[2 * plane_bytes + place % kLine] |= index % kHighBytes << (4 * plane);
+    found.is_exact &= FromBfloat16(half) == weights[at];
+    found.needs_corrections |= index == kHighBytes;
+  }
+  return found;
 }
 
 void MultiplyTile(const TileProduct& p) {
@@ -213,10 +266,15 @@ void SigmoidGate(const float* x, const float* gates, Index count, float* out) {
   for (Index i = 0; i < count; ++i) out[i] = x[i] / (1 + std::exp(-gates[i]));
 }
 
-void Project(const uint16_t* factors, const float* x, Index columns, float* out) {
-  for (Index rank = 0; rank < kRanksAtOnce; ++rank, factors += columns) {
+float FactorAt(Factors factors, Index index) {
+  const void* value = factors.From(index).values;
+  return factors.are_floats ? *static_cast<const float*>(value) : FromBfloat16(*static_cast<const uint16_t*>(value));
+}
+
+void Project(Factors factors, const float* x, Index columns, float* out) {
+  for (Index rank = 0; rank < kRanksAtOnce; ++rank) {
     out[rank] = 0;
-    for (Index i = 0; i < columns; ++i) out[rank] = std::fma(FromBfloat16(factors[i]), x[i], out[rank]);
+    for (Index i = 0; i < columns; ++i) out[rank] = std::fma(FactorAt(factors, rank * columns + i), x[i], out[rank]);
   }
 }
 
@@ -225,7 +283,7 @@ void Expand(const Expansion& e) {
     for (Index i = 0; i < kGatedRows; ++i) {
       float& sum = e.out[row * e.out_stride + i];
       for (Index k = 0; k < e.depth; ++k)
-        sum = std::fma(e.projections[row * e.stride + k], FromBfloat16(e.factors[k * kGatedRows + i]), sum);
+        sum = std::fma(e.projections[row * e.stride + k], FactorAt(e.factors, k * kGatedRows + i), sum);
     }
   }
 }
@@ -236,6 +294,8 @@ const Kernels kScalar = {.name = "scalar",
                          .quantize = Quantize,
                          .hadamard = Hadamard,
                          .multiply = Multiply,
+                         .multiply_floats = MultiplyFloats,
+                         .index_step = IndexStep,
                          .multiply_tile = MultiplyTile,
                          .dot = Dot,
                          .max = Max,

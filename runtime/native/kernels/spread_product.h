@@ -6,11 +6,11 @@
 
 namespace qwen {
 
-constexpr Index kSlabColumns = 512, kSlabBlocks = kSlabColumns / (2 * kWidestLanes);
+constexpr Index kSpreadColumns = 512, kSlabBlocks = kSpreadColumns / (2 * kWidestLanes);
 constexpr Index kMostSpreadRows = 128;
 
 struct alignas(kCacheLine) Slab {
-  int32_t fours[kSlabColumns / kWordBytes][kPanelRows];  // of neighbouring codes
+  int32_t fours[kSpreadColumns / kWordBytes][kPanelRows];  // of neighbouring codes
   int32_t zeros[kSlabBlocks][kPanelRows];
   float scales[kSlabBlocks][kPanelRows];
   Index blocks;
@@ -89,7 +89,7 @@ template <int Width, bool Centred>
 static void MultiplySpread(const Panel& panel, const Activations& activations, Index rows, float* out,
                            Index out_stride) {
   constexpr Index kTileLanes = Index{TileVectors(kTileRows, kPanelRows / kLanes)} * kLanes;
-  const Index blocks = panel.columns / panel.block, slab_blocks = kSlabColumns / panel.block;
+  const Index blocks = panel.columns / panel.block, slab_blocks = kSpreadColumns / panel.block;
   alignas(kCacheLine) float totals[kMostSpreadRows][kPanelRows];
   __builtin_memset(totals, 0, rows * sizeof totals[0]);
   Slab slab;
@@ -122,7 +122,7 @@ static void MultiplySpread(const Panel& panel, const Activations& activations, I
 template <int Width>
 static void MultiplyMany(const Panel& panel, Activations activations, Index rows, float* out, Index out_stride) {
   constexpr Index kLeastRows = kWordsPerRun == 0 ? 64 : Width == 4 ? 32 : 16;  // that repay the spreading
-  const bool fits = activations.terms == 1 && panel.block >= kSlabColumns / kSlabBlocks && panel.block <= kSlabColumns;
+  const bool fits = activations.terms == 1 && panel.block >= kSpreadColumns / kSlabBlocks && panel.block <= kSpreadColumns;
   while (fits && rows >= kLeastRows) {
     const Index count = rows < kMostSpreadRows ? rows / kTileRows * kTileRows : kMostSpreadRows;
     (panel.zeros == nullptr ? MultiplySpread<Width, true> : MultiplySpread<Width, false>)(panel, activations, count,

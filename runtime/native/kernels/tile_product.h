@@ -1,4 +1,4 @@
-// Float rows times a tile of floats: attention over the fp32 cache, and unquantized matrices.
+// Float rows times a tile of floats, for attention over the fp32 cache.
 #pragma once
 
 #include "kernels/patches.h"

@@ -7,6 +7,9 @@
 //   kWordsPerRun how many 4-bit words such a run can take without overflow; 0 if DotNibbles can add to the sum itself
 //   LoadPairs    two 16-bit integers in each lane, widened from bytes if need be
 //   DotPairs     adds, in each lane, two 16-bit products to a PairSums, which takes kPairRegisters registers
+//   LookUp       each byte, which is below 16, from a table that LoadTable gave
+//   ZipFirst, ZipSecond   within each 16 bytes, the first or second 8 of two vectors, in turns
+//   Unzip        within each 16 bytes, the 8 16-bit integers of one vector and then of another, as bytes
 //
 // Everything here has internal linkage, and uses no template of the standard library: the linker could otherwise hand
 // one set's copy of a function to a processor that lacks the set.

@@ -1,6 +1,8 @@
 // The table of one instruction set. This file is compiled once for each, with QWEN_TABLE and QWEN_NAME set.
 #include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
+#include "kernels/float_packing.h"
+#include "kernels/float_product.h"
 #include "kernels/hadamard.h"
 #include "kernels/integer_attention.h"
 #include "kernels/low_rank.h"
@@ -77,6 +79,8 @@ const Kernels QWEN_TABLE = {.name = QWEN_NAME,
                             .quantize = Quantize,
                             .hadamard = Hadamard,
                             .multiply = Multiply,
+                            .multiply_floats = MultiplyFloats,
+                            .index_step = IndexStep,
                             .multiply_tile = MultiplyTile,
                             .dot = Dot,
                             .max = Max,

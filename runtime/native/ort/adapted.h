@@ -12,8 +12,8 @@ namespace qwen {
 
 class AdaptedMatrix : public PackedMatrix {
  public:
-  AdaptedMatrix(const Node& node, const MatrixSpec& spec, Gating gating)
-      : PackedMatrix(spec, gating), number_(node.Integer("adapted", kAbsent)) {}
+  AdaptedMatrix(const Node& node, const AnySpec& spec, Gating gating)
+      : PackedMatrix(spec, gating), number_(node.Integer("adapted", kAbsent)), takes_floats_(std::holds_alternative<FloatSpec>(spec)) {}
 
   // Into output 0.
   void Apply(const Call& call, const RowSource& row_of, Index count, Index terms) const {
@@ -24,7 +24,7 @@ class AdaptedMatrix : public PackedMatrix {
       Require(spans.columns * sizeof(int64_t) == sizeof(AdapterSpan) && number_ >= 0 && number_ < kLargestDimension,
               "adapters need spans of three columns and a matrix's number, not {} and {}", spans.columns, number_);
       adapters.emplace(WeightFile(pool.data, pool.rows * pool.columns, false),
-                       LowRank::Matrix{number_, rows(), inputs()},
+                       LowRank::Matrix{number_, rows(), inputs(), takes_floats_},
                        LowRank::Inputs{reinterpret_cast<const AdapterSpan*>(spans.data), spans.rows, count});
     }
     Multiply(call.machine(), row_of, count, terms, call.Output(0, count, outputs()), adapters ? &*adapters : nullptr);
@@ -34,6 +34,7 @@ class AdaptedMatrix : public PackedMatrix {
   enum Inputs { kPool = 3, kSpans };
 
   Index number_;
+  bool takes_floats_;
 };
 
 }  // namespace qwen

@@ -73,7 +73,7 @@ class PagedAttention : public Operator {
 // A vision tower's, among all of one image's patches. Its keys and values last only for the call.
 class UnmaskedAttention : public Operator {
  public:
-  explicit UnmaskedAttention(const Node& node) : Operator(node), heads_(node.Integer("heads")) {}
+  explicit UnmaskedAttention(const Node& node) : Operator(node), heads_(node.Integer("heads")), is_exact_(settings().terms > 1 || node.Integer("exact", 0) != 0) {}
 
  private:
   enum Inputs { kQkv = 1, kCos, kSin };
@@ -83,7 +83,7 @@ class UnmaskedAttention : public Operator {
     Require(IsDimension(qkv.rows) && IsDimension(heads_) && qkv.columns % (3 * heads_) == 0,
             "{} x {} is not Q, K and V of {} heads", qkv.rows, qkv.columns, heads_);
     const Index size = qkv.columns / (3 * heads_), pages = DivideUp(qkv.rows, kPageTokens);
-    const Element element = settings().terms > 1 ? Element::kFloat : Element::kHalf;
+    const Element element = is_exact_ ? Element::kFloat : Element::kHalf;
     Attention attention({.heads = heads_,
                          .kv_heads = heads_,
                          .head_dim = size,
@@ -116,6 +116,7 @@ class UnmaskedAttention : public Operator {
   }
 
   Index heads_;
+  bool is_exact_;
 };
 
 class Recurrence : public Operator {

@@ -38,8 +38,8 @@ class Node {
   [[nodiscard]] std::vector<float> Reals(const char* name) const {
     return Array(api_.KernelInfoGetAttributeArray_float, name);
   }
-  [[nodiscard]] std::vector<Index> Integers(const char* name) const {
-    return Array(api_.KernelInfoGetAttributeArray_int64, name);
+  [[nodiscard]] std::vector<Index> Integers(const std::string& name) const {
+    return Array(api_.KernelInfoGetAttributeArray_int64, name.c_str());
   }
   [[nodiscard]] SessionSettings Settings() const;
 

@@ -5,11 +5,11 @@
 #include <cmath>
 #include <optional>
 
-#include "core/dense_matrix.h"
 #include "core/experts.h"
 #include "core/head.h"
 #include "core/norm.h"
 #include "core/packed_matrix.h"
+#include "core/quantized_panels.h"
 #include "ort/adapted.h"
 #include "ort/reading.h"
 
@@ -32,15 +32,21 @@ class Embed : public Operator {
 
  private:
   void Compute(const Call& call) const override {
-    const StoredMatrix table(spec_, Weights(call));
+    if (const auto* floats = std::get_if<FloatSpec>(&spec_)) return Gather<StoredFloats>(call, *floats);
+    Gather<StoredMatrix>(call, std::get<MatrixSpec>(spec_));
+  }
+
+  template <typename Table, typename Spec>
+  void Gather(const Call& call, const Spec& spec) const {
+    const Table table(spec, Weights(call));
     const auto ids = call.Input<const int64_t>(1);
     Require(ids.columns == 1 && ids.rows <= kLargestDimension, "the ids must be a vector, not {} x {}", ids.rows,
             ids.columns);
-    float* out = call.Output(0, ids.rows, spec_.columns);
-    call.machine().ForEachRow(ids.rows, [&](Index row) { table.ReadRow(ids.data[row], out + row * spec_.columns); });
+    float* out = call.Output(0, ids.rows, spec.columns);
+    call.machine().ForEachRow(ids.rows, [&](Index row) { table.ReadRow(ids.data[row], out + row * spec.columns); });
   }
 
-  MatrixSpec spec_;
+  AnySpec spec_;
 };
 
 class Rope : public Operator {
@@ -205,22 +211,29 @@ class NormedProduct : public Operator {
   Norm norm_;
 };
 
+// The final gain of a rotated model, which takes no adapter.
 class FloatProduct : public Operator {
  public:
   explicit FloatProduct(const Node& node)
-      : Operator(node), matrix_(node.Integer("columns"), node.Integer("rows")), offset_(node.Integer("matrix")) {}
+      : Operator(node),
+        matrix_(FloatSpec{.rows = node.Integer("rows"),
+                          .columns = node.Integer("columns"),
+                          .values = node.Integer("matrix"),
+                          .transposed = true,
+                          .stored = FloatForm::kFloat32,
+                          .held = FloatForm::kFloat32,
+                          .high_bytes = {}},
+                Gating::kNone) {}
 
  private:
-  void Load(const Call& call) override { matrix_.Pack(Weights(call), offset_); }
+  void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), kAbsent); }
 
   void Compute(const Call& call) const override {
     const auto x = RowsOf(call, 1, matrix_.inputs());
-    float* out = call.Output(0, x.rows, matrix_.outputs());
-    if (x.rows > 0) matrix_.Multiply(call.machine(), x.data, x.rows, out);
+    matrix_.Multiply(call.machine(), PlainRows(x), x.rows, 1, call.Output(0, x.rows, matrix_.outputs()));
   }
 
-  DenseMatrix matrix_;
-  Index offset_;
+  PackedMatrix matrix_;
 };
 
 // Each row's product with one vector: a reranker's head.
@@ -279,18 +292,20 @@ class Mixture : public Operator {
   std::optional<Experts> kept_;
 };
 
+std::unique_ptr<Panels> HeadPanels(const Node& node) {
+  const Index ends = node.Integer("ends", kAbsent);
+  if (ends == kAbsent) return PanelsFor(MatrixOf(node));
+  return std::make_unique<QuantizedPanels>(QuantizedOf(node), Derivation{ends, QuantizedOf(node, "fine_")});
+}
+
 class Head : public Operator {
  public:
   explicit Head(const Node& node)
-      : Operator(node),
-        spec_(MatrixOf(node)),
-        matrix_(spec_, Gating::kNone),
-        count_(node.Integer("shortlist")),
-        ends_(node.Integer("ends", kAbsent)) {
+      : Operator(node), matrix_(HeadPanels(node), Gating::kNone), count_(node.Integer("shortlist")) {
     Require(count_ >= 1 && count_ <= matrix_.outputs(), "a shortlist of {} must be no longer than the vocabulary of {}",
             count_, matrix_.outputs());
     if (node.Integer("rescored") == 0) return;
-    fine_ = MatrixOf(node, "fine_");
+    fine_ = QuantizedOf(node, "fine_");
     Require(fine_->rows == matrix_.outputs() && fine_->columns == matrix_.inputs(),
             "the two tables differ in shape: {} x {} and {} x {}", matrix_.outputs(), matrix_.inputs(), fine_->rows,
             fine_->columns);
@@ -298,9 +313,7 @@ class Head : public Operator {
 
  private:
   void Load(const Call& call) override {
-    std::optional<DerivedCodes> derived;
-    if (fine_ && ends_ != kAbsent) derived.emplace(spec_, ends_, *fine_, Weights(call));
-    matrix_.Pack(call.machine(), Weights(call), kAbsent, derived ? &*derived : nullptr);
+    matrix_.Pack(call.machine(), Weights(call), kAbsent);
   }
 
   void Compute(const Call& call) const override {
@@ -316,9 +329,8 @@ class Head : public Operator {
     Shortlist(call.machine(), logits, x.rows, matrix_.outputs(), {fine ? &*fine : nullptr, x.data, x.columns}, out);
   }
 
-  MatrixSpec spec_;
   PackedMatrix matrix_;
-  Index count_, ends_;
+  Index count_;
   std::optional<MatrixSpec> fine_;
 };
 

@@ -5,13 +5,13 @@
 #include <optional>
 #include <string>
 
+#include "core/packed_matrix.h"
 #include "core/spans.h"
-#include "core/stored_matrix.h"
 #include "ort/operators.h"
 
 namespace qwen {
 
-inline MatrixSpec MatrixOf(const Node& node, const std::string& prefix = "") {
+inline MatrixSpec QuantizedOf(const Node& node, const std::string& prefix = "") {
   const auto get = [&](const char* name) { return node.Integer(prefix + name); };
   const MatrixSpec spec{.rows = get("rows"),
                         .columns = get("columns"),
@@ -24,6 +24,28 @@ inline MatrixSpec MatrixOf(const Node& node, const std::string& prefix = "") {
                         .used_bits = get("used_bits"),
                         .turned = get("turned") != 0};
   return spec.Checked();
+}
+
+inline FloatSpec FloatsOf(const Node& node, const std::string& prefix) {
+  const auto get = [&](const char* name) { return node.Integer(prefix + name); };
+  FloatSpec spec{.rows = get("rows"),
+                 .columns = get("columns"),
+                 .values = get("values"),
+                 .transposed = get("transposed") != 0,
+                 .stored = static_cast<FloatForm>(get("stored")),
+                 .held = static_cast<FloatForm>(get("held")),
+                 .high_bytes = {}};
+  if (spec.held == FloatForm::kIndexed) {
+    const std::vector<Index> table = node.Integers(prefix + "high_bytes");
+    Require(table.size() == kHighBytes, "a table of high bytes has 16 entries, not {}", table.size());
+    std::copy(table.begin(), table.end(), spec.high_bytes.begin());
+  }
+  return spec.Checked();
+}
+
+inline AnySpec MatrixOf(const Node& node, const std::string& prefix = "") {
+  if (node.Integer(prefix + "values", kAbsent) != kAbsent) return FloatsOf(node, prefix);
+  return QuantizedOf(node, prefix);
 }
 
 inline Tensor<const float> RowsOf(const Call& call, size_t input, Index width, std::optional<Index> rows = {}) {

@@ -22,7 +22,7 @@ namespace {
 using std::to_string;
 
 constexpr Index kColdBytes = 256 << 20;  // what is read in turn from this much has left the caches
-constexpr Index kPrefillRows = 256;
+constexpr Index kPrefillRows = 256, kOutputs = 2048;
 
 // Of one call. Each pass calls work(0) to work(copies - 1), and the fastest pass counts.
 double Seconds(Index copies, const Task& work) {
@@ -60,21 +60,21 @@ class Bench {
     const std::string name = "product int" + to_string(bits) + (zero_points ? "+zeros" : "") +
                              " block=" + to_string(block) + " in=" + to_string(columns) + " rows=" + to_string(rows);
     if (!std::regex_search(name, filter_)) return;
-    constexpr Index kOutputs = 2048;
     RandomLayers random;
     const MatrixSpec spec = random.AddMatrix(kOutputs, columns, bits, block, zero_points);
     const Index bytes = kOutputs * (columns * bits / 8 + spec.blocks() * (zero_points ? 3 : 2) + 4);
-    const Index copies = Copies(rows, bytes);
-    std::deque<PackedMatrix> matrices;
-    for (Index copy = 0; copy < copies; ++copy) matrices.emplace_back(spec, Gating::kNone);
-    for (PackedMatrix& matrix : matrices) matrix.Pack(machine_, random.file(), kAbsent);
-    const Floats x = random.Values(rows * columns);
-    Scratch<float> space;
-    float* out = space.Take(rows * kOutputs);
-    const auto row_of = [&](Index row, float*) { return &x[row * columns]; };
-    const double seconds =
-        Seconds(copies, [&](Index copy) { matrices[copy].Multiply(machine_, row_of, rows, 1, out); });
-    Report(name, seconds, bytes, rows * kOutputs * columns, {"int8", loops_.int8});
+    TimeMatrix(name, spec, random.file(), bytes, rows, {"int8", loops_.int8});
+  }
+
+  void TimeFloatProduct(FloatForm form, Index columns, Index rows) const {
+    const char* forms[] = {"fp32", "fp16", "bf16", "12-bit"};
+    const std::string name = std::string("product ") + forms[static_cast<int>(form)] + " in=" + to_string(columns) +
+                             " rows=" + to_string(rows);
+    if (!std::regex_search(name, filter_)) return;
+    RandomLayers random;
+    const FloatSpec spec = random.AddFloatMatrix(kOutputs, columns, form);
+    const Index bytes = kOutputs / kPanelRows * columns / kStepColumns * PlaneCount(form) * LineBytes(form);
+    TimeMatrix(name, spec, random.file(), bytes, rows, {"float", loops_.floats});
   }
 
   void TimeAttention(Index heads, Index kv_heads, Index head_dim, Element element, Index depth, Index rows) const {
@@ -139,6 +139,22 @@ class Bench {
     Index (*loop)();
   };
 
+  void TimeMatrix(const std::string& name, const AnySpec& spec, const WeightFile& file, Index bytes, Index rows,
+                  Limit arithmetic) const {
+    const Index copies = Copies(rows, bytes);
+    std::deque<PackedMatrix> matrices;
+    for (Index copy = 0; copy < copies; ++copy) matrices.emplace_back(spec, Gating::kNone);
+    for (PackedMatrix& matrix : matrices) matrix.Pack(machine_, file, kAbsent);
+    const Index columns = matrices[0].inputs();
+    const Floats x = RandomLayers().Values(rows * columns);
+    Scratch<float> space;
+    float* out = space.Take(rows * kOutputs);
+    const auto row_of = [&](Index row, float*) { return &x[row * columns]; };
+    const double seconds =
+        Seconds(copies, [&](Index copy) { matrices[copy].Multiply(machine_, row_of, rows, 1, out); });
+    Report(name, seconds, bytes, rows * kOutputs * columns, arithmetic);
+  }
+
   [[nodiscard]] double ReadRate() const {
     return Rate([this] { return loops_.read(memory_.data(), kColdBytes); });
   }
@@ -165,6 +181,9 @@ void TimeAll(const Bench& bench) {
     }
     for (const Index bits : {4, 8}) bench.TimeProduct(bits, 128, true, 1024, rows);
     bench.TimeProduct(4, 128, false, 18944, rows);  // the widest of Qwen2.5-7B
+    for (const FloatForm form : {FloatForm::kIndexed, FloatForm::kBfloat16, FloatForm::kFloat16, FloatForm::kFloat32})
+      bench.TimeFloatProduct(form, 1024, rows);
+    bench.TimeFloatProduct(FloatForm::kIndexed, 4864, rows);
   }
   for (const Index rows : {Index{1}, kPrefillRows}) {
     for (const Index depth : {512, 4096}) {

@@ -68,6 +68,46 @@ class Cases {
     return out;
   }
 
+  Floats MultiplyFloats() {
+    const auto form = static_cast<FloatForm>(Below(4));
+    const bool large = Below(12) == 0;  // enough for several slabs, and for several batches of rows
+    const Index steps = 1 + Below(large ? 100 : 10), rows = 1 + Below(large ? 150 : 27), stride = kPanelRows + Below(3);
+    const Index plane_bytes = steps * LineBytes(form);
+    const std::vector<uint16_t> lines = Halves(PlaneCount(form) * plane_bytes / 2);
+    std::vector<uint8_t> high_bytes = Bytes(kHighBytes, 8);
+    for (uint8_t& byte : high_bytes) byte += Below(2) == 0 ? 0x3A : 0xBA;
+    std::vector<Correction> corrections;
+    for (int32_t step = 0; step < steps; ++step) {
+      while (Below(3) == 0) corrections.push_back({step, static_cast<uint8_t>(Below(128)), 0x43});
+    }
+    corrections.push_back({kNoStep, 0, 0});
+    const Floats x = Normal((steps / kSlabSteps + 1) * rows * kSlabColumns), bias = Normal(kPanelRows);
+    const FloatPanel panel{.lines = reinterpret_cast<const uint8_t*>(lines.data()),
+                           .plane_bytes = plane_bytes,
+                           .steps = steps,
+                           .form = form,
+                           .high_bytes = high_bytes.data(),
+                           .corrections = corrections.data(),
+                           .bias = Below(2) == 0 ? bias.data() : nullptr};
+    Floats out(rows * stride);
+    kernels_.multiply_floats(panel, {x.data(), rows * kSlabColumns}, rows, out.data(), stride);
+    return out;
+  }
+
+  Floats IndexStep() {
+    constexpr Index kLine = LineBytes(FloatForm::kIndexed);
+    Floats weights = Normal(kStepColumns * kPanelRows);
+    for (float& weight : weights) weight = FromBfloat16(ToBfloat16(weight));
+    const float rare[] = {0, 1e-9F, 0x1p40F, 0.1F};
+    if (Below(2) == 0) weights[Below(kStepColumns * kPanelRows)] = rare[Below(4)];
+    uint8_t high_bytes[kHighBytes], lines[3 * kLine];
+    for (Index index = 0; index < kHighBytes; ++index) high_bytes[index] = 0x40 - index / 2 + index % 2 * 0x80;
+    const Indexing found = kernels_.index_step(weights.data(), high_bytes, lines, kLine);
+    Floats out(lines, lines + sizeof lines);
+    out.insert(out.end(), {static_cast<float>(found.is_exact), static_cast<float>(found.needs_corrections)});
+    return out;
+  }
+
   Floats MultiplyTile() {
     const Index rows = 1 + Below(19), depth = 1 + Below(40), width = kWidestLanes * (1 + Below(11));
     const Index a_stride = depth + Below(3), c_stride = width + Below(3);
@@ -82,7 +122,8 @@ class Cases {
     const Index columns = Length();
     const Floats x = Normal(columns);
     Floats out(kRanksAtOnce, 0);
-    kernels_.project(Halves(kRanksAtOnce * columns).data(), x.data(), columns, out.data());
+    const std::vector<uint16_t> factors = Halves(2 * kRanksAtOnce * columns);
+    kernels_.project({factors.data(), Below(2) == 0}, x.data(), columns, out.data());
     out.push_back(kScalar.dot(x.data(), x.data(), columns));  // the size of what may cancel in those sums
     return out;
   }
@@ -90,9 +131,9 @@ class Cases {
   Floats Expand() {
     const Index rows = 1 + Below(19), depth = 1 + Below(40), stride = depth + Below(3);
     const Floats projections = Normal(rows * stride);
-    const std::vector<uint16_t> factors = Halves(depth * kGatedRows);
+    const std::vector<uint16_t> factors = Halves(2 * depth * kGatedRows);  // any two are a float as well
     Floats out = Normal(rows * kPanelRows);
-    kernels_.expand({projections.data(), factors.data(), out.data(), rows, depth, stride, kPanelRows});
+    kernels_.expand({projections.data(), {factors.data(), Below(2) == 0}, out.data(), rows, depth, stride, kPanelRows});
     return out;
   }
 
@@ -280,6 +321,8 @@ bool Check(const Kernels& kernels) {
     float tolerance;
   } checks[] = {{"quantize", &Cases::Quantize, 0},
                 {"multiply", &Cases::Multiply, 0},
+                {"multiply_floats", &Cases::MultiplyFloats, 0},
+                {"index_step", &Cases::IndexStep, 0},
                 {"multiply_tile", &Cases::MultiplyTile, 0},
                 {"project", &Cases::Project, kRounding},
                 {"expand", &Cases::Expand, 0},

@@ -44,16 +44,19 @@ Floats ProductsInBatches(const Machine& machine, Index batch) {
   RandomLayers random;
   const Floats x = random.Values(kRows * kColumns);
   Floats all;
-  for (const Index bits : {4, 5, 6, 8}) {
-    const bool gated = bits == 4;
-    PackedMatrix matrix(random.AddMatrix(gated ? 96 : 70, kColumns, bits, 64, bits == 8),
-                        gated ? Gating::kHalves : Gating::kNone);
+  std::vector<AnySpec> specs;
+  for (const Index bits : {4, 5, 6, 8})
+    specs.emplace_back(random.AddMatrix(bits == 4 ? 96 : 70, kColumns, bits, 64, bits == 8));
+  specs.emplace_back(random.AddFloatMatrix(96, kColumns, FloatForm::kIndexed));
+  specs.emplace_back(random.AddFloatMatrix(70, kColumns, FloatForm::kFloat16, false));
+  for (size_t number = 0; number < specs.size(); ++number) {
+    PackedMatrix matrix(specs[number], number % 4 == 0 ? Gating::kHalves : Gating::kNone);
     matrix.Pack(machine, random.file(), kAbsent);
     for (Index first = 0; first < kRows; first += batch) {
       const Index rows = std::min(batch, kRows - first);
       const auto row_of = [&](Index row, float*) { return &x[(first + row) * kColumns]; };
       Floats out(rows * matrix.outputs());
-      matrix.Multiply(machine, row_of, rows, bits == 6 ? 3 : 1, out.data());
+      matrix.Multiply(machine, row_of, rows, number == 2 ? 3 : 1, out.data());
       Append(all, out);
     }
   }

@@ -9,6 +9,7 @@
 
 #include "core/attention.h"
 #include "core/delta_net.h"
+#include "core/stored_floats.h"
 #include "core/stored_matrix.h"
 
 namespace qwen {
@@ -54,6 +55,19 @@ class RandomLayers {
             .order = kAbsent,
             .used_bits = bits,
             .turned = false};
+  }
+
+  // Its values fit every form, and one in some thousands is not in the table of the indexed one.
+  FloatSpec AddFloatMatrix(Index rows, Index columns, FloatForm held, bool transposed = true) {
+    FloatSpec spec{rows, columns, AddFloats(rows * columns), transposed, FloatForm::kFloat32, held, {}};
+    for (Index at = spec.values; at < static_cast<Index>(bytes_.size()); at += sizeof(float)) {
+      float value = 0;
+      std::memcpy(&value, &bytes_[at], sizeof value);
+      value = FromBfloat16(ToBfloat16(std::round(value * 0x1p24F) * 0x1p-24F));
+      std::memcpy(&bytes_[at], &value, sizeof value);
+    }
+    for (Index index = 0; index < kHighBytes; ++index) spec.high_bytes[index] = 0x3F - index / 2 + index % 2 * 0x80;
+    return spec;
   }
 
   Attention MakeAttention(Index heads, Index kv_heads, Index head_dim, Element element) {

@@ -21,6 +21,9 @@ from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import PAGE_TOKENS, Metadata
 from qwen_runtime.format.modelfile import graph_extent, map_file
 
+# What fp32 files say that were exported before the kernels could run them.
+_ONCE_INTEGERS_ONLY = "they run exports made with an integer --precision, for the CPU, with the fused graph"
+
 _log = logging.getLogger("qwen_runtime")
 
 
@@ -30,7 +33,7 @@ def open_runner(
     """The runner, and the longest sequence that it takes."""
     asked.check(metadata)
     device = asked.device or metadata.device
-    reason = "stock kernels were asked for" if asked.kernels == "stock" else _why_not_native(path, metadata, device)
+    reason = "stock kernels were asked for" if asked.kernels == "stock" else why_not_native(path, metadata, device)
     needs_native = ["a compact file"] if metadata.compact else asked.native_options
     if not reason and asked.kernels == "auto" and not needs_native and library.instruction_set() == "scalar":
         reason = "they are fast only on processors with AVX2, or with Arm's dot product"
@@ -50,7 +53,7 @@ def open_runner(
             f"on stock kernels this file's cache is {own}; {asked.cache_type} needs the native ones, but {reason}"
         )
     check_onnxruntime(path, metadata)
-    if asked.kernels == "auto" and _is_quantized_for_cpu(metadata) and not metadata.stock_only:
+    if asked.kernels == "auto" and (metadata.native_graph or _is_older_than_its_kernels(metadata)) and device == "cpu":
         _log.warning("running on stock kernels, and not the faster native ones: %s", reason)
     if asked.context is None and asked.stock_context:
         asked = replace(asked, context=min(asked.stock_context, metadata.max_positions))
@@ -89,14 +92,18 @@ def _divide_budget(asked: Loading, size: int) -> tuple[int, int]:
     return count, max(0, budget - count * size)
 
 
-def _is_quantized_for_cpu(metadata: Metadata) -> bool:
-    return metadata.precision not in ("fp32", "fp16", "bf16") and (metadata.device, metadata.graph) == ("cpu", "fused")
+def _is_older_than_its_kernels(metadata: Metadata) -> bool:
+    """Whether exporting it again would give it a native graph."""
+    is_for_them = (metadata.device, metadata.graph, metadata.cache_type) == ("cpu", "fused", "float32")
+    return is_for_them and not metadata.native_graph and metadata.stock_only in ("", _ONCE_INTEGERS_ONLY)
 
 
-def _why_not_native(path: Path, metadata: Metadata, device: str) -> str:
+def why_not_native(path: Path, metadata: Metadata, device: str) -> str:
+    """Empty if the native kernels can run this file here."""
+    if _is_older_than_its_kernels(metadata):
+        return "this file is older than they are; export it again"
     if not metadata.native_graph:
-        remedy = "export it again" + ("" if _is_quantized_for_cpu(metadata) else " in int8 or int4, for the CPU")
-        return metadata.stock_only or f"this file is older than they are; {remedy}"
+        return metadata.stock_only or "they run exports for the CPU with the fused graph"
     if device != "cpu":
         return "they run on the CPU only"
     if not metadata.data_file:

@@ -1,7 +1,7 @@
 """The operators of runtime/native. Running the definition on these records a graph, and computes nothing.
 
-Every tensor is an empty handle. A weight's stands for an offset into the weights' file, and any other for a value of
-the graph. docs/kernels.md lists the operators.
+Every tensor is a handle with no data. A weight's stands for an offset into the weights' file, and any other for a
+value of the graph. docs/kernels.md lists the operators.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qwen_export.model.config import Config, DeltaNet, Experts
+from qwen_export.model.float_forms import FORMS, Holding
 from qwen_export.model.ops.base import RESCORED_TOKENS, Images, Ops, Past, Place, Residual, Weights, dense
 from qwen_export.model.ops.portable import LABEL_PREFIX
 from qwen_export.model.weights import Packed, Transposed, Weight
@@ -39,21 +40,46 @@ class StatePool(NamedTuple):
     states: Tensor
 
 
-class Offsets(dict[Tensor, int]):
+class Offsets:
     """Where each stored tensor lies, by its stand-in, as operators' attributes."""
 
+    def __init__(self) -> None:
+        self._offsets: dict[Tensor, int] = {}
+        self._holdings: dict[Tensor, Holding] = {}
+
+    def add(self, stand_in: Tensor, offset: int, holding: Holding | None) -> Tensor:
+        self._offsets[stand_in] = offset
+        if holding:
+            self._holdings[stand_in] = holding
+        return stand_in
+
+    def can_multiply(self, weight: Weight) -> bool:
+        return isinstance(weight, Packed) or _tensor_of(weight) in self._holdings
+
     def matrix(self, weight: Weight) -> dict[str, Any]:
-        assert isinstance(weight, Packed)
+        return self._quantized(weight) if isinstance(weight, Packed) else self._floats(weight)
+
+    def of(self, weight: Weight | None) -> int:
+        return _ABSENT if weight is None else self._offsets[_tensor_of(weight)]
+
+    def _floats(self, weight: Weight) -> dict[str, Any]:
+        tensor, transposed = _tensor_of(weight), isinstance(weight, Transposed)
+        rows, columns = tensor.shape[::-1] if transposed else (tensor.shape[:-1].numel(), tensor.shape[-1])
+        held, high_bytes = self._holdings[tensor]
+        attributes = {"rows": rows, "columns": columns, "values": self.of(weight), "transposed": int(transposed)}
+        forms = {"stored": int(FORMS[tensor.dtype]), "held": int(held)}
+        return attributes | forms | ({"high_bytes": list(high_bytes)} if high_bytes else {})
+
+    def _quantized(self, weight: Packed) -> dict[str, Any]:
         sizes = {"rows": weight.shape[0], "columns": weight.shape[1], "bits": weight.bits, "block": weight.block}
         parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
         parts |= {} if weight.ends is None else {"ends": weight.ends}
         sizes |= {"used_bits": weight.used_bits, "turned": int(weight.turned)}
         return sizes | {name: self.of(part) for name, part in parts.items()}
 
-    def of(self, weight: Weight | None) -> int:
-        if weight is None:
-            return _ABSENT
-        return self[weight.matrix if isinstance(weight, Transposed) else dense(weight)]
+
+def _tensor_of(weight: Weight) -> Tensor:
+    return weight.matrix if isinstance(weight, Transposed) else dense(weight)
 
 
 class NativeOps(Ops):
@@ -62,7 +88,7 @@ class NativeOps(Ops):
         self.inputs: list[ir.Value] = []
         self.nodes: list[ir.Node] = []
         self._values: dict[Tensor, ir.Value] = {}
-        self._offsets = Offsets()
+        self.offsets = Offsets()
         self._file = self.input(contract.WEIGHTS, ir.DataType.UINT8, ["bytes"])
 
     def input(self, name: str, dtype: ir.DataType, shape: list[int | str]) -> Tensor:
@@ -71,11 +97,6 @@ class NativeOps(Ops):
 
     def value_of(self, handle: Tensor) -> ir.Value:
         return self._values[handle]
-
-    def stored_at(self, offset: int) -> Tensor:
-        handle = torch.empty(0)
-        self._offsets[handle] = offset
-        return handle
 
     def paged_place(self, spans: Tensor, images: Images | None) -> Place:
         rope = self.config.rope
@@ -88,17 +109,17 @@ class NativeOps(Ops):
         return self._emit("PutRows", [x, images.rows, images.places], level=level)[0]
 
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
-        return self._emit("Embed", [ids], **self._offsets.matrix(table))[0]
+        return self._emit("Embed", [ids], **self.offsets.matrix(table))[0]
 
     def norm(self, stream: Residual, gain: Weight) -> tuple[Tensor, Tensor]:
         normed, total = self._emit("AddNorm", [*stream], 2, columns=self.config.hidden_size, **self._norm(gain))
         return normed, total
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        if isinstance(weight, Transposed):  # the final gain of a rotated model
+        if not self.offsets.can_multiply(weight):  # the final gain of a rotated model
             size = self.config.hidden_size
-            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self._offsets.of(weight))[0]
-        return self._emit("Product", [x], bias=self._offsets.of(bias), **self._offsets.matrix(weight))[0]
+            return self._emit("FloatProduct", [x], rows=size, columns=size, matrix=self.offsets.of(weight))[0]
+        return self._emit("Product", [x], bias=self.offsets.of(bias), **self.offsets.matrix(weight))[0]
 
     def normed_linear(
         self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
@@ -125,8 +146,8 @@ class NativeOps(Ops):
             layer=config.attention_layers.index(layer),
             layers=len(config.attention_layers),
             window=config.windows[layer] or 0,
-            q_norm=self._offsets.of(q_gain),
-            k_norm=self._offsets.of(k_gain),
+            q_norm=self.offsets.of(q_gain),
+            k_norm=self.offsets.of(k_gain),
             epsilon=float(config.norm_epsilon),
             frequencies=self.frequencies.tolist(),
         )
@@ -137,7 +158,7 @@ class NativeOps(Ops):
     ) -> tuple[Tensor, Past]:
         assert isinstance(past, StatePool) and isinstance(place, PagedPlace)
         sizes = {name: getattr(net, name) for name in ("key_heads", "value_heads", "key_dim", "value_dim", "kernel")}
-        offsets = {name: self._offsets.of(w[name]) for name in ("conv", "decay_rate", "step_bias")}
+        offsets = {name: self.offsets.of(w[name]) for name in ("conv", "decay_rate", "step_bias")}
         place_in_pool = {"layer": net.layers.index(layer), "layers": len(net.layers)}
         attributes = sizes | offsets | place_in_pool | self._norm(w["delta_norm"])
         return self._emit("DeltaNet", [mixed, place.spans, past.table, past.states], **attributes)[0], past
@@ -150,9 +171,9 @@ class NativeOps(Ops):
             else None
         )
         attributes = {"experts": experts.count, "active": experts.active, "normalized": int(experts.normalized)}
-        attributes |= {name: self._offsets.of(w.get(name)) for name in ("router", "shared_gate")}
+        attributes |= {name: self.offsets.of(w.get(name)) for name in ("router", "shared_gate")}
         for name in ("gate_up", "down"):
-            attributes |= {f"{name}_{key}": value for key, value in self._offsets.matrix(w[f"experts.{name}"]).items()}
+            attributes |= {f"{name}_{key}": value for key, value in self.offsets.matrix(w[f"experts.{name}"]).items()}
         return self._emit("Experts", [hidden, shared], **attributes)[0], residual
 
     def keep_last(self, x: Tensor, place: Place) -> Tensor:
@@ -160,16 +181,16 @@ class NativeOps(Ops):
         return self._emit("KeepLast", [x, place.spans])[0]
 
     def logits(self, hidden: Tensor, table: Weight, coarse_table: Weight | None) -> Tensor:
-        attributes = self._offsets.matrix(table if coarse_table is None else coarse_table)
+        attributes = self.offsets.matrix(table if coarse_table is None else coarse_table)
         if coarse_table is not None:
-            attributes |= {f"fine_{name}": value for name, value in self._offsets.matrix(table).items()}
+            attributes |= {f"fine_{name}": value for name, value in self.offsets.matrix(table).items()}
         shortlist = min(RESCORED_TOKENS, self.config.vocab_size)
         return self._emit(
             "Head", [hidden], 4, shortlist=shortlist, rescored=int(coarse_table is not None), **attributes
         )[0]
 
     def score(self, hidden: Tensor, vector: Weight) -> Tensor:
-        return self._emit("Score", [hidden], columns=self.config.hidden_size, vector=self._offsets.of(vector))[0]
+        return self._emit("Score", [hidden], columns=self.config.hidden_size, vector=self.offsets.of(vector))[0]
 
     def widened(self, x: Tensor) -> Tensor:
         return x
@@ -181,14 +202,12 @@ class NativeOps(Ops):
     def _normed_product(
         self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None, gated: bool
     ) -> tuple[Tensor, Tensor]:
-        attributes = self._norm(gain) | self._offsets.matrix(weight)
-        y, total = self._emit(
-            "NormedProduct", [*stream], 2, gated=int(gated), bias=self._offsets.of(bias), **attributes
-        )
+        attributes = self._norm(gain) | self.offsets.matrix(weight)
+        y, total = self._emit("NormedProduct", [*stream], 2, gated=int(gated), bias=self.offsets.of(bias), **attributes)
         return y, total
 
     def _norm(self, gain: Weight) -> dict[str, Any]:
-        return {"gain": self._offsets.of(gain), "epsilon": float(self.config.norm_epsilon)}
+        return {"gain": self.offsets.of(gain), "epsilon": float(self.config.norm_epsilon)}
 
     def _emit(self, op: str, inputs: list[Tensor | None], outputs: int = 1, **attributes: Any) -> list[Tensor]:
         values = [self._values[handle] for handle in [self._file, *inputs] if handle is not None]

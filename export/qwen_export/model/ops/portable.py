@@ -71,7 +71,7 @@ class PortableOps(Ops):
 
     def multiply(self, x: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, Transposed):
-            return node("MatMul", [x, weight.matrix], (*x.shape[:-1], weight.matrix.shape[1]), x.dtype)
+            return node("MatMul", [x, weight.matrix.to(x.dtype)], (*x.shape[:-1], weight.matrix.shape[1]), x.dtype)
         if isinstance(weight, Packed):
             inputs = [weight.codes, weight.scales, weight.zeros]
             weight = node("DequantizeLinear", inputs, weight.shape, x.dtype, axis=1, block_size=weight.block)

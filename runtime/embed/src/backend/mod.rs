@@ -111,8 +111,13 @@ pub fn open(export: &Export, asked: &Loading) -> Result<Backend> {
 fn native_kernels(export: &Export, asked: &Loading) -> Result<Kernels> {
     let metadata = &export.metadata;
     ensure!(asked.kernels != "stock", "stock kernels were asked for");
-    ensure!(metadata.stock_only.is_empty(), "{}", metadata.stock_only);
-    ensure!(!metadata.native_graph.is_empty(), "this file has no native graph; export it again in int8 or int4");
+    // An earlier release's fp32 file says that the kernels need integers, which is no longer so.
+    let is_outdated = metadata.stock_only.contains("made with an integer");
+    ensure!(metadata.stock_only.is_empty() || is_outdated, "{}", metadata.stock_only);
+    ensure!(
+        !metadata.native_graph.is_empty(),
+        "this file has no native graph; export it again for the CPU, with the fused graph"
+    );
     let is_rewritten = metadata.data_file.is_empty() && export.graph.end != metadata.graph_end;
     ensure!(!is_rewritten, "another tool has rewritten this file since its export");
     let kernels = Kernels::load()?;

@@ -42,6 +42,13 @@ static inline __m128i Narrow(Ints x) {
 static inline void StoreInt16(Ints x, int16_t* p) { _mm_storeu_si128(reinterpret_cast<__m128i*>(p), Narrow(x)); }
 static inline void StoreBytes(Ints x, int8_t* p) { _mm_storeu_si64(p, _mm_packs_epi16(Narrow(x), Narrow(x))); }
 
+static inline Floats LoadFloat16(const uint16_t* p) { return _mm256_cvtph_ps(Load128(p)); }
+static inline Ints LoadTable(const uint8_t* p) { return Ints(_mm256_broadcastsi128_si256(Load128(p))); }
+static inline Ints LookUp(Ints table, Ints x) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(x))); }
+static inline Ints ZipFirst(Ints x, Ints y) { return Ints(_mm256_unpacklo_epi8(__m256i(x), __m256i(y))); }
+static inline Ints ZipSecond(Ints x, Ints y) { return Ints(_mm256_unpackhi_epi8(__m256i(x), __m256i(y))); }
+static inline Ints Unzip(Ints x, Ints y) { return Ints(_mm256_packus_epi16(__m256i(x), __m256i(y))); }
+
 using PairSums = Ints;
 constexpr int kPairRegisters = 1;
 static inline Ints EndPairs(PairSums sum) { return sum; }

@@ -33,6 +33,13 @@ static inline void StoreBytes(Ints x, int8_t* p) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(__m512i(x)));
 }
 
+static inline Floats LoadFloat16(const uint16_t* p) { return _mm512_cvtph_ps(Load256(p)); }
+static inline Ints LoadTable(const uint8_t* p) { return Ints(_mm512_broadcast_i32x4(Load128(p))); }
+static inline Ints LookUp(Ints table, Ints x) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(x))); }
+static inline Ints ZipFirst(Ints x, Ints y) { return Ints(_mm512_unpacklo_epi8(__m512i(x), __m512i(y))); }
+static inline Ints ZipSecond(Ints x, Ints y) { return Ints(_mm512_unpackhi_epi8(__m512i(x), __m512i(y))); }
+static inline Ints Unzip(Ints x, Ints y) { return Ints(_mm512_packus_epi16(__m512i(x), __m512i(y))); }
+
 using PairSums = Ints;
 constexpr int kPairRegisters = 1;
 static inline PairSums DotPairs(PairSums sum, Ints x, Ints y) {

@@ -40,6 +40,13 @@ static inline void StoreBytes(Ints x, int8_t* p) {
   __builtin_memcpy(p, &bytes, kLanes);
 }
 
+static inline Floats LoadFloat16(const uint16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+static inline Ints LoadTable(const uint8_t* p) { return Ints(vld1q_u8(p)); }
+static inline Ints LookUp(Ints table, Ints x) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(x))); }
+static inline Ints ZipFirst(Ints x, Ints y) { return Ints(vzip1q_u8(uint8x16_t(x), uint8x16_t(y))); }
+static inline Ints ZipSecond(Ints x, Ints y) { return Ints(vzip2q_u8(uint8x16_t(x), uint8x16_t(y))); }
+static inline Ints Unzip(Ints x, Ints y) { return Ints(vuzp1q_u8(uint8x16_t(x), uint8x16_t(y))); }
+
 // A pair's two products are summed apart, and meet only at the end.
 struct PairSums {
   Ints low, high;
