@@ -1,6 +1,7 @@
-"""`make demo`: download a model, export it as int5 and stream an answer. MODEL in the environment picks another."""
+"""`make demo`: download a model, export it and stream an answer. MODEL in the environment picks another."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -22,13 +23,17 @@ def default_model():
     return PREFERRED
 
 
+def run(name, command, *arguments):
+    print(f"\n$ {shlex.join([name, *arguments])}", file=sys.stderr)
+    return command(list(arguments))
+
+
 def main():
     source = os.environ.get("MODEL") or default_model()
-    out = str(Path("models") / f"{Path(source).name}-int5.onnx")
-    if status := export_onnx([source, out, "--precision", "int5"]):
+    out = str(Path("models") / f"{Path(source).name}.onnx")
+    if status := run("export-onnx", export_onnx, source, out):
         return status
-    print(f"\n> {PROMPT}", file=sys.stderr)
-    return ort_generate([out, "--prompt", PROMPT, "--no-think", "--max-new-tokens", "200"])
+    return run("ort-generate", ort_generate, out, "--prompt", PROMPT, "--no-think", "--max-new-tokens", "200")
 
 
 if __name__ == "__main__":

@@ -170,8 +170,8 @@ def shared_cache_logits(path, chunks, capacity=64, **options):
     )
 
 
-def chunked_logits(path, ids, size):
+def chunked_logits(path, ids, size, **loading):
     """On the runtime's runner, `size` tokens a step."""
-    runner = Model(path)._loaded.engine.runner
+    runner = Model(path, **loading)._loaded.engine.runner
     claim = runner.cache.open(ids, len(ids))
     return np.concatenate([feed(runner, {claim: chunk})[0] for chunk in cut(ids, size)])

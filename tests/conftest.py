@@ -100,6 +100,11 @@ def reranker_source(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(params=["native", "stock"])
+def kernels(request):
+    return request.param
+
+
 @pytest.fixture
 def model(tiny):
     return Model(tiny)

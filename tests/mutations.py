@@ -217,6 +217,10 @@ def native_layers_share_a_cache(monkeypatch):
     spoil_native(monkeypatch, "layer", lambda layer: 0)
 
 
+def native_floats_misplaced(monkeypatch):
+    spoil_native(monkeypatch, "values", lambda offset: offset + 4)
+
+
 def native_pages_crossed(monkeypatch):
     def run(original, self, ids, spans, table, *rest, **named):
         return original(self, ids, spans, table[::-1] if len(spans) > 1 else table, *rest, **named)

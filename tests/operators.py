@@ -5,6 +5,7 @@ import onnxruntime as ort
 import torch
 from onnx import helper
 
+from qwen_export.model.float_forms import FORMS, narrowest_holding
 from qwen_export.model.weights import Quantized
 from qwen_export.quantize.packing import pack, widen
 from qwen_runtime.backend import library
@@ -42,6 +43,14 @@ class WeightFile:
             "scales": self.add(matrix.scales),
             "zeros": self.add(None if matrix.centred else pack(matrix.zeros, matrix.bits)),
         }
+        return {prefix + name: value for name, value in attributes.items()}
+
+    def add_floats(self, matrix, stored=torch.float32, transposed=True, holding=None, prefix=""):
+        held, high_bytes = holding or narrowest_holding(matrix)
+        values = (matrix.T if transposed else matrix).to(stored).contiguous().view(torch.uint8)
+        attributes = {"rows": len(matrix), "columns": matrix.shape[1], "values": self.add(values)}
+        attributes |= {"transposed": int(transposed), "stored": int(FORMS[stored]), "held": int(held)}
+        attributes |= {"high_bytes": list(high_bytes)} if high_bytes else {}
         return {prefix + name: value for name, value in attributes.items()}
 
 

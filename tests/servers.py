@@ -19,13 +19,13 @@ from qwen_runtime.server.settings import Settings
 from scripted import script
 
 KEY = "sesame"
-# The real command, with each step of the stock kernels slowed so that a test can act while a request is running.
+# The real command, with each step slowed so that a test can act while a request is running.
 SLOWED = """
 import sys, time
 from qwen_runtime.cli.serve import main
-from qwen_runtime.backend.stock_session import StockSession
-forward = StockSession.forward
-StockSession.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
+from qwen_runtime.backend.native import NativeRunner
+forward = NativeRunner.forward
+NativeRunner.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
 sys.exit(main())
 """
 

@@ -44,11 +44,9 @@ def test_omp_num_threads_is_a_limit_that_the_flag_overrides(monkeypatch, variabl
     assert seen == [(threads, threads)]
 
 
-def test_yarn_lengthens_the_context_and_fp32_is_called_slow_first(checkpoint, tmp_path, capsys):
+def test_yarn_lengthens_the_context(checkpoint, tmp_path):
     out = export(checkpoint, tmp_path / "out.onnx", "--yarn", "2.5")
     assert read_metadata(out).max_positions == 2.5 * 2048
-    said = capsys.readouterr().err
-    assert said.index("fp32 is exact but slow") < said.index("writing")
 
 
 @pytest.mark.parametrize("factor", ["1", "0", "-2", "nan", "inf"])

@@ -78,10 +78,6 @@ def test_cpp(hub):
 
 
 def test_cpp_on_the_native_kernels(hub):
-    if hub["graph"].name == "model.onnx":  # fp32
-        with pytest.raises(AssertionError, match="no native graph"):
-            run(ROOT / "build/cpp/generate_native", library.path(), hub["graph"], "1")
-        return
     prompt = ",".join(map(str, hub["prompt_ids"]))
     output = run(ROOT / "build/cpp/generate_native", library.path(), hub["graph"], prompt, COUNT).stdout
     expected = Model(hub["folder"], kernels="native").generate(hub["prompt"], max_new_tokens=COUNT, temperature=0)

@@ -73,7 +73,6 @@ def test_damaged_files(tiny, changed, suffix, damage, words):
         Library(path)
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_damaged_metadata(tiny, changed, kernels):
     cut_graph = {"native_graph": read_metadata(tiny).native_graph[:400]}
     for changes, words in [

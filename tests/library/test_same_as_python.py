@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from c_library import Library, RefusalError
-from checkpoints import data_file, some_ids
+from checkpoints import data_file, export, make_checkpoint, some_ids
 from qwen_runtime import InputError, Model
 from qwen_runtime.engine import trial
 from retrievers import OWN_PAIR_TEMPLATE
@@ -41,7 +42,6 @@ def test_files_of_format_1(released, name):
     assert_same(Library(released / "format1" / name), Model(released / "format1" / name), "hi")
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("name", ["hybrid", "experts", "int5", "single"])
 def test_files_of_format_2(released, name, kernels):
     path = released / f"format2/{name}.onnx"
@@ -51,6 +51,14 @@ def test_files_of_format_2(released, name, kernels):
     assert_same(library, model, some_ids(600, seed=1))
     with pytest.raises(RefusalError, match="tools need a newer export"):
         library.start("hi", tools=TOOLS)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe"])
+def test_a_plain_export_of_bf16_runs_natively(tmp_path, family):
+    path = export(make_checkpoint(tmp_path, family, torch.bfloat16), tmp_path / "out.onnx")
+    library = Library(path)
+    assert (library.call("info")["kernels"], library.call("info")["cache_type"]) == ("native", "fp32")
+    assert_same(library, Model(path), some_ids(300), ignore_eos=True)
 
 
 def test_a_compact_file_with_a_tower_runs_as_a_text_model(seeing_export):

@@ -13,7 +13,6 @@ from checkpoints import some_ids
 SAMPLED = {"max_new_tokens": 20, "temperature": 1, "seed": 2**63 + 1, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_each_conversation_goes_on_from_its_cache(export_of, family, kernels):
     path = export_of(family, "--precision", "int8")

@@ -57,7 +57,7 @@ def test_each_span_takes_its_own_adapter(instruction_set):
         Factors(torch.randn(45, rank).bfloat16().float(), torch.randn(rank, 48).bfloat16().float()) for rank in (3, 9)
     )
     first.up[16:32] = 0
-    pool = adapter_body([first]).ljust(4096, b"?") + adapter_body([second])
+    pool = adapter_body([first], torch.bfloat16).ljust(4096, b"?") + adapter_body([second], torch.bfloat16)
     actual = adapted_product(
         pool, [[9, 1, 4096], [1, 1, -1], [140, 0, 0]], x, matrix, instruction_set=instruction_set, exact=1
     )
@@ -70,7 +70,7 @@ def test_each_span_takes_its_own_adapter(instruction_set):
     ("field", "value"), [(0, 44), (2, 5), (2, 2**40), (3, 9), (4, 2**62), (5, -8), (6, 2), (6, 64)]
 )
 def test_a_damaged_adapter_is_refused(field, value):
-    pool = np.frombuffer(adapter_body([Factors(torch.ones(45, 4), torch.ones(4, 48))]), np.uint8).copy()
+    pool = np.frombuffer(adapter_body([Factors(torch.ones(45, 4), torch.ones(4, 48))], torch.bfloat16), np.uint8).copy()
     pool[:56].view(np.int64)[field] = value
     with pytest.raises(Exception, match=r"adapter|outside"):
         adapted_product(pool.tobytes(), [[2, 2, 0]], torch.ones(2, 48), random_matrix(45, 3, 16, 8))

@@ -51,12 +51,12 @@ def test_a_reranker_gives_its_scores(open_format2):
     np.testing.assert_allclose(model.rerank(str(then["query"]), then["texts"].tolist()), then["scores"], atol=0.01)
 
 
-def test_a_file_from_before_the_native_kernels_runs_with_a_hint(format1, caplog):
-    assert Model(format1 / "int4.onnx").info.kernels == "stock"
+@pytest.mark.parametrize("name", ["int4.onnx", "fp32.onnx"])
+def test_a_file_from_before_the_native_kernels_runs_with_a_hint(format1, caplog, name):
+    assert Model(format1 / name).info.kernels == "stock"
     assert "export it again" in caplog.text
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_an_embedder_of_format_3_gives_its_vectors(format4, kernels):
     path = format4 / "embedder.onnx"
     assert read_metadata(path).format_version == 3
@@ -74,7 +74,6 @@ def test_an_adapter_changes_what_it_changed(format4):
     np.testing.assert_allclose(now, then, atol=abs(adapted - plain) / 5)
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_a_tower_sees_what_it_saw(format4, kernels):
     then = np.load(format4 / "tower.npz")[kernels]
     assert np.linalg.norm(image_logprobs(format4 / "tower.onnx", kernels) - then) < np.linalg.norm(np.diff(then.T)) / 5

@@ -72,9 +72,8 @@ def test_logprobs_are_the_models_own(model):
     assert model.generate(prompt, max_new_tokens=1).logprobs is None
 
 
-@pytest.mark.parametrize("flags", [(), ("--precision", "int8")])
-def test_bias_and_stop_ids(export_of, flags):
-    model = Model(export_of("qwen3", *flags))
+def test_bias_and_stop_ids(tiny, kernels):
+    model = Model(tiny, kernels=kernels)
     plain = model.generate("hi", max_new_tokens=6).token_ids
     assert model.generate("hi", max_new_tokens=3, logit_bias={7: 100}).token_ids == [7] * 3
     assert plain[0] not in model.generate("hi", max_new_tokens=6, logit_bias={str(plain[0]): -100}).token_ids
@@ -201,10 +200,9 @@ def test_a_stream_whose_first_reader_is_cancelled_goes_on_or_raises(model, hande
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("flags", [(), ("--precision", "int8")])
-def test_close_lets_go_of_everything(export_of, tmp_path, flags):
-    folder = shutil.copytree(export_of("qwen3", *flags).parent, tmp_path / "own")
-    with Model(folder / "out.onnx") as model:
+def test_close_lets_go_of_everything(tiny, tmp_path, kernels):
+    folder = shutil.copytree(tiny.parent, tmp_path / "own")
+    with Model(folder / "out.onnx", kernels=kernels) as model:
         model.generate("hi", regex="a+", max_new_tokens=2)
         asyncio.run(model.agenerate("hi", max_new_tokens=2))
         parts = [weakref.ref(part) for part in (engine_of(model).runner, model._loaded.encoder)]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import edit_json, edit_tensors, export, some_ids, transformers_logits
+from checkpoints import assert_close, edit_json, edit_tensors, export, some_ids, transformers_logits
 from qwen_export import convert_adapter
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model
@@ -90,6 +90,16 @@ def test_it_is_the_merged_model(export_of, checkpoint_of, tmp_path, family, only
     assert error(adapters.by_name["it"], merged) < 1.5 * rounding < 0.25 * error(None, merged)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_next"])
+def test_on_a_plain_export_it_loses_nothing(export_of, checkpoint_of, tmp_path, family):
+    path, base = export_of(family), checkpoint_of(family)
+    source = make_adapter(tmp_path / "source", base)
+    model = Model(path, adapters={"it": export(source, tmp_path / "out.adapter", "--for", path)})
+    merged = torch.from_numpy(merged_logits(source, base, tmp_path / "merged")).log_softmax(-1)
+    scores = model.score(IDS[:-1], [[token] for token in range(256)], adapter="it")
+    assert_close(scores, merged[-2, :256])
+
+
 def test_requests_share_a_step_and_never_a_cache(path, files, tmp_path):
     solo = functools.cache(lambda name: Model(path, adapters=files).generate(IDS, adapter=name, **GREEDY).token_ids)
     model, names = Model(path, adapters=files, cache_dir=tmp_path), ["a", None, "b", "a"]
@@ -149,7 +159,7 @@ def test_the_runtime_refuses_by_name(path, files, export_of, tmp_path):
             Model(path, adapters={"a": tmp_path / "bad.adapter"})
 
 
-def test_the_converter_refuses_by_name(path, tiny, export_of, checkpoint, checkpoint_of, tmp_path, capsys, monkeypatch):
+def test_the_converter_refuses_by_name(path, export_of, checkpoint, checkpoint_of, tmp_path, capsys, monkeypatch):
     def refusal(source, base, *flags):
         assert main([str(source), str(tmp_path / "out.adapter"), "--for", str(base), *flags])
         assert not (tmp_path / "out.adapter").exists()
@@ -157,7 +167,7 @@ def test_the_converter_refuses_by_name(path, tiny, export_of, checkpoint, checkp
 
     good = make_adapter(tmp_path / "good", checkpoint_of("qwen3"))
     assert "can only be merged" in refusal(make_adapter(tmp_path / "head", checkpoint, only="lm_head"), path)
-    assert "only on the native kernels" in refusal(good, tiny)
+    assert "only on the native kernels" in refusal(good, export_of("qwen3", "--graph", "portable"))
     assert "is no adapter" in refusal(checkpoint, path)
     assert "--precision cannot go with --for" in refusal(good, path, *INT8)
     assert "their shapes differ" in refusal(good, export_of("qwen3_5", *INT8))

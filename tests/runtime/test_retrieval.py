@@ -5,9 +5,19 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from tokenizers import processors
 
-from checkpoints import END_OF_TEXT, byte_tokenizer, export, load_transformers, make_checkpoint
+from checkpoints import (
+    END_OF_TEXT,
+    assert_close,
+    byte_tokenizer,
+    chunked_logits,
+    export,
+    load_transformers,
+    make_checkpoint,
+    some_ids,
+)
 from qwen_runtime import InputError, Model
 from qwen_runtime.cli.generate import main
 from qwen_runtime.format.modelfile import read_metadata
@@ -36,7 +46,6 @@ def reranker(reranker_source, tmp_path_factory):
     return export(reranker_source, tmp_path_factory.mktemp("out") / "r.onnx", "--precision", "int8")
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_embeddings_are_the_last_hidden_state_and_need_no_padding(source, embedder, kernels):
     model = Model(embedder, kernels=kernels)
     steps, ids = spy_on_steps(model), [model.tokenize(text) for text in TEXTS]
@@ -50,6 +59,25 @@ def test_embeddings_are_the_last_hidden_state_and_need_no_padding(source, embedd
         expected = torch.stack([body(torch.tensor([each])).last_hidden_state[0, -1] for each in ids])
     assert ((vectors * torch.nn.functional.normalize(expected).numpy()).sum(1) > 0.999).all()
     assert read_metadata(embedder).verification["cosine"] > 0.999
+
+
+def test_a_plain_export_embeds_as_transformers_does(source, tmp_path):
+    path = export(source, tmp_path / "out.onnx", "--task", "embed")
+    ids, body = [Model(path).tokenize(text) for text in TEXTS], load_transformers(source).model
+    with torch.no_grad():
+        expected = torch.stack([body(torch.tensor([each])).last_hidden_state[0, -1] for each in ids])
+    for kernels in ("native", "stock"):
+        assert_close(Model(path, kernels=kernels).embed(TEXTS), torch.nn.functional.normalize(expected))
+
+
+def test_a_plain_export_reranks_as_transformers_does(reranker_source, tmp_path):
+    path = export(reranker_source, tmp_path / "out.onnx")
+    ids = some_ids(40)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(reranker_source, dtype=torch.float32)
+    with torch.no_grad():
+        expected = theirs.score(theirs.model(torch.tensor([ids])).last_hidden_state[0])
+    for kernels in ("native", "stock"):
+        assert_close(chunked_logits(path, ids, 17, kernels=kernels), expected)
 
 
 def test_instructions_dimensions_and_ids(embedder):
@@ -82,7 +110,6 @@ def test_long_text_is_refused_or_cut_before_its_ending(embedder, reranker):
         model.rerank("q" * 9, ["a"], truncate=True)
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_a_rerankers_query_is_computed_once(reranker, kernels):
     model, query = Model(reranker, kernels=kernels), "what {document} is it? " * 9
     steps, documents = spy_on_steps(model), [f"{n} is the answer" for n in range(12)]

@@ -153,14 +153,9 @@ def download(repository: str, revision: str | None = None) -> Path:
 
 
 def _snapshot(repository: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    try:
+    from qwen_runtime.hub.failures import explained
+
+    with explained(repository, revision):
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{repository}: has no revision {revision}; give a branch, a tag or a whole commit") from error
-    except Exception as error:  # the hub client raises from several HTTP libraries
-        reason = str(error).strip().partition("\n")[0]
-        if isinstance(error, errors.RepositoryNotFoundError) or re.search(r"\b40[13]\b", reason):
-            reason += " If it is gated or private, get access on its page, and set HF_TOKEN to your token."
-        raise InputError(f"{repository}: no such folder, and the hub did not serve it: {reason}") from error

@@ -4,6 +4,7 @@ import math
 from typing import NoReturn
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model.weights import Quantized, row_chunks
@@ -37,6 +38,14 @@ def forgive_ties(actual: Floats, expected: Floats) -> Floats:
 
 def overall_error(actual: Floats, expected: Floats) -> float:
     return worst_error(actual.reshape(1, -1), expected.reshape(1, -1))
+
+
+def against_embedding(outputs: dict[str, Tensor], stage: str) -> Floats:
+    """A rotation changes the stream's coordinates, but not its products with the embedding's rows.
+
+    Those count alike, or a first token a thousand times the rest would be all that is measured.
+    """
+    return (outputs[stage] @ F.normalize(outputs["embedding"], dim=-1).T).float().numpy()
 
 
 def describe(stage: str) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qwen_export.model.config import Config
 from qwen_export.model.ops.base import dense
@@ -17,6 +16,7 @@ from qwen_export.progress import say
 from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
 from qwen_export.verify.errors import (
+    against_embedding,
     describe,
     forgive_ties,
     overall_error,
@@ -26,6 +26,7 @@ from qwen_export.verify.errors import (
 )
 from qwen_export.verify.loss import distance, loss_figures
 from qwen_export.verify.native import trace_native
+from qwen_export.verify.noise import Limits, RoundingOps, kernel_limits
 from qwen_export.verify.original import Original
 from qwen_export.verify.probe import as_images, run_probe
 from qwen_export.verify.ties import Comparison, TieNotingOps
@@ -66,11 +67,11 @@ class Gate:
         seen = as_images(images, len(self._ids))
         self._unrounded = StagedRun(float_ops, ids, record=True, images=seen)
         self._expected = self._unrounded if self._exact else StagedRun(self._ops, ids, record=True, images=seen)
+        self._noisy = StagedRun(RoundingOps(config, recipe), ids, images=seen)
         self._to_original = Comparison(float_ops, len(self._ids))
         self._comparable = len(self._ids)  # positions, before any tie that a graph broke the other way
         self._rounding_steps = 0.0
         self._is_rescored = config.task == Task.GENERATE and recipe.head_bits is not None
-        self._worst_rounded = limits.WORST_MIXTURE_TOLERANCE if config.experts else limits.WORST_KERNEL_TOLERANCE
 
     def follow(self, transformed: Stage, rounded: Stage) -> None:
         """Takes each stage before rounding and after."""
@@ -80,6 +81,7 @@ class Gate:
             if not self._images:  # the gate for text has seen to that
                 self._check_rounding(transformed, rounded)
             self._expected.advance(rounded)
+            self._noisy.advance(rounded)
 
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Metadata:
         """The metadata, with the gate's figures in it. Raises, naming the first stage that diverges, if it fails."""
@@ -133,15 +135,11 @@ class Gate:
 
     def _check_transform(self, stage: Stage) -> None:
         if stage.name == "head":
-            actual, original = self._unrounded.logits[0], self._original_logits
+            actual, original = self._unrounded.logits[0].numpy(), self._original_logits.numpy()
         else:
-            # A rotation changes the stream's coordinates, but not its products with the embedding's rows.
-            actual = _against_embedding({name: rows[0] for name, rows in self._unrounded.outputs.items()}, stage.name)
-            original = _against_embedding(self._original, stage.name)
-        if (
-            not (error := self._to_original.worst_error(stage.name, actual.numpy(), original.numpy()))
-            <= self._tolerance
-        ):
+            actual = against_embedding({name: rows[0] for name, rows in self._unrounded.outputs.items()}, stage.name)
+            original = against_embedding(self._original, stage.name)
+        if not (error := self._to_original.worst_error(stage.name, actual, original)) <= self._tolerance:
             refuse(
                 f"before any rounding, {describe(stage.name)} is the first to diverge from the checkpoint "
                 f"(relative error {error:.2g}, limit {self._tolerance:.2g})"
@@ -192,8 +190,7 @@ class Gate:
             positions, logits = [positions[index] for index in kept], logits[kept]
         expected = self._expected_at(positions)
         overall, worst = overall_error(logits, expected), worst_error(logits, expected)
-        limit = self._tolerance if self._exact else limits.KERNEL_TOLERANCE
-        worst_limit = self._tolerance if self._exact else self._worst_rounded
+        limit, worst_limit = self._kernel_limits()
         if not (overall <= limit and worst <= worst_limit):
             refuse(
                 f"every layer is right in plain arithmetic, but with {kernels} the runtime's logits are off by "
@@ -201,6 +198,11 @@ class Gate:
             )
         figures = {"relative_error": overall, "tolerance": limit, "worst_error": worst, "worst_tolerance": worst_limit}
         return figures | {"max_abs_error": float(abs(logits - expected).max())}
+
+    def _kernel_limits(self) -> Limits:
+        if self._exact:
+            return Limits(self._tolerance, self._tolerance)
+        return kernel_limits(self._ops.config, self._noisy.logits[0].numpy(), self._expected.logits[0].numpy())
 
     def _check_loss(self, logits: Floats) -> Figures:
         figures = loss_figures(self._ops.config.task, self._original_logits, torch.from_numpy(logits[: len(self._ids)]))
@@ -226,10 +228,6 @@ def _rounded(figures: Figures) -> Figures:
         name: float(f"{value:.{6 if name == 'cosine' else 3}g}") if isinstance(value, float) else value
         for name, value in figures.items()
     }
-
-
-def _against_embedding(outputs: dict[str, Tensor], stage: str) -> Tensor:
-    return outputs[stage] @ outputs["embedding"].T
 
 
 def _open(path: Path, metadata: Metadata, streamed: bool) -> tuple[Runner | None, str | None]:

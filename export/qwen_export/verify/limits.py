@@ -2,11 +2,13 @@
 
 # Errors are relative: the size of the difference over the size of the reference.
 EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic
-NOISE_MULTIPLE = 8  # or this many times what float32 itself costs the model, if that is more
-WIDEST_EXACT_TOLERANCE = 0.1  # but never so much that a fault could pass for noise
 KERNEL_TOLERANCE = 0.2  # over all positions, with kernels that round activations to 8 or 16 bits
 WORST_KERNEL_TOLERANCE = 0.6  # the same, at the worst position
 WORST_MIXTURE_TOLERANCE = 0.9  # where that rounding can also make a router choose another expert
+
+# Those limits grow to these multiples of what the same rounding costs the model in torch, as noise.py measures it.
+FLOAT_NOISE_MULTIPLE, KERNEL_NOISE_MULTIPLE = 8, 2
+WIDEST_EXACT_TOLERANCE, WIDEST_KERNEL_TOLERANCE = 0.1, 0.8  # or a fault could pass for noise
 
 MTP_TOLERANCE = 0.05  # of an MTP head's hidden state at the median position, in exact arithmetic on its 8-bit weights
 ADAPTER_TOLERANCE = 0.01  # of an adapter's change to a matrix, from factors in bfloat16

@@ -12,8 +12,8 @@ Experts::Experts(const ExpertsSpec& spec)
   Require(IsDimension(spec.count) && spec.active >= 1 && spec.active <= spec.count,
           "a mixture has no more active experts than its {}, and at least 1, not {}", spec.count, spec.active);
   Require(gate_up_.outputs() == spec.count * down_.inputs() && down_.outputs() == spec.count * width(),
-          "matrices of {} x {} and {} x {} do not fit {} experts", gate_up_.rows(), gate_up_.inputs(),
-          down_.rows(), down_.inputs(), spec.count);
+          "matrices of {} x {} and {} x {} do not fit {} experts", gate_up_.rows(), gate_up_.inputs(), down_.rows(),
+          down_.inputs(), spec.count);
   Require(width() % kPanelRows == 0, "the experts' width must be a multiple of 32, not {}", width());
 }
 

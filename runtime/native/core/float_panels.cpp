@@ -6,11 +6,10 @@ namespace qwen {
 namespace {
 
 // Planes start at different places in a page, or their lines would compete for the same sets of the caches.
-#ifndef SKEW
-#define SKEW 17
-#endif
-constexpr Index kPageBytes = 4096, kPlaneSkew = SKEW * kCacheLine;
-constexpr Index kPanelsAcross = 16;  // of a transposed matrix, which are packed together so that its lines are read in runs
+constexpr Index kPageBytes = 4096, kPlaneSkew = 17 * kCacheLine;
+constexpr Index kCorrectionsAhead = 16;
+// A transposed matrix has this many panels packed together, so that its file is read in long runs.
+constexpr Index kPanelsAcross = 16;
 
 template <uint16_t (*Narrow)(float), float (*Widen)(uint16_t)>
 bool PackHalves(const float* column, uint8_t* line) {
@@ -35,29 +34,36 @@ void FloatPanels::Pack(const Machine& machine, const WeightFile& file, const Row
   Require(!spec_.transposed || order.gating != Gating::kPairs, "a stack of experts cannot be transposed");
   const StoredFloats stored(spec_, file);
   const Index together = spec_.transposed ? kPanelsAcross : 1;
-  corrections_.assign(count(), {});
+  std::vector<Corrections> found(count());
   for (Index first = 0; first < count(); first += kPanelsPerRelease) {
     const Index end = std::min(first + kPanelsPerRelease, count());
     machine.run(DivideUp(end - first, together), [&](Index task) {
       const Index begin = first + task * together;
-      PackPanels(machine.kernels, stored, order, {begin, std::min(begin + together, end)});
+      PackPanels(machine.kernels, stored, order, {begin, std::min(begin + together, end)}, found);
     });
     stored.Release();
   }
+  corrections_.clear();
+  first_corrections_.clear();
+  for (const Corrections& own : found) {
+    first_corrections_.push_back(static_cast<Index>(corrections_.size()));
+    corrections_.insert(corrections_.end(), own.begin(), own.end());
+    corrections_.push_back({kNoStep, 0, 0});
+  }
 }
 
-void FloatPanels::PackPanels(const Kernels& kernels, const StoredFloats& stored, const RowOrder& order, Range panels) {
+void FloatPanels::PackPanels(const Kernels& kernels, const StoredFloats& stored, const RowOrder& order, Range panels,
+                             std::vector<Corrections>& found) {
   bool exact = true;
   for (Index first = 0; first < columns(); first += kBlockColumns) {
     for (Index panel = panels.begin; panel < panels.end; ++panel) {
       alignas(kCacheLine) Column block[kBlockColumns];
       ReadBlock(stored, order, panel, first, block);
       for (Index column = 0; column < kBlockColumns && first + column < columns(); column += kStepColumns)
-        exact &= PackStep(kernels, block + column, panel, (first + column) / kStepColumns);
+        exact &= PackStep(kernels, block + column, panel, (first + column) / kStepColumns, found[panel]);
     }
   }
   Require(exact, "a weight has more bits than the form {} that its matrix is held in", spec_.held);
-  for (Index panel = panels.begin; panel < panels.end; ++panel) corrections_[panel].push_back({kNoStep, 0, 0});
 }
 
 // From column `first` on. What lies past the matrix is a number that needs no correction, and it only meets zeros.
@@ -84,8 +90,8 @@ void FloatPanels::ReadBlock(const StoredFloats& stored, const RowOrder& order, I
 }
 
 // False if the form would change a weight.
-bool FloatPanels::PackStep(const Kernels& kernels, const Column* weights, Index panel, Index step) {
-  if (spec_.held == FloatForm::kIndexed) return PackIndexed(kernels, weights, panel, step);
+bool FloatPanels::PackStep(const Kernels& kernels, const Column* weights, Index panel, Index step, Corrections& found) {
+  if (spec_.held == FloatForm::kIndexed) return PackIndexed(kernels, weights, panel, step, found);
   bool exact = true;
   for (Index column = 0; column < kStepColumns; ++column) {
     uint8_t* line = LinesAt(panel, step) + column * plane_bytes_;
@@ -100,16 +106,17 @@ bool FloatPanels::PackStep(const Kernels& kernels, const Column* weights, Index 
   return exact;
 }
 
-bool FloatPanels::PackIndexed(const Kernels& kernels, const Column* weights, Index panel, Index step) {
-  const Indexing found = kernels.index_step(weights[0], spec_.high_bytes.data(), LinesAt(panel, step), plane_bytes_);
-  for (Index at = 0; found.needs_corrections && at < kStepColumns * kPanelRows; ++at) {
+bool FloatPanels::PackIndexed(const Kernels& kernels, const Column* weights, Index panel, Index step,
+                              Corrections& found) {
+  const Indexing result = kernels.index_step(weights[0], spec_.high_bytes.data(), LinesAt(panel, step), plane_bytes_);
+  for (Index at = 0; result.needs_corrections && at < kStepColumns * kPanelRows; ++at) {
     const Index column = at / kPanelRows, lane = at % kPanelRows;
     const auto high_byte = static_cast<uint8_t>(ToBfloat16(weights[column][lane]) >> 8);
     if (std::memchr(spec_.high_bytes.data(), high_byte, kHighBytes) != nullptr) continue;
     const auto place = static_cast<uint8_t>(IndexedPlace(lane, column));
-    corrections_[panel].push_back({static_cast<int32_t>(step), place, high_byte});
+    found.push_back({static_cast<int32_t>(step), place, high_byte});
   }
-  return found.is_exact;
+  return result.is_exact;
 }
 
 Index FloatPanels::InputBytes(Index /*terms*/) const { return RoundUp(columns(), kSlabColumns) * Index{sizeof(float)}; }
@@ -130,9 +137,9 @@ void FloatPanels::Multiply(const Kernels& kernels, Index panel, const float* bia
                            .steps = steps_,
                            .form = spec_.held,
                            .high_bytes = spec_.high_bytes.data(),
-                           .corrections = corrections_[panel].data(),
+                           .corrections = &corrections_[first_corrections_[panel]],
                            .bias = bias};
-  if (panel + 1 < count()) __builtin_prefetch(corrections_[panel + 1].data());
+  __builtin_prefetch(weights.corrections + kCorrectionsAhead);
   const FloatRows x{reinterpret_cast<const float*>(inputs.space) + batch.begin * kSlabColumns,
                     inputs.rows * kSlabColumns};
   kernels.multiply_floats(weights, x, batch.end - batch.begin, out, out_stride);

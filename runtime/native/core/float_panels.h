@@ -24,19 +24,22 @@ class FloatPanels : public Panels {
  private:
   static constexpr Index kBlockColumns = 32;
   using Column = float[kPanelRows];
+  using Corrections = std::vector<Correction>;
 
   [[nodiscard]] uint8_t* LinesAt(Index panel, Index step) const {
     return buffer_.data() + (panel * steps_ + step) * LineBytes(spec_.held);
   }
-  void PackPanels(const Kernels& kernels, const StoredFloats& stored, const RowOrder& order, Range panels);
+  void PackPanels(const Kernels& kernels, const StoredFloats& stored, const RowOrder& order, Range panels,
+                  std::vector<Corrections>& found);
   void ReadBlock(const StoredFloats& stored, const RowOrder& order, Index panel, Index first, Column* block) const;
-  bool PackStep(const Kernels& kernels, const Column* weights, Index panel, Index step);
-  bool PackIndexed(const Kernels& kernels, const Column* weights, Index panel, Index step);
+  bool PackStep(const Kernels& kernels, const Column* weights, Index panel, Index step, Corrections& found);
+  bool PackIndexed(const Kernels& kernels, const Column* weights, Index panel, Index step, Corrections& found);
 
   FloatSpec spec_;
   Index steps_, plane_bytes_;
   Buffer buffer_;
-  std::vector<std::vector<Correction>> corrections_;  // by panel
+  Corrections corrections_;               // of all panels, in one piece so that they are a stream too
+  std::vector<Index> first_corrections_;  // by panel
 };
 
 }  // namespace qwen

@@ -9,7 +9,8 @@ using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
 
 // The reverse of StepReader: the low bytes and the high bytes of one vector's rows.
 static inline void SplitBytes(const Bits (&columns)[kStepColumns], Bytes& lows, Bytes& highs) {
-  const Bits first = columns[0] >> 16 | (columns[1] & 0xFFFF0000), second = columns[2] >> 16 | (columns[3] & 0xFFFF0000);
+  const Bits first = columns[0] >> 16 | (columns[1] & 0xFFFF0000),
+             second = columns[2] >> 16 | (columns[3] & 0xFFFF0000);
   constexpr uint32_t kLowBytes = 0x00FF00FF;
   lows = Bytes(Unzip(Ints(first & kLowBytes), Ints(second & kLowBytes)));
   highs = Bytes(Unzip(Ints(first >> 8 & kLowBytes), Ints(second >> 8 & kLowBytes)));

@@ -9,12 +9,10 @@ namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kFewRows = kAccumulators / kPanelVectors < 4 ? kAccumulators / kPanelVectors : 4;
-constexpr int kManyRows = kTileRows * 3 / 2, kManyVectors = TileVectors(kTileRows, kPanelVectors);
+constexpr int kManyRows = kLanes == kWidestLanes ? 8 : 6, kManyVectors = TileVectors(kTileRows, kPanelVectors);
+constexpr int kPastTheCaches = 0;  // for prefetching
 constexpr Index kRowsAtOnce = 128;
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-constexpr Index kBytesAhead = AHEAD;  // in each plane
+constexpr Index kBytesAhead = 2048;  // in each plane
 
 // Goes through a panel's steps in order. Each calls use(column, vector, weights), a vector's columns in order.
 template <FloatForm Form>
@@ -160,8 +158,8 @@ void AddTile(WideSlab& slab, const float* inputs, const float* next_inputs, Inde
       FetchStep<Form, kToSecondCache>(ahead, slab.plane_bytes);
       QWEN_UNROLL for (Index at = 0; at < kStepFloats; at += kLineFloats)
           __builtin_prefetch(next_inputs + step * kStepFloats + at);
-      QWEN_UNROLL for (Index in_step = 0; in_step < kStepColumns; ++in_step) {
-        const Index column = step * kStepColumns + in_step;
+      // Unrolled, it would run out of registers.
+      _Pragma("GCC unroll 1") for (Index column = step * kStepColumns; column < (step + 1) * kStepColumns; ++column) {
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
           const Floats input = Splat(inputs[r * kSlabColumns + column]);
           QWEN_UNROLL for (int v = 0; v < kManyVectors; ++v) {
@@ -205,10 +203,7 @@ void MultiplyMany(const FloatPanel& panel, const FloatRows& x, Index rows, float
 
 template <FloatForm Form>
 void MultiplyInForm(const FloatPanel& panel, FloatRows x, Index rows, float* out, Index out_stride) {
-#ifndef LOC
-#define LOC 0
-#endif
-  if (rows == 1 && FavoursFleetingReads()) return MultiplyFew<Form, LOC, 1>(panel, x, rows, out, out_stride);
+  if (rows == 1 && FavoursFleetingReads()) return MultiplyFew<Form, kPastTheCaches, 1>(panel, x, rows, out, out_stride);
   while (rows > kFewRows) {
     const Index count = rows < kRowsAtOnce ? rows : kRowsAtOnce;
     MultiplyMany<Form>(panel, x, count, out, out_stride);

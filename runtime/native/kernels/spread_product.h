@@ -122,7 +122,8 @@ static void MultiplySpread(const Panel& panel, const Activations& activations, I
 template <int Width>
 static void MultiplyMany(const Panel& panel, Activations activations, Index rows, float* out, Index out_stride) {
   constexpr Index kLeastRows = kWordsPerRun == 0 ? 64 : Width == 4 ? 32 : 16;  // that repay the spreading
-  const bool fits = activations.terms == 1 && panel.block >= kSpreadColumns / kSlabBlocks && panel.block <= kSpreadColumns;
+  const bool fits =
+      activations.terms == 1 && panel.block >= kSpreadColumns / kSlabBlocks && panel.block <= kSpreadColumns;
   while (fits && rows >= kLeastRows) {
     const Index count = rows < kMostSpreadRows ? rows / kTileRows * kTileRows : kMostSpreadRows;
     (panel.zeros == nullptr ? MultiplySpread<Width, true> : MultiplySpread<Width, false>)(panel, activations, count,

@@ -13,7 +13,9 @@ namespace qwen {
 class AdaptedMatrix : public PackedMatrix {
  public:
   AdaptedMatrix(const Node& node, const AnySpec& spec, Gating gating)
-      : PackedMatrix(spec, gating), number_(node.Integer("adapted", kAbsent)), takes_floats_(std::holds_alternative<FloatSpec>(spec)) {}
+      : PackedMatrix(spec, gating),
+        number_(node.Integer("adapted", kAbsent)),
+        takes_floats_(std::holds_alternative<FloatSpec>(spec)) {}
 
   // Into output 0.
   void Apply(const Call& call, const RowSource& row_of, Index count, Index terms) const {

@@ -73,7 +73,10 @@ class PagedAttention : public Operator {
 // A vision tower's, among all of one image's patches. Its keys and values last only for the call.
 class UnmaskedAttention : public Operator {
  public:
-  explicit UnmaskedAttention(const Node& node) : Operator(node), heads_(node.Integer("heads")), is_exact_(settings().terms > 1 || node.Integer("exact", 0) != 0) {}
+  explicit UnmaskedAttention(const Node& node)
+      : Operator(node),
+        heads_(node.Integer("heads")),
+        is_exact_(settings().terms > 1 || node.Integer("exact", 0) != 0) {}
 
  private:
   enum Inputs { kQkv = 1, kCos, kSin };

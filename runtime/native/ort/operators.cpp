@@ -2,6 +2,7 @@
 #include "ort/operators.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <optional>
 
@@ -32,21 +33,26 @@ class Embed : public Operator {
 
  private:
   void Compute(const Call& call) const override {
-    if (const auto* floats = std::get_if<FloatSpec>(&spec_)) return Gather<StoredFloats>(call, *floats);
-    Gather<StoredMatrix>(call, std::get<MatrixSpec>(spec_));
-  }
-
-  template <typename Table, typename Spec>
-  void Gather(const Call& call, const Spec& spec) const {
-    const Table table(spec, Weights(call));
     const auto ids = call.Input<const int64_t>(1);
     Require(ids.columns == 1 && ids.rows <= kLargestDimension, "the ids must be a vector, not {} x {}", ids.rows,
             ids.columns);
-    float* out = call.Output(0, ids.rows, spec.columns);
-    call.machine().ForEachRow(ids.rows, [&](Index row) { table.ReadRow(ids.data[row], out + row * spec.columns); });
+    const Index width = std::visit([](const auto& spec) { return spec.columns; }, spec_);
+    float* out = call.Output(0, ids.rows, width);
+    if (const auto* spec = std::get_if<MatrixSpec>(&spec_)) {
+      const StoredMatrix table(*spec, Weights(call));
+      return call.machine().ForEachRow(ids.rows, [&](Index row) { table.ReadRow(ids.data[row], out + row * width); });
+    }
+    // The system maps far more than a row at a time, so a few prompts would bring in the whole of a float table.
+    constexpr Index kRowsPerRelease = 16;
+    const StoredFloats table(std::get<FloatSpec>(spec_), Weights(call));
+    for (Index row = 0; row < ids.rows; ++row) {
+      table.ReadRow(ids.data[row], out + row * width);
+      if (++rows_read_ % kRowsPerRelease == 0) table.Release();
+    }
   }
 
   AnySpec spec_;
+  mutable std::atomic<Index> rows_read_{0};
 };
 
 class Rope : public Operator {
@@ -312,9 +318,7 @@ class Head : public Operator {
   }
 
  private:
-  void Load(const Call& call) override {
-    matrix_.Pack(call.machine(), Weights(call), kAbsent);
-  }
+  void Load(const Call& call) override { matrix_.Pack(call.machine(), Weights(call), kAbsent); }
 
   void Compute(const Call& call) const override {
     const auto x = RowsOf(call, 1, matrix_.inputs());

@@ -33,7 +33,8 @@ def find_model(given: Given, exporter: Exporter | None = None) -> Found:
     if known and not asked.can_move:
         return known
 
-    from qwen_runtime.hub.remote import Repository, UnreachableError
+    from qwen_runtime.hub.failures import UnreachableError
+    from qwen_runtime.hub.remote import Repository
 
     try:
         repository = Repository(asked, or_cached=known is None)

@@ -1,23 +1,17 @@
 """One commit of a repository on the hub. Importing the client is slow, so import this late."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, model_info, snapshot_download
+from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url, model_info, snapshot_download
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from qwen_runtime.errors import InputError
+from qwen_runtime.hub.failures import UnreachableError, explained
 from qwen_runtime.hub.ids import HubId
 
 _PRODUCER = b"\x12\x09qwen-onnx"  # field 2 of ModelProto, which follows the two bytes of its version
 _START_BYTES = 2 + len(_PRODUCER)
 _PATIENCE = 10  # seconds
-_GET_ACCESS = "get access on its page, and set HF_TOKEN to your token"
-
-
-class UnreachableError(InputError):
-    """The hub gave no verdict on the repository."""
 
 
 class Repository:
@@ -27,7 +21,7 @@ class Repository:
         self._asked = asked
         self._cached: Path | None = None
         try:
-            with self._explained():
+            with explained(self._asked.repository, self._asked.revision):
                 info = model_info(asked.repository, revision=asked.revision or None, timeout=_PATIENCE)
             self.commit, self.files = str(info.sha), sorted(each.rfilename for each in info.siblings or ())
         except UnreachableError:
@@ -47,7 +41,7 @@ class Repository:
     def download(self, file: str) -> Path:
         if self._cached is not None:
             return self._cached / file
-        with self._explained():
+        with explained(self._asked.repository, self._asked.revision):
             return Path(hf_hub_download(self._asked.repository, file, revision=self.commit))
 
     def _start_of(self, file: str) -> bytes:
@@ -58,7 +52,7 @@ class Repository:
         headers = build_hf_headers() | {"Range": f"bytes=0-{_START_BYTES - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with (
-            self._explained(),
+            explained(self._asked.repository, self._asked.revision),
             get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response,
         ):
             if response.status_code == 416:  # an empty file
@@ -73,23 +67,3 @@ class Repository:
                 snapshot_download(repository, revision=revision or None, local_files_only=True, ignore_patterns="*")
             )
         return None
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        name, revision, _ = self._asked
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise InputError(f"{name}: is gated on the hub; {_GET_ACCESS}") from error
-        except errors.RevisionNotFoundError as error:
-            raise InputError(f"{name}: has no revision {revision}; give a branch, a tag or a whole commit") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            words = f"no such file or folder, and no such model on the hub; if it is private, {_GET_ACCESS}"
-            raise InputError(f"{name}: {words}") from error
-        except Exception as error:  # the client raises from several HTTP libraries
-            if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-                raise  # such as a full disk
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
-                reason += f" If it is gated or private, {_GET_ACCESS}."
-            raise UnreachableError(f"{name}: no such file or folder, and the hub did not serve it: {reason}") from error

@@ -40,7 +40,8 @@ def test_fp32_agrees_cached_and_uncached(checkpoint_of, export_of, family):
     for size in (1, 2, 17, len(IDS)):
         assert_close(eager_logits(checkpoint_of(family), cut(IDS, size)), expected)
         assert_close(growing_cache_logits(export_of(family), cut(IDS, size)), expected)
-        assert_close(chunked_logits(export_of(family), IDS, size), expected)
+        for kernels in ("native", "stock"):
+            assert_close(chunked_logits(export_of(family), IDS, size, kernels=kernels), expected)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_5_moe"])

@@ -44,7 +44,7 @@ def answer_with_logits(model, messages, count, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [(64, 64), (80, 112), (48, 500), (333, 77), (9, 14), (1, 150)])
-def test_preprocessing_and_the_tower(seeing_source, seeing_export, size):
+def test_preprocessing_and_the_tower(seeing_source, seeing_export, size, kernels):
     source, path = seeing_source("qwen3_vl"), seeing_export("qwen3_vl")
     expected = processed(source, [picture(*size)])
     pixels, digest = decode(picture(*size), ImageReader(read_metadata(path)).scaling, "it")
@@ -54,22 +54,23 @@ def test_preprocessing_and_the_tower(seeing_source, seeing_export, size):
     assert_close(patches, expected["pixel_values"].unflatten(1, (3, 2, -1))[:, :, 0].flatten(1))
     with torch.no_grad():
         features = oracle(source).model.visual(expected["pixel_values"], expected["image_grid_thw"])
-    rows = Model(path)._loaded.tower.rows(pixels, digest)
+    rows = Model(path, kernels=kernels)._loaded.tower.rows(pixels, digest)
     assert_close(rows, torch.cat([features.pooler_output, *features.deepstack_features], 1))
 
 
 @pytest.mark.parametrize("chat", CHATS)
 @pytest.mark.parametrize("kind", EXACT, ids=" ".join)
 def test_prefill_and_decoding(seeing_source, seeing_export, monkeypatch, kind, chat):
-    model, messages = Model(seeing_export(*kind)), CHATS[chat]
+    messages = CHATS[chat]
     ids, tokens, logits = transformers_answer(seeing_source(kind[0]), messages, 6)
-    assert model.tokenize(messages) == ids
-    answer, rows = answer_with_logits(model, messages, 6, monkeypatch)
-    assert_close(rows, logits)
-    assert answer == tokens
+    for kernels in ["stock"] if "portable" in kind else ["stock", "native"]:
+        model = Model(seeing_export(*kind), kernels=kernels)
+        assert model.tokenize(messages) == ids
+        answer, rows = answer_with_logits(model, messages, 6, monkeypatch)
+        assert_close(rows, logits)
+        assert answer == tokens
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
 def test_quantized_files(seeing_source, seeing_export, monkeypatch, family, kernels):
     model = Model(seeing_export(family, *INT8), kernels=kernels)
@@ -81,12 +82,11 @@ def test_quantized_files(seeing_source, seeing_export, monkeypatch, family, kern
         assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("flags", [(), INT8], ids=["stock", "native"])
-def test_a_batch_of_images_and_text(seeing_export, flags):
+def test_a_batch_of_images_and_text(seeing_export, kernels):
     """Two are as long as each other, so they decode at one place in the cache and at different positions."""
-    path = seeing_export("qwen3_vl", *flags)
+    path = seeing_export("qwen3_vl")
     prompts = [[user(picture(64, 192))], [user(picture(96, 128))], "Hi", *CHATS.values()]
-    model, alone = Model(path), Model(path)
+    model, alone = Model(path, kernels=kernels), Model(path, kernels=kernels)
     requests = [start(model, prompt, max_new_tokens=12, **GREEDY) for prompt in prompts]
     assert finish(model, *requests) == [
         alone.generate(prompt, max_new_tokens=12, **GREEDY).token_ids for prompt in prompts

@@ -1,5 +1,7 @@
 """A wrong MTP head still gives right text, so its own logits are held to transformers'."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -28,8 +30,8 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def path(source, tmp_path_factory):
-    return export(source, tmp_path_factory.mktemp("export") / "out.onnx", *INT8)
+def path_with(source, tmp_path_factory):
+    return functools.cache(lambda *flags: export(source, tmp_path_factory.mktemp("export") / "out.onnx", *flags))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
@@ -49,8 +51,11 @@ def test_the_definition_is_transformers(family, tmp_path):
     assert_close(torch.cat(rows).numpy(), transformers_drafts(tmp_path, ids, guesses))
 
 
-@pytest.mark.parametrize("length", [20, 600])
-def test_the_runtime_drafts_as_transformers_does_and_changes_no_answer(source, path, monkeypatch, length):
+@pytest.mark.parametrize(("flags", "length", "limit"), [(INT8, 20, 0.1), (INT8, 600, 0.1), (["--mtp"], 20, 1e-5)])
+def test_the_runtime_drafts_as_transformers_does_and_changes_no_answer(
+    path_with, source, monkeypatch, flags, length, limit
+):
+    path = path_with(*flags)
     monkeypatch.setattr(Planner, "length", lambda *_: 3)
     model, prompt, rounds = Model(path), some_ids(length), []
     proposer = engine_of(model)._loop._proposer
@@ -70,10 +75,11 @@ def test_the_runtime_drafts_as_transformers_does_and_changes_no_answer(source, p
     model.generate(prompt + answer + [5, 6], max_new_tokens=4, **GREEDY)  # a second turn, over both caches
     for tokens, guesses, logits in rounds[:3] + rounds[-3:]:
         expected = transformers_drafts(source, tokens, guesses)[-1]
-        assert np.linalg.norm(logits - expected) < 0.1 * np.linalg.norm(expected)  # unrelated logits are off by 1.4
+        assert np.linalg.norm(logits - expected) < limit * np.linalg.norm(expected)  # unrelated ones are off by 1.4
 
 
-def test_the_file_is_as_before_to_all_else(source, path, tmp_path, caplog):
+def test_the_file_is_as_before_to_all_else(source, path_with, tmp_path, caplog):
+    path = path_with(*INT8)
     plain, ids = export(source, tmp_path / "plain.onnx", "--precision", "int8", "--no-verify"), some_ids(9)
     assert "--mtp keeps them" in caplog.text
     assert read_metadata(path).native_graph == read_metadata(plain).native_graph
@@ -82,10 +88,11 @@ def test_the_file_is_as_before_to_all_else(source, path, tmp_path, caplog):
         np.testing.assert_array_equal(*(Model(each, kernels=kernels).logits(ids) for each in (path, plain)))
 
 
-def test_a_compact_mixture_drafts_from_a_cut_vocabulary(tmp_path, monkeypatch):
+@pytest.mark.parametrize("precision", ["int6", "fp32"])
+def test_a_compact_mixture_drafts_from_a_cut_vocabulary(tmp_path, monkeypatch, precision):
     monkeypatch.setattr(mtp, "DRAFTED_IDS", 96)
     monkeypatch.setattr(Planner, "length", lambda *_: 2)
-    flags = ("--precision", "int6", "--no-calibration", "--mtp", "--compact")
+    flags = ("--precision", precision, "--no-calibration", "--mtp", "--compact")
     model = Model(export(make_mtp_checkpoint(tmp_path / "source", "qwen3_next"), tmp_path / "out.onnx", *flags))
     runner, drafts = engine_of(model).runner, []
     forward = runner.forward
@@ -109,7 +116,11 @@ def test_the_gate_refuses_a_wrong_head(source, tmp_path, monkeypatch, capsys, sw
 
 @pytest.mark.parametrize(
     ("family", "flags", "words"),
-    [("qwen3", INT8, "Qwen3.5 and Qwen3-Next"), ("qwen3_5", INT8, "no MTP tensors"), ("qwen3_5", ["--mtp"], "native")],
+    [
+        ("qwen3", INT8, "Qwen3.5 and Qwen3-Next"),
+        ("qwen3_5", INT8, "no MTP tensors"),
+        ("qwen3_5", ["--mtp", "--graph", "portable"], "native"),
+    ],
 )
 def test_refusals(checkpoint_of, tmp_path, capsys, family, flags, words):
     assert main([str(checkpoint_of(family)), str(tmp_path / "out.onnx"), *flags]) == 1

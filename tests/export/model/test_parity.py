@@ -1,4 +1,7 @@
-"""transformers, our eager model and the ONNX file agree at 1e-5."""
+"""transformers, our eager model and the ONNX file agree at 1e-5, on both kinds of kernels."""
+
+import base64
+import statistics
 
 import onnx
 import pytest
@@ -7,7 +10,9 @@ import torch
 from checkpoints import (
     FAMILIES,
     assert_close,
+    chunked_logits,
     cut,
+    edit_tensors,
     export,
     growing_cache_logits,
     load_transformers,
@@ -17,6 +22,7 @@ from checkpoints import (
     transformers_logits,
 )
 from eager import eager_logits
+from qwen_export.model.float_forms import FloatForm
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_runtime import Model
@@ -33,20 +39,34 @@ def test_all_three_agree_for_any_chunk_size(checkpoint_of, export_of, family, si
     assert_close(eager_logits(checkpoint_of(family), chunks), expected)
     assert_close(shared_cache_logits(export_of(family), chunks), expected)
     assert_close(growing_cache_logits(export_of(family), chunks), expected)
+    assert_close(chunked_logits(export_of(family), IDS, size, kernels="native"), expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_tokens_are_those_of_transformers(checkpoint_of, export_of, family):
+def test_greedy_tokens_are_those_of_transformers(checkpoint_of, export_of, family, kernels):
     expected = load_transformers(checkpoint_of(family)).generate(
         torch.tensor([IDS]), max_new_tokens=20, do_sample=False, suppress_tokens=list(range(263, 320))
     )
-    assert Model(export_of(family)).generate(IDS, max_new_tokens=20).token_ids == expected[0, len(IDS) :].tolist()
+    model = Model(export_of(family), kernels=kernels)
+    assert model.generate(IDS, max_new_tokens=20).token_ids == expected[0, len(IDS) :].tolist()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_checkpoints(tmp_path, dtype):
-    folder = make_checkpoint(tmp_path / "in", "qwen2", dtype, tie_word_embeddings=True)
-    assert_close(Model(export(folder, tmp_path / "out.onnx")).logits(IDS), transformers_logits(folder, IDS))
+@pytest.mark.parametrize(
+    ("dtype", "held"), [(torch.bfloat16, FloatForm.INDEXED), (torch.float16, FloatForm.FLOAT16)], ids=str
+)
+def test_half_precision_checkpoints(tmp_path, dtype, held):
+    """One matrix is as a merged adapter leaves it, and it alone takes 32 bits."""
+    folder = make_checkpoint(tmp_path / "in", "qwen2_moe", dtype, tie_word_embeddings=True)
+    merged = "model.layers.0.self_attn.o_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors | {merged: tensors[merged].float() * 1.001})
+    path, compact = export(folder, tmp_path / "out.onnx"), export(folder, tmp_path / "compact.onnx", "--compact")
+    for kernels in ("native", "stock"):
+        assert_close(Model(path, kernels=kernels).logits(IDS), transformers_logits(folder, IDS))
+    graph = onnx.load_from_string(base64.b64decode(read_metadata(path).native_graph)).graph
+    forms = [each.i for node in graph.node for each in node.attribute if each.name.endswith("held")]
+    assert (forms.count(FloatForm.FLOAT32), statistics.mode(forms)) == (1, held)
+    assert (Model(compact).logits(IDS) == Model(path).logits(IDS)).all()
+    assert read_metadata(compact).data_bytes < 0.65 * read_metadata(path).data_bytes
 
 
 def test_only_the_wanted_logits_are_computed(tiny, model):

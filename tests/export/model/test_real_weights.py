@@ -18,9 +18,13 @@ POEMS = {
 
 
 @pytest.mark.parametrize("repository", MODELS)
-def test_fp32_gives_the_greedy_tokens_of_transformers(real_export, repository):
+def test_fp32_gives_the_greedy_tokens_of_transformers(real_export, repository, kernels):
     folder, path = real_export(repository, "fp32")
-    ours, theirs, tokenizer = Model(path), load_transformers(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    ours, theirs, tokenizer = (
+        Model(path, kernels=kernels),
+        load_transformers(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     for question in QUESTIONS:
         messages = [{"role": "user", "content": question}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

@@ -115,12 +115,12 @@ def test_ort_eval_agrees_with_transformers(checkpoint, tiny, export_of, text, ca
     assert abs(exact["kl"]) < 1e-6 < 1e-3 < rough["kl"]
 
 
-def test_ort_bench_reports_every_figure(tiny, capsys):
-    assert bench([str(tiny), "--depths", "4,40", "--new-tokens", "3", "--json"]) == 0
+def test_ort_bench_reports_every_figure(tiny, capsys, kernels):
+    assert bench([str(tiny), "--depths", "4,40", "--new-tokens", "3", "--kernels", kernels, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [row["depth"] for row in report["depths"]] == [4, 40]
     assert all(value > 0 for row in report["depths"] for value in row.values())
     assert min(report["load_seconds"], report["first_token_seconds"], report["peak_memory_bytes"]) > 0
-    assert report["operators"]["GroupQueryAttention"]["decode_ms"] > 0
+    assert report["operators"]["PagedAttention" if kernels == "native" else "GroupQueryAttention"]["decode_ms"] > 0
     assert bench([str(tiny)]) == 0
     assert "decode tok/s" in capsys.readouterr().out

@@ -43,6 +43,7 @@ MUTATIONS = [
     (mutations.native_bias_absent, INT8, f"layer 0 {DEFINITION} in the native graph"),
     (mutations.native_scales_misplaced, NEAREST, f"the head {DEFINITION} in the native graph"),
     (mutations.native_layers_share_a_cache, INT8, f"layer 0 {DEFINITION} in the native graph"),
+    (mutations.native_floats_misplaced, FP32, f"the embedding {DEFINITION} in the native graph"),
     (mutations.native_pages_crossed, INT8, "with the native kernels"),
     (mutations.widened_off_centre, "--precision int6 --no-calibration", f"layer 0 {DEFINITION}"),
     (mutations.widened_with_the_top_bit_lost, "--precision int5 --no-calibration", f"layer 0 {DEFINITION}"),

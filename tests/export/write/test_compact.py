@@ -46,7 +46,7 @@ def test_the_gate_refuses_codes_that_were_packed_wrongly(checkpoint, tmp_path, m
     assert not (tmp_path / "out.onnx").exists()
 
 
-@pytest.mark.parametrize("flags", [(), (*INT5, "--single-file"), (*INT5, "--graph", "portable")])
+@pytest.mark.parametrize("flags", [("--precision", "fp16"), (*INT5, "--single-file"), (*INT5, "--graph", "portable")])
 def test_it_needs_a_file_for_the_native_kernels(checkpoint, tmp_path, capsys, flags):
     assert main([str(checkpoint), str(tmp_path / "out.onnx"), *flags, "--compact"]) == 1
     assert "--compact" in capsys.readouterr().err

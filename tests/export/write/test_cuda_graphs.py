@@ -173,7 +173,9 @@ def test_old_versions_sum_norms_in_float32_and_nothing_reaches_standard_output(m
     assert capsys.readouterr().out == ""
 
 
-def test_a_cache_that_the_device_cannot_hold_gets_the_remedy(model, monkeypatch):
+def test_a_cache_that_the_device_cannot_hold_gets_the_remedy(tiny, monkeypatch):
+    model = Model(tiny, kernels="stock")
+
     def fail(*_):
         raise onnxruntime.capi.onnxruntime_pybind11_state.Fail("CUDA failure 2: out of memory")
 

@@ -151,7 +151,7 @@ def test_a_tensor_cannot_be_read_from_outside_the_folder(out, tmp_path):
 
     edit_graph(out, redirect)
     with pytest.raises(QwenOnnxError, match="secret"):
-        Model(out)
+        Model(out, kernels="stock")
 
 
 @pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: b"hello, world"])

@@ -26,13 +26,20 @@ def test_the_statistics_line_says_which_ran(path, capsys, caplog, flags, ran):
     assert not caplog.text
 
 
-def test_an_fp32_export_stays_on_stock_kernels(tiny, caplog):
-    assert Model(tiny).info.kernels == "stock"
+def test_the_plain_export_runs_natively_with_a_float_cache(tiny, export_of):
+    for path in (tiny, export_of("qwen3", "--no-verify")):
+        assert (Model(path).info.kernels, Model(path).info.cache_type) == ("native", "fp32")
+
+
+def test_a_portable_export_stays_on_stock_kernels(export_of, caplog):
+    path = export_of("qwen3", "--graph", "portable")
+    caplog.clear()
+    assert Model(path).info.kernels == "stock"
     assert not caplog.text
-    with pytest.raises(InputError, match="an integer --precision"):
-        Model(tiny, kernels="native")
+    with pytest.raises(InputError, match="with the fused graph"):
+        Model(path, kernels="native")
     with pytest.raises(InputError, match="int8 needs the native ones"):
-        Model(tiny, cache_type="int8")
+        Model(path, cache_type="int8")
 
 
 def test_without_the_library_auto_says_so_and_native_fails(path, monkeypatch, caplog, tmp_path):

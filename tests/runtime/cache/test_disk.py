@@ -132,7 +132,7 @@ def test_two_processes_that_are_killed(export_of, tmp_path):
 
 def test_refusals(export_of, tiny, tmp_path, capsys):
     path = export_of("qwen3", *INT8)
-    assert generate.main([str(tiny), "--cache-dir", str(tmp_path), "--prompt", "Hi"]) == 1
+    assert generate.main([str(tiny), "--kernels", "stock", "--cache-dir", str(tmp_path), "--prompt", "Hi"]) == 1
     assert "cache_dir can run only on the native kernels" in capsys.readouterr().err
     with pytest.raises(InputError, match="cannot be the cache folder"):
         Model(path, cache_dir=path)

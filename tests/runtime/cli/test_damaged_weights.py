@@ -67,7 +67,6 @@ def test_a_file_with_no_usable_hash_is_not_called_verified_or_damaged(released, 
         assert "cannot be verified" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("quick_bytes", [2**24, 0], ids=["small", "large"])
 def test_a_load_refuses_damaged_weights(graph, monkeypatch, kernels, quick_bytes):
     monkeypatch.setattr(integrity, "_QUICK_BYTES", quick_bytes)

@@ -98,9 +98,9 @@ def test_refusals(export_of, checkpoint, tiny, tmp_path, capsys):
     assert generate.main([str(path), "--draft", str(other), "--prompt", "Hi"]) == 1
     assert "other.onnx: cannot draft for out.onnx, since it has another tokenizer" in capsys.readouterr().err
     with pytest.raises(InputError, match="draft can run only on the native kernels"):
-        Model(tiny, draft=path)
+        Model(tiny, draft=path, kernels="stock")
     with pytest.raises(InputError, match="cannot run on the native kernels"):
-        Model(path, draft=tiny)
+        Model(path, draft=export_of("qwen3", "--graph", "portable"))
     with pytest.raises(InputError, match="draft must be a path"):
         Model(path, draft=3)
 

@@ -66,7 +66,7 @@ def test_the_edges_of_a_context(tiny):
 def test_cache_and_rope_follow_the_need_not_the_maximum(tmp_path, tiny):
     folder = make_checkpoint(tmp_path / "in", max_position_embeddings=262144)
     out = export(folder, tmp_path / "out.onnx")
-    model = Model(out)
+    model = Model(out, kernels="stock")
     model.generate("hi", max_new_tokens=8)
     assert model._loaded.engine.runner.session._cache.capacity == 256
     assert read_metadata(out).data_bytes == read_metadata(tiny).data_bytes
@@ -126,7 +126,9 @@ def test_a_cache_past_a_containers_memory_is_refused(tiny, tmp_path, monkeypatch
     (tmp_path / "memory.max").write_text("500000\n")
     assert usable_memory() == 500000
     with pytest.raises(InputError, match="a cache of 1 x 2048 tokens"):
-        Model(tiny, context=2048).generate("hi")
+        Model(tiny, context=2048, kernels="stock").generate("hi")
+    with pytest.raises(InputError, match="a cache for 2048 tokens"):
+        Model(tiny, context=2048, kernels="native")
 
 
 def use_cgroups(monkeypatch, root, membership):

@@ -82,7 +82,8 @@ def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch
         {"cache_bytes": 6 * page_bytes(metadata, "fp16") + 32 * metadata.state_floats} if precision == "int8" else {}
     )
     monkeypatch.setattr(PromptLookup, "propose", lambda _, works, cost: [work.tokens[-2:] for work in works])
-    model = Model(path, threads=1, slots=3, **budget)
+    kernels = "native" if precision == "int8" else "stock"
+    model = Model(path, kernels=kernels, threads=1, slots=3, **budget)
     engine = engine_of(model)
 
     def run(on_place):
@@ -101,7 +102,7 @@ def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch
     places = []
     said, figures = run(places.append)
     later = [*HISTORY, *(token for token, _ in said[0]), 1, 2]
-    cold = Model(path, threads=1).generate(later, max_new_tokens=3, **SAMPLED).token_ids
+    cold = Model(path, kernels=kernels, threads=1).generate(later, max_new_tokens=3, **SAMPLED).token_ids
     first, last = ({place: moment for moment, place in order(list(enumerate(places)))} for order in (reversed, iter))
     assert len(first) > 100
     for moment in sorted({*first.values(), *last.values()})[::stride]:
@@ -125,10 +126,9 @@ def all_done(works):
     return True
 
 
-@pytest.mark.parametrize("flags", [(), ("--precision", "int8")])
-def test_an_ordinary_exception_in_the_caches_commit_poisons_nothing(export_of, monkeypatch, flags):
-    path = export_of("qwen3_5", *flags)
-    model = Model(path)
+def test_an_ordinary_exception_in_the_caches_commit_poisons_nothing(export_of, monkeypatch, kernels):
+    path = export_of("qwen3_5")
+    model = Model(path, kernels=kernels)
     request = start(model, HISTORY, max_new_tokens=3, ignore_eos=True)
     engine_of(model).run_until(lambda: len(request.generated) == 2)
     with monkeypatch.context() as patch, pytest.raises(TimeoutError):

@@ -15,7 +15,7 @@ from qwen_runtime.engine.request import Request
 from qwen_runtime.format.modelfile import read_metadata
 from scripted import assert_nothing_is_held, draft_from, engine_of, finish, spy_on_steps, start
 
-PRECISIONS = {"int8": ["int8"], "int4": ["int4", "--no-calibration"]}
+PRECISIONS = {"fp32": ["fp32"], "int8": ["int8"], "int4": ["int4", "--no-calibration"]}
 STEMS = [some_ids(300), some_ids(40) + some_ids(260, 1), some_ids(10, 2) * 30]  # two share a start, and one repeats
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.8, "top_k": 5}, {"temperature": 0.3, "repetition_penalty": 1.1}]
 
@@ -50,7 +50,12 @@ EVENTFUL = [
 
 @pytest.mark.parametrize(
     ("family", "precision", "cache_type"),
-    [("qwen3", "int4", "fp16"), ("qwen2", "int4", "int8"), ("qwen3", "int8", "fp32"), ("qwen3_next", "int4", "fp16")],
+    [
+        ("qwen3", "int4", "fp16"),
+        ("qwen2", "int4", "int8"),
+        ("qwen3_moe", "fp32", "fp32"),
+        ("qwen3_next", "int4", "fp16"),
+    ],
 )
 def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch, family, precision, cache_type):
     path = export_of(family, "--precision", *PRECISIONS[precision])

@@ -35,7 +35,6 @@ def test_a_request_that_is_put_back_resumes_before_those_that_came_after_it(path
     assert list(engine.scheduler.waiting) == [second, third]
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_what_a_failed_request_computed_is_not_offered_to_others(path, kernels):
     model, prompt = Model(path, kernels=kernels), some_ids(100)
     request = start(model, prompt, **PLAIN)
@@ -46,7 +45,6 @@ def test_what_a_failed_request_computed_is_not_offered_to_others(path, kernels):
     assert model.generate(prompt, max_new_tokens=1).cached_tokens >= 96
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_the_same_tokens_under_another_salt_share_nothing(path, kernels):
     model, prompt = Model(path, kernels=kernels), some_ids(100)
     model.generate(prompt, max_new_tokens=1)

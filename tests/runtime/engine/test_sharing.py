@@ -26,7 +26,6 @@ def reused(model, prompt):
     return model.generate(prompt, max_new_tokens=1).cached_tokens
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("system_tokens", [0, 1540])
 def test_chats_that_take_turns_keep_their_histories(path, kernels, system_tokens):
     model, chats = Model(path, kernels=kernels), [some_ids(system_tokens) for _ in range(3)]
@@ -39,7 +38,6 @@ def test_chats_that_take_turns_keep_their_histories(path, kernels, system_tokens
             chat += result.token_ids
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_a_long_request_is_served_after_a_burst_of_short_ones(path, kernels):
     budget = cache_bytes(read_metadata(path), 80, 256)
     model = Model(path, kernels=kernels, slots=80, cache_bytes=budget)

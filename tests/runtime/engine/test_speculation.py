@@ -3,10 +3,16 @@
 import pytest
 
 from checkpoints import some_ids
+from qwen_runtime import Model
 from qwen_runtime.engine.lookup import Drafter
 from scripted import script, spy_on_steps
 
 PASSAGE = "The quick brown fox jumps over the lazy dog, while five boxing wizards watch from a hill."
+
+
+@pytest.fixture
+def model(tiny, kernels):
+    return Model(tiny, kernels=kernels)
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.05, "seed": 1, "repetition_penalty": 1.02}])

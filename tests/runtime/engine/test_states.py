@@ -1,5 +1,7 @@
 """A recurrent state cannot be cut back, yet reuse, drafts and cancelling give the tokens of a solo run."""
 
+import functools
+
 import pytest
 
 from checkpoints import some_ids
@@ -11,28 +13,33 @@ from templates import model_with
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
-@pytest.fixture(params=[(), ("--precision", "int8")], ids=["stock fp32", "native int8"])
-def path(request, export_of):
-    return export_of("qwen3_5", *request.param)
+@pytest.fixture
+def path(export_of, kernels):
+    return export_of("qwen3_5", *(("--precision", "int8") if kernels == "native" else ()))
 
 
-def solo(path, prompt, count):
-    return Model(path).generate(prompt, max_new_tokens=count, speculate=False, **GREEDY).token_ids
+@pytest.fixture
+def load(path, kernels):
+    return functools.partial(Model, path, kernels=kernels)
 
 
-def test_a_batch_with_a_cancelled_request(path):
-    model, prompts = Model(path, slots=3), [some_ids(length, length) for length in (1, 9, 300, 40, 41)]
+def solo(load, prompt, count):
+    return load().generate(prompt, max_new_tokens=count, speculate=False, **GREEDY).token_ids
+
+
+def test_a_batch_with_a_cancelled_request(load):
+    model, prompts = load(slots=3), [some_ids(length, length) for length in (1, 9, 300, 40, 41)]
     requests = [start(model, prompt, max_new_tokens=12, **GREEDY) for prompt in prompts]
     for _ in range(4):
         engine_of(model).step()
     requests.pop(1).cancel()
-    assert finish(model, *requests) == [solo(path, prompt, 12) for prompt in prompts[:1] + prompts[2:]]
-    assert model.generate(prompts[1], max_new_tokens=12, **GREEDY).token_ids == solo(path, prompts[1], 12)
+    assert finish(model, *requests) == [solo(load, prompt, 12) for prompt in prompts[:1] + prompts[2:]]
+    assert model.generate(prompts[1], max_new_tokens=12, **GREEDY).token_ids == solo(load, prompts[1], 12)
 
 
-def test_right_and_wrong_drafts(path):
-    model, prompt = Model(path), some_ids(30)
-    expected, steps = solo(path, prompt, 40), spy_on_steps(model)
+def test_right_and_wrong_drafts(load):
+    model, prompt = load(), some_ids(30)
+    expected, steps = solo(load, prompt, 40), spy_on_steps(model)
     request = start(model, prompt, max_new_tokens=40, **GREEDY)
     draft_from(model, request, expected, length=3, wrong_every=7)
     assert finish(model, request) == [expected]
@@ -43,39 +50,39 @@ def test_right_and_wrong_drafts(path):
 
 
 @pytest.mark.parametrize("dropped", [0, 4], ids=["continued", "think block dropped"])
-def test_a_second_turn_does_not_read_the_history_again(path, dropped):
-    model, first = Model(path), some_ids(100)
+def test_a_second_turn_does_not_read_the_history_again(load, dropped):
+    model, first = load(), some_ids(100)
     answer = model.generate(first, max_new_tokens=10, **GREEDY).token_ids
     second = (first[:-dropped] if dropped else first + answer) + some_ids(20, 1)
     result = model.generate(second, max_new_tokens=10, **GREEDY)
     assert result.cached_tokens >= (90 if dropped else 109)
-    assert result.token_ids == solo(path, second, 10)
+    assert result.token_ids == solo(load, second, 10)
 
 
-def test_chats_share_a_system_prompt_from_the_third_on(path):
-    model, prompts = Model(path), [some_ids(100) + some_ids(30, seed) for seed in (1, 2, 3)]
+def test_chats_share_a_system_prompt_from_the_third_on(load):
+    model, prompts = load(), [some_ids(100) + some_ids(30, seed) for seed in (1, 2, 3)]
     results = [model.generate(prompt, max_new_tokens=4, **GREEDY) for prompt in prompts]
     assert results[2].cached_tokens == 100
-    assert [result.token_ids for result in results] == [solo(path, prompt, 4) for prompt in prompts]
+    assert [result.token_ids for result in results] == [solo(load, prompt, 4) for prompt in prompts]
 
 
-def test_snapshots_stay_within_the_budget(path):
+def test_snapshots_stay_within_the_budget(path, load):
     state = 4 * read_metadata(path).state_floats
-    model, prompts = Model(path, cache_bytes=32 * state), [some_ids(20, seed) for seed in range(7)]
+    model, prompts = load(cache_bytes=32 * state), [some_ids(20, seed) for seed in range(7)]
     requests = [start(model, prompt, max_new_tokens=5, **GREEDY) for prompt in prompts]
-    assert finish(model, *requests) == [solo(path, prompt, 5) for prompt in prompts]
+    assert finish(model, *requests) == [solo(load, prompt, 5) for prompt in prompts]
     assert engine_of(model).runner.session.cache_bytes <= 32 * state
     with pytest.raises(InputError, match="recurrent state alone"):
-        Model(path, cache_bytes=state)
+        load(cache_bytes=state)
 
 
 @pytest.mark.parametrize("slots", [1, 8])
-def test_a_prompt_is_read_once_for_all_the_endings_that_are_scored(path, slots):
-    model, prompt, endings = Model(path, slots=slots), some_ids(300), [[1], [2, 3], [4, 5, 6], [7]]
+def test_a_prompt_is_read_once_for_all_the_endings_that_are_scored(load, slots):
+    model, prompt, endings = load(slots=slots), some_ids(300), [[1], [2, 3], [4, 5, 6], [7]]
     steps = spy_on_steps(model)
     scores = model.score(prompt, endings)
     assert sum(step.new for step in steps) < 300 + 4 * 4
-    assert scores == pytest.approx([Model(path).score(prompt, [ending])[0] for ending in endings], abs=1e-4)
+    assert scores == pytest.approx([load().score(prompt, [ending])[0] for ending in endings], abs=1e-4)
 
 
 # As Qwen3.5's does, it shows the thinking of the turns since the last question, and of no others.
@@ -89,8 +96,8 @@ FORGETFUL = (
 
 
 @pytest.mark.parametrize(("slots", "tool_steps"), [(8, 18), (1, 3)])
-def test_a_new_question_after_a_tool_loop_starts_from_the_old_one(path, monkeypatch, slots, tool_steps):
-    model = model_with(monkeypatch, path, {"slots": slots}, chat_template=FORGETFUL)
+def test_a_new_question_after_a_tool_loop_starts_from_the_old_one(path, kernels, load, monkeypatch, slots, tool_steps):
+    model = model_with(monkeypatch, path, {"slots": slots, "kernels": kernels}, chat_template=FORGETFUL)
     messages = [{"role": "user", "content": "Read all of this. " * 15}]
     asked = model.generate(messages, max_new_tokens=3, **GREEDY).prompt_tokens
     for step in range(tool_steps):
@@ -100,4 +107,4 @@ def test_a_new_question_after_a_tool_loop_starts_from_the_old_one(path, monkeypa
     messages += [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "And now?"}]
     result = model.generate(messages, max_new_tokens=5, **GREEDY)
     assert result.cached_tokens >= asked - 6
-    assert result.token_ids == solo(path, model.tokenize(messages), 5)
+    assert result.token_ids == solo(load, model.tokenize(messages), 5)

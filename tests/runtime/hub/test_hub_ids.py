@@ -66,7 +66,6 @@ def copying(export):
     return f"import os, shutil, sys; out = sys.argv[2]; {copies}"
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_an_export_is_downloaded_alone_and_once(hub, int8, kernels):
     hub.publish("me/model", files_of(int8, "cpu/") | CHECKPOINT | {"onnx/model.onnx": FOREIGN, "empty.onnx": b""})
     assert answer("me/model", kernels=kernels) == answer(int8, kernels=kernels)

@@ -104,7 +104,6 @@ def test_the_context_is_the_models_own_as_far_as_the_budget_goes(tiny, monkeypat
     )
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_metrics_of_the_cache_and_of_time(tiny, kernels):
     with in_process(tiny, kernels=kernels, slots=1) as server:
         ask = {"model": "m", "prompt": "a" * 1000, "max_tokens": 3, "extra_body": {"ignore_eos": True}}
@@ -140,7 +139,6 @@ def test_a_suffix_fills_in_the_middle(tiny, monkeypatch):
         assert (ended.text, ended.finish_reason) == ("", "stop")
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_several_models_share_one_budget_of_memory(export_of, monkeypatch, kernels):
     memory, paths = 24 << 20, [export_of(family, "--precision", "int8") for family in ("qwen3", "qwen2", "qwen3_5")]
     monkeypatch.setattr("qwen_runtime.backend.choose.usable_memory", lambda: memory)

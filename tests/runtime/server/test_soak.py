@@ -42,7 +42,9 @@ def send(server, expected, number):
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
 def test_no_answer_is_lost_or_crossed_and_memory_stays_flat(export_of, precision):
     path, native = export_of("qwen3", "--precision", precision), precision == "int4"
-    model, flags = Model(path), ["--threads", "1", "--context", "512", *["--cache-bytes", str(CACHE_BYTES)] * native]
+    model = Model(path, kernels="native" if native else "stock")
+    flags = ["--threads", "1", "--context", "512", "--kernels", model.info.kernels]
+    flags += ["--cache-bytes", str(CACHE_BYTES)] * native
     expected = [model.generate(**job(n), raw=True, max_new_tokens=new_tokens(n)).text for n in range(DISTINCT)]
     outcomes, memory = [], []
     with serve(path, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
