@@ -1,5 +1,6 @@
 import functools
 import gc
+import inspect
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ import zlib
 from pathlib import Path
 from unittest.mock import patch
 
+import onnx_ir as ir
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -14,6 +16,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import qwen_runtime  # noqa: F401  (before onnxruntime, for its telemetry switch)
 from checkpoints import edit_json, edit_tensors, export, make_checkpoint
+from qwen_export import staging
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
 from qwen_runtime.backend.pacing import Pacer
@@ -39,6 +42,28 @@ def one_onnx_registry():
     """torch builds the same table of operators for every graph, which takes a fifth of a tiny export."""
     with patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))):
         yield
+
+
+@pytest.fixture(scope="session")
+def traced_graphs():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def trace_each_graph_once(request, monkeypatch, traced_graphs):
+    """Tracing is most of a tiny export, and reads no weights. A test that may patch the exporter traces its own."""
+    build_graph, tower_entries = staging.build_graph, staging.tower_entries
+
+    def once(build, *arguments):
+        if (key := repr(arguments)) not in traced_graphs:
+            traced_graphs[key] = build(*arguments)
+        return traced_graphs[key]
+
+    if "monkeypatch" not in inspect.signature(request.function).parameters:
+        monkeypatch.setattr(
+            staging, "build_graph", lambda *given: ir.from_proto(once(lambda *a: ir.to_proto(build_graph(*a)), *given))
+        )
+        monkeypatch.setattr(staging, "tower_entries", functools.partial(once, tower_entries))
 
 
 class SteadyPacer(Pacer):

@@ -167,7 +167,7 @@ def interleaved_rope(monkeypatch):
 
 
 def wrong_attention_scale(monkeypatch):
-    spoil_attribute(monkeypatch, "scale", 1 / 8)
+    spoil_attribute(monkeypatch, "scale", 1 / 7)
 
 
 def unwanted_window(monkeypatch):

@@ -19,9 +19,9 @@ from qwen_export.staging import write_sampler, write_staged
 from qwen_export.verify.compact import check_same_bits
 from qwen_export.verify.gate import Gate
 from qwen_export.verify.images import ImageGate
-from qwen_export.verify.limits import DEFAULT_MAX_KL, EXACT_TOLERANCE
+from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_export.verify.mtp import check_mtp
-from qwen_export.verify.noise import exact_limit
+from qwen_export.verify.noise import exact_limits
 from qwen_export.verify.original import run_original
 from qwen_export.verify.prediction import check_prediction
 from qwen_export.verify.probe import probe_ids
@@ -96,12 +96,12 @@ def _stage(
     # First, so that a misread source is refused before minutes of calibration.
     original = run_original(checkpoint, probe_ids(assets)) if job.verify else None
     predicted = check_prediction(checkpoint, assets, original) if original and job.check_prediction else None
-    tolerance = exact_limit(checkpoint, original) if original else EXACT_TOLERANCE
+    exact = exact_limits(checkpoint, original) if original else None
 
     def write(recipe: Recipe, folder: Path) -> tuple[ir.Model, Metadata]:
         # The search has a better measure of the loss than the gate's short passage.
         limit = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
-        gate = Gate(checkpoint.config, recipe, limit, original, tolerance) if original else None
+        gate = Gate(checkpoint.config, recipe, limit, original, exact) if original and exact else None
         image_gate = ImageGate(checkpoint, recipe, assets, limit) if gate and recipe.images else None
         gates = [each for each in (gate, image_gate and image_gate.answer) if each]
         model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gates)
@@ -116,8 +116,8 @@ def _stage(
                 f"on a picture, the tower is within {figures['tower_error']:.1e}, "
                 f"and an answer's logits within {figures['answer_relative_error']:.1e}"
             )
-        if original and recipe.mtp:
-            figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe, tolerance)
+        if original and exact and recipe.mtp:
+            figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe, exact.worst)
             metadata = replace(metadata, verification=metadata.verification | {"mtp": figures})
             say(f"the MTP head's logits are within {figures['logits_error']:.1e} of the checkpoint's")
         if predicted is not None:

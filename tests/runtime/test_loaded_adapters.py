@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import assert_close, edit_json, edit_tensors, export, some_ids, transformers_logits
+from checkpoints import TOKENIZER_SIZE, assert_close, edit_json, edit_tensors, export, some_ids, transformers_logits
 from qwen_export import convert_adapter
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model
@@ -95,7 +95,7 @@ def test_on_a_plain_export_it_loses_nothing(export_of, checkpoint_of, tmp_path, 
     path, base = export_of(family), checkpoint_of(family)
     source = make_adapter(tmp_path / "source", base)
     model = Model(path, adapters={"it": export(source, tmp_path / "out.adapter", "--for", path)})
-    merged = torch.from_numpy(merged_logits(source, base, tmp_path / "merged")).log_softmax(-1)
+    merged = torch.from_numpy(merged_logits(source, base, tmp_path / "merged"))[:, :TOKENIZER_SIZE].log_softmax(-1)
     scores = model.score(IDS[:-1], [[token] for token in range(256)], adapter="it")
     assert_close(scores, merged[-2, :256])
 

@@ -55,10 +55,11 @@ class Gate:
         recipe: Recipe,
         max_kl: float,
         original: Original,
-        tolerance: float,
+        exact_limits: Limits,
         images: Sequence[Placed] = (),
     ) -> None:
-        """`tolerance` is for whatever is computed in float32."""
+        """`exact_limits` are for whatever is computed in float32."""
+        self._exact_limits, tolerance = exact_limits, exact_limits.worst
         self._recipe, self._max_kl, self._tolerance, self._images = recipe, max_kl, tolerance, images
         self._ids, self._original, self._original_logits = original.ids, original.outputs, original.logits
         ids = torch.tensor([self._ids])
@@ -201,7 +202,7 @@ class Gate:
 
     def _kernel_limits(self) -> Limits:
         if self._exact:
-            return Limits(self._tolerance, self._tolerance)
+            return self._exact_limits
         return kernel_limits(self._ops.config, self._noisy.logits[0].numpy(), self._expected.logits[0].numpy())
 
     def _check_loss(self, logits: Floats) -> Figures:

@@ -19,7 +19,7 @@ from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
 from qwen_export.verify.errors import overall_error, refuse, worst_error
 from qwen_export.verify.gate import Figures, Gate
-from qwen_export.verify.noise import exact_limit
+from qwen_export.verify.noise import exact_limits
 from qwen_export.verify.original import SeenImage, run_original
 from qwen_export.verify.original_tower import run_original_tower
 from qwen_export.verify.probe import probe_ids
@@ -50,7 +50,7 @@ class ImageGate:
         _hold("the tower's definition", worst_error(self._defined(False), self._rows), limits.EXACT_TOLERANCE)
         # The decoder is given the original's rows, so that the tower's rounding hides nothing.
         placed = Placed(_TEXT_BEFORE, _HEIGHT, _WIDTH, lambda: self._rows)
-        self.answer = Gate(self._config, recipe, max_kl, original, exact_limit(checkpoint, original), [placed])
+        self.answer = Gate(self._config, recipe, max_kl, original, exact_limits(checkpoint, original), [placed])
 
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Figures:
         graph = ir.from_proto(onnx.load_from_string(base64.b64decode(metadata.tower_graph)))

@@ -28,10 +28,18 @@ class Limits(NamedTuple):
     worst: float  # at any one position
 
 
-def exact_limit(checkpoint: Checkpoint, original: Original) -> float:
-    """For float32 arithmetic, from how far the original's own is from float64."""
+def exact_limits(checkpoint: Checkpoint, original: Original) -> Limits:
+    """For float32 arithmetic, from how far the original's own is from float64.
+
+    The overall limit is for the logits alone. It is far the tighter, since noise gathers at a few positions of a layer.
+    """
     wide = run_original(checkpoint, original.ids, original.image, torch.float64, original.routes)
-    noise = max(map(worst_error, _compared(original), _compared(wide)))
+    overall = overall_error(original.logits.float().numpy(), wide.logits.float().numpy())
+    worst = max(map(worst_error, _compared(original), _compared(wide)))
+    return Limits(_allowing(overall), _allowing(worst))
+
+
+def _allowing(noise: float) -> float:
     return min(max(limits.EXACT_TOLERANCE, limits.FLOAT_NOISE_MULTIPLE * noise), limits.WIDEST_EXACT_TOLERANCE)
 
 

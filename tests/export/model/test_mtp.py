@@ -73,9 +73,10 @@ def test_the_runtime_drafts_as_transformers_does_and_changes_no_answer(
     assert answer == Model(path).generate(prompt, max_new_tokens=12, speculate=False, **GREEDY).token_ids
     assert any(step.rows == 4 for step in steps)
     model.generate(prompt + answer + [5, 6], max_new_tokens=4, **GREEDY)  # a second turn, over both caches
-    for tokens, guesses, logits in rounds[:3] + rounds[-3:]:
+    # The head missed the end of the first answer, whose hidden states the second turn does not compute again.
+    for (tokens, guesses, logits), most in zip(rounds[:3] + rounds[-3:], [limit] * 3 + [0.1] * 3, strict=True):
         expected = transformers_drafts(source, tokens, guesses)[-1]
-        assert np.linalg.norm(logits - expected) < limit * np.linalg.norm(expected)  # unrelated ones are off by 1.4
+        assert np.linalg.norm(logits - expected) < most * np.linalg.norm(expected)  # unrelated ones are off by 1.4
 
 
 def test_the_file_is_as_before_to_all_else(source, path_with, tmp_path, caplog):

@@ -31,7 +31,9 @@ def source_of(tmp_path_factory):
 
 def logits_in(dtype, folder):
     with torch.no_grad():
-        return load_transformers(folder).to(dtype)(torch.tensor([IDS])).logits[0].float()
+        model = load_transformers(folder).to(dtype)
+        model.set_experts_implementation("eager")  # the default takes no float64
+        return model(torch.tensor([IDS])).logits[0].float()
 
 
 def exported(source, folder, precision):
