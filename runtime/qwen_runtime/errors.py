@@ -14,7 +14,7 @@ class NoGpuError(QwenOnnxError):
 
 
 class ContextFullError(InputError):
-    """The prompt does not fit the context. Both lengths are 0 unless it is a prompt to be answered."""
+    """The prompt is past a limit that a shorter one would keep to. The lengths are 0 unless that is the context."""
 
     def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
         super().__init__(message)

@@ -1,6 +1,6 @@
 """What the exporter asks of text handling and the engine, so that it can know nothing else of them. Not public."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -8,16 +8,19 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from qwen_runtime.backend.base import Floats
 from qwen_runtime.backend.loading import Loading
+from qwen_runtime.engine.readings import AllLogits
 from qwen_runtime.engine.work import first_error
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.format.textfile import read_text
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.prepare.passages import Passage as Passage
+from qwen_runtime.prepare.passages import answers, read_corpus
 from qwen_runtime.text import chat
-from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, PromptEncoder
+from qwen_runtime.text.prompts import PromptEncoder
 from qwen_runtime.text.sandbox import compile_template
 from qwen_runtime.text.style import Style
 
@@ -62,12 +65,35 @@ def check_sampling(defaults: Mapping[str, Any]) -> None:
 
 
 def tokenize_file(path: Path, metadata: Metadata) -> list[int]:
-    """The ids of the file's first MAX_PROMPT_CHARACTERS characters."""
-    text = read_text(path, MAX_PROMPT_CHARACTERS)
+    """The ids of a file of text, or of its chats in their template, end to end."""
+    encoder = PromptEncoder(metadata)
+    if isinstance(corpus := read_corpus(path), list):
+        return [token for each in corpus for last in [*answers(each, encoder)][-1:] for token in last.ids]
     try:
-        return PromptEncoder(metadata).encode(text, Options(raw=True)) if text else []
+        return encoder.encode(corpus, Options(raw=True)) if corpus else []
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def answers_in(path: Path, metadata: Metadata) -> Iterator[Passage] | None:
+    """None unless it is a file of chats."""
+    encoder, corpus = PromptEncoder(metadata), read_corpus(path)
+    return None if isinstance(corpus, str) else (turn for each in corpus for turn in answers(each, encoder))
+
+
+class Predictor:
+    """An export's logits for the scored tokens of a passage, under any one adapter that it is given."""
+
+    def __init__(self, path: Path, **loading: Any) -> None:
+        self._model = LoadedModel(path, Loading(**loading))
+        self._adapter = self._model.adapter(next(iter(loading.get("adapters") or ()), None))
+        self.metadata, self.info = self._model.metadata, self._model.info
+
+    def __call__(self, passage: Passage) -> Floats:
+        reading = AllLogits(passage.ids[:-1], self.metadata.vocab_size, first=passage.start - 1)
+        reading.adapter = self._adapter
+        self._model.engine.finish([reading])
+        return reading.logits
 
 
 def start_of_user_turn(metadata: Metadata) -> list[int]:

@@ -18,7 +18,7 @@ from qwen_runtime.engine.head_drafts import HeadDrafts
 from qwen_runtime.engine.model_drafts import ModelDrafts
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
-from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata, weights_path
 from qwen_runtime.text.chat import read_template
 from qwen_runtime.text.images import ImageReader
 from qwen_runtime.text.prompts import PromptEncoder
@@ -61,6 +61,7 @@ class LoadedModel:
         self.metadata, self.sampled_ids = metadata, metadata.sampled_ids or metadata.vocab_size
         check_data_file(path, metadata)
         asked.check(metadata)
+        asked = replace(asked, weight_bytes=asked.weight_bytes or weights_path(path, metadata).stat().st_size)
         drafter = Drafter(path, metadata, asked) if asked.draft or metadata.mtp_head_graph else None
         watch = WeightsWatch(path, metadata)
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes about as long to load as the weights

@@ -3,20 +3,22 @@
 import gc
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from qwen_runtime.backend.base import Floats
 from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
-from qwen_runtime.backend.machine import return_freed_memory
 from qwen_runtime.engine.driver import Driver
 from qwen_runtime.engine.engine import CLOSED
 from qwen_runtime.engine.readings import AllLogits
 from qwen_runtime.engine.transcript import Piece, deltas_in
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import Task
+from qwen_runtime.holding import return_freed_memory
 from qwen_runtime.hub.find import find_model
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import GenerateOptions
@@ -67,9 +69,13 @@ class Model:
     ) -> None:
         self._settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
         file, self._name = find_model(path)
-        if draft and isinstance(draft, str | os.PathLike):
-            self._settings["draft"] = find_model(draft).path
-        self._open: LoadedModel | None = LoadedModel(file, Loading(**self._settings), opens_paths=True)
+        drafter = find_model(draft) if draft and isinstance(draft, str | os.PathLike) else None
+        asked = replace(Loading(**self._settings), draft=drafter.path if drafter else draft)
+        self._open: LoadedModel | None = LoadedModel(file, asked, opens_paths=True)
+        # A pickle may be loaded in another folder.
+        self._settings["draft"] = drafter and drafter.name
+        self._settings["adapters"] = adapters and {name: Path(each).absolute() for name, each in adapters.items()}
+        self._settings["cache_dir"] = cache_dir and Path(cache_dir).expanduser().absolute()
         self._info, self._driver = self._open.info, Driver()
 
     @property

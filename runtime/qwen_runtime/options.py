@@ -39,6 +39,7 @@ class GenerateOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     speculate: bool | None
     logprobs: int | None
     raw: bool | None
@@ -54,6 +55,8 @@ class GenerateOptions(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     allow_control_tokens: bool | None
     adapter: str | None
+    cache_salt: str | None
+    user: str | None
 
 
 def _ranged(default: float | None, allowed: Callable[[float], bool], wanted: str) -> Any:
@@ -83,6 +86,7 @@ class Options:
     seed: int | None = _count(None)
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = None
     speculate: bool = True
     raw: bool = False
     system: str | None = None
@@ -96,6 +100,8 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] | None = None
     allow_control_tokens: bool = False
     adapter: str | None = None
+    cache_salt: str | None = None
+    user: str | None = None
     logit_bias: Mapping[int, float] | None = None
     min_tokens: int = _count(0)
     stop_token_ids: Sequence[int] = ()
@@ -180,6 +186,8 @@ class Options:
         filtered = chosen.get("top_k", 0) not in (0, -1) or chosen.get("min_p") or chosen.get("top_p", 1) != 1
         if filtered and not defaults.get("temperature"):
             chosen.setdefault("temperature", 1.0)
+        if chosen.get("temperature") == 0:  # this one is advice for sampling, and transformers has none
+            chosen.setdefault("presence_penalty", 0)
         return cls(**{**defaults, **chosen})
 
 

@@ -12,7 +12,7 @@ class Result:
     text: str
     token_ids: list[int]  # the generated ids, with the stop id if one ended them
     prompt_tokens: int
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "cancelled"
     prefill_seconds: float  # until the first token
     decode_seconds: float  # from the first token to the last
     cached_tokens: int  # prompt tokens that were in the cache already
@@ -25,14 +25,16 @@ class Result:
 
 def result_of(request: Request, count: int | None = None) -> Result:
     """Of all its pieces, or of the first `count`."""
-    pieces = request.transcript.pieces[:count]
+    pieces, finish_reason = request.transcript.pieces[:count], str(request.finish_reason)
+    if len(pieces) < len(request.transcript.pieces):  # another request's steps took it further than it was read
+        finish_reason = "cancelled"
     deltas = deltas_in(*pieces)
     scored = request.options.logprobs is not None
     return Result(
         text="".join(piece.text for piece in pieces),
         token_ids=[piece.token for piece in pieces],
         prompt_tokens=request.prompt_tokens,
-        finish_reason=str(request.finish_reason),
+        finish_reason=finish_reason,
         prefill_seconds=max(0, request.first_token_at - request.started_at),
         decode_seconds=request.last_token_at - request.first_token_at,
         cached_tokens=request.cached_tokens,

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from qwen_runtime import InputError, Model, loaded
-from qwen_runtime.cli import generate
+from qwen_runtime.cli import chat, generate
 from qwen_runtime.text import images
 from qwen_runtime.text.pictures import Scaling, decode, open_image
 from seeing import PAD, picture, saved, transformers_answer, user
@@ -170,16 +170,30 @@ def test_the_command_a_batch_and_the_chat(path, tmp_path, capsys, commands):
     assert [json.loads(line)["token_ids"] for line in capsys.readouterr().out.splitlines()] == [expected.token_ids] * 3
 
     forced = ["--logit-bias", '{"64": 100}', "--context", str(expected.prompt_tokens + 3)]
-    chat = pexpect.spawn(str(commands / "ort-generate"), [*flags, *forced], encoding="utf-8", dimensions=(40, 400))
+    terminal = pexpect.spawn(str(commands / "ort-generate"), [*flags, *forced], encoding="utf-8", dimensions=(40, 400))
     for line, reply in [
         ("/image none.png", "No such file"),
         (f"/image '{file}'", "next message"),
         ("Hi", "aaa\r\n.*is full"),
     ]:
-        chat.expect(r"\x1b\[\?2004h")
-        chat.send(f"{line}\r")
-        chat.expect(reply)
-    chat.close(force=True)
+        terminal.expect(r"\x1b\[\?2004h")
+        terminal.send(f"{line}\r")
+        terminal.expect(reply)
+    terminal.close(force=True)
+
+
+def test_the_chat_keeps_an_image_whose_file_goes_and_sends_no_mistyped_command(path, tmp_path, monkeypatch, capsys):
+    def typed():
+        file.unlink()
+        yield from ["Hi", "/claer", "/imgae a.png", "/tmp is full", "/think", "/exit"]
+
+    (file := tmp_path / "photo.png").write_bytes(PNG)
+    prompts = []
+    monkeypatch.setattr(chat, "_line_reader", lambda: typed().__next__)
+    monkeypatch.setattr(chat, "_answer", lambda _, request: prompts.append(request.tokens) or "Yes.")
+    assert chat.run_chat(Model(path)._loaded, {}, [file]) == 0
+    assert [tokens.count(PAD) for tokens in prompts] == [15] * 3
+    assert capsys.readouterr().err.count("not a command") == 2
 
 
 def test_the_openai_client_sends_a_png_and_gets_transformers_greedy_tokens(seeing_source, seeing_export):

@@ -8,9 +8,10 @@ import numpy as np
 import openai
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from checkpoints import TOKENIZER_SIZE, assert_close, edit_json, edit_tensors, export, some_ids, transformers_logits
+from adapters import ALPHA, RANK, make_adapter
+from checkpoints import TOKENIZER_SIZE, assert_close, edit_tensors, export, some_ids, transformers_logits
 from qwen_export import convert_adapter
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model
@@ -25,24 +26,7 @@ from servers import in_process
 
 INT8 = ("--precision", "int8")
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 12}
-IDS, RANK, ALPHA = some_ids(40), 6, 12
-
-
-def make_adapter(folder, base, seed=0, only="proj"):
-    """On every matrix with this in its name, but for routed experts."""
-    torch.manual_seed(seed)
-    tensors = {}
-    for name, weight in load_file(base / "model.safetensors").items():
-        if only in name and weight.dim() == 2 and ".experts." not in name:
-            stem = "base_model.model." + name.removesuffix("weight")
-            tensors[f"{stem}lora_A.weight"] = torch.randn(RANK, weight.shape[1]) / 10
-            tensors[f"{stem}lora_B.weight"] = torch.randn(len(weight), RANK) / 10
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    edit_json(
-        folder / "adapter_config.json", peft_type="LORA", r=RANK, lora_alpha=ALPHA, base_model_name_or_path=str(base)
-    )
-    return folder
+IDS = some_ids(40)
 
 
 def merged_logits(adapter, base, folder):

@@ -1,5 +1,6 @@
 """The adapters of one model, in one pool of bytes that every product of its native graph is given."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.format import graph_parts as onnx
 from qwen_runtime.format.adapter_file import read_body, read_header
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.integrity import weights_id
 from qwen_runtime.format.protobuf import message_of, parts_of
 
 PRODUCTS = (b"Product", b"NormedProduct")
@@ -21,13 +23,18 @@ _FIRST_INPUT = 3  # runtime/native/ort/adapted.h
 _ALIGNMENT = 64
 _NONE = -1
 
+_log = logging.getLogger("qwen_runtime")
+
 
 class Adapters(ExtraInputs):
     def __init__(self, files: Mapping[str, str | os.PathLike[str]], model: Path, metadata: Metadata) -> None:
         paths = {name: Path(file) for name, file in files.items()}
         headers = {name: read_header(path) for name, path in paths.items()}
+        own = weights_id(model, metadata)
         for name, header in headers.items():
-            if header.base != metadata.data_id:
+            if header.base == metadata.data_id == "":  # neither says anything to hold it to
+                _log.warning("%s: does not record its base; convert it again with --for %s", paths[name], model)
+            elif header.base != own:
                 raise InputError(
                     f"{paths[name]}: was made for another export than {model.name}; convert it again with --for {model}"
                 )

@@ -3,14 +3,13 @@
 import math
 import mmap
 import sys
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from qwen_runtime.errors import InputError
+from qwen_runtime.backend.lazy_rows import LazyRows
 from qwen_runtime.format.contract import Metadata, past_names, present_names
 
 # ONNX element type, and an integer type of the same width: numpy has no bfloat16.
@@ -67,15 +66,15 @@ class StateBuffers:
     """Whole recurrent states, on the CPU. The first is blank."""
 
     def __init__(self, metadata: Metadata, count: int) -> None:
-        self.pool = untouched_pool(1 + count, 4 * metadata.state_floats)
+        self._rows = LazyRows(1 + count, 4 * metadata.state_floats)
         self._names = _names(metadata, recurrent=True)
         self._shapes = [[1, *metadata.conv_shape], [1, *metadata.recurrent_shape]] * len(metadata.recurrent_layers)
 
     def bind(self, binding: Any, source: int, target: int) -> None:
         offset = 0
         for (past, present), shape in zip(self._names, self._shapes, strict=True):
-            binding.bind_input(past, "cpu", 0, np.float32, shape, self.pool[source].ctypes.data + offset)
-            binding.bind_output(present, "cpu", 0, np.float32, shape, self.pool[target].ctypes.data + offset)
+            binding.bind_input(past, "cpu", 0, np.float32, shape, self._rows.reach(source).ctypes.data + offset)
+            binding.bind_output(present, "cpu", 0, np.float32, shape, self._rows.reach(target).ctypes.data + offset)
             offset += 4 * math.prod(shape)
 
 
@@ -94,16 +93,3 @@ def _untouched_zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     # np.zeros asks for huge pages, which would make the whole capacity resident at the first token.
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size, access=_PRIVATE), dtype).reshape(shape)
-
-
-def untouched_pool(pages: int, size: int) -> NDArray[np.uint8]:
-    """Address space alone: memory becomes resident as pages are written."""
-    try:
-        memory = mmap.mmap(-1, pages * size or 1, access=_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise InputError(
-            f"cannot set aside {pages * size >> 20} MiB for the cache; give a lower --cache-bytes"
-        ) from error
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8, pages * size).reshape(pages, size)

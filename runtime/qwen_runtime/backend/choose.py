@@ -52,7 +52,7 @@ def open_runner(
         raise InputError(
             f"on stock kernels this file's cache is {own}; {asked.cache_type} needs the native ones, but {reason}"
         )
-    check_onnxruntime(path, metadata)
+    check_onnxruntime(path, metadata, device)
     if asked.kernels == "auto" and (metadata.native_graph or _is_older_than_its_kernels(metadata)) and device == "cpu":
         _log.warning("running on stock kernels, and not the faster native ones: %s", reason)
     if asked.context is None and asked.stock_context:

@@ -22,7 +22,7 @@ def performance_cores() -> int | None:
     """Those that this process may use. None if all cores are alike, or too few are fast, or the system does not say."""
     try:
         count = _count_performance_cores()
-    except (AttributeError, OSError, ValueError, subprocess.CalledProcessError):
+    except (AttributeError, KeyError, OSError, ValueError, subprocess.CalledProcessError):
         return None
     return count if count >= _FEWEST_FAST_CORES else None
 
@@ -48,8 +48,11 @@ def _windows_performance_cores(records: bytes) -> int:
 
 
 def _apple_performance_cores() -> int:
-    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-    return int(subprocess.run(command, capture_output=True, check=True).stdout)
+    """The M5 has two kinds of fast core."""
+    lines = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, check=True, text=True).stdout.splitlines()
+    values = {key: value for key, _, value in (line.partition(": ") for line in lines)}
+    levels = (f"hw.perflevel{level}" for level in range(int(values["hw.nperflevels"])))
+    return sum(int(values[f"{level}.physicalcpu"]) for level in levels if values[f"{level}.name"] != "Efficiency")
 
 
 def _linux_performance_cores() -> int:

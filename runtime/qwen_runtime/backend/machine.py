@@ -1,6 +1,5 @@
-"""The cores and memory that this process can really use, in a container too, and giving memory back."""
+"""The cores and memory that this process can really use, in a container too."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -50,12 +49,6 @@ def default_threads(hidden_size: int) -> int:
 def usable_memory() -> int:
     limits = _cgroup_limits("memory", ["memory.limit_in_bytes"])
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what a tokenizer's many small blocks took, until it is asked."""
-    with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_limits(controller: str, v1_files: list[str]) -> Iterator[list[int]]:

@@ -2,6 +2,8 @@
 
 import hashlib
 
+import onnxruntime as ort
+
 from qwen_runtime.backend import library
 from qwen_runtime.backend.base import Kind, Output, Pace, Runner, Shortlist, Span, Want, output_of
 from qwen_runtime.backend.native_session import TAIL_ROOM, NativeSession, SpanRow
@@ -35,6 +37,7 @@ class NativeRunner(Runner):
             span_rows.append((span.place.start, len(span.tokens), span.rows, len(table)))
             table += span.place.pages
             if span.place.states and self.session.tail_counts is not None:
+                self.session.state(span.place.states[1])
                 self.session.tail_counts[span.place.states[1]] = span.rows - 1 if span.kind is Kind.GUESSES else 0
         states = [span.place.states for span in spans if span.place.states]
         before = self.session.busy_seconds
@@ -61,6 +64,6 @@ def _identity(session: NativeSession) -> str:
     """All that a cached bit follows from, other than a claim's salt and tokens."""
     kernels = hashlib.sha256(library.path().read_bytes()).hexdigest()
     metadata, sizes = session.metadata, f"{session.pool.shape[1]} {session.states.shape[1]}"
-    return (
-        f"{metadata.data_id} {metadata.native_graph} {session.cache_type} {sizes} {kernels} {library.instruction_set()}"
-    )
+    tower = f"{metadata.native_tower_graph} {ort.__version__}" if metadata.vision else ""  # part of it is stock
+    arithmetic = f"{metadata.native_graph} {tower} {kernels} {library.instruction_set()}"
+    return f"{session.hash_weights()} {arithmetic} {session.cache_type} {sizes}"

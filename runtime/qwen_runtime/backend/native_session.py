@@ -1,6 +1,8 @@
 """One forward pass of the native graph, over the mapped weights and a pool of pages."""
 
 import base64
+import mmap
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+import xxhash
 from numpy.typing import NDArray
 
 from qwen_runtime.backend import library
 from qwen_runtime.backend.base import ExtraInputs, Kind, Span
-from qwen_runtime.backend.buffers import untouched_pool
+from qwen_runtime.backend.lazy_rows import LazyRows
 from qwen_runtime.backend.one_node import as_one_node
 from qwen_runtime.backend.session import Session
 from qwen_runtime.backend.sight import sight_feeds
@@ -20,11 +23,12 @@ from qwen_runtime.cache.base import Place
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
 from qwen_runtime.format.contract import PAGE_TOKENS, Metadata
-from qwen_runtime.format.modelfile import map_file
+from qwen_runtime.format.modelfile import map_file, weights_path
 
 SpanRow = tuple[int, int, int, int]  # start, tokens, rows of logits, and where its pages begin in the table
 
 _ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
+_HASHED_BYTES = 2**24  # at a time
 _TAIL_HEADER, TAIL_ROOM = 16, 8  # floats and tokens: runtime/native/core/delta_net.h
 
 
@@ -92,15 +96,16 @@ class NativeSession(Session):
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:
             raise QwenOnnxError(f"ONNX Runtime {ort.__version__} cannot load the native graph: {error}") from error
-        self.page_count, self.pool = pages, untouched_pool(pages, page_bytes(metadata, cache_type))
-        self.states = untouched_pool(1 + states, self._state_bytes).view(np.float32)
+        self._pages = LazyRows(pages, page_bytes(metadata, cache_type))
+        self._states = LazyRows(1 + states, self._state_bytes)
+        self.page_count, self.pool, self.states = pages, self._pages.rows, self._states.rows.view(np.float32)
         if metadata.recurrent_layers and tails:
             self.tail_counts = self.states[:, metadata.state_floats]
         self.gives_hidden = any(output.name == contract.NEXT_HIDDEN for output in self._session.get_outputs())
-        weights = np.frombuffer(map_file(path.parent / metadata.data_file if metadata.data_file else path), np.uint8)
+        self._weights = map_file(weights_path(path, metadata))
         # These share their arrays' memory.
         self._feeds: dict[str, Any] = {
-            contract.WEIGHTS: ort.OrtValue.ortvalue_from_numpy(weights),
+            contract.WEIGHTS: ort.OrtValue.ortvalue_from_numpy(np.frombuffer(self._weights, np.uint8)),
             contract.CACHE: ort.OrtValue.ortvalue_from_numpy(self.pool),
         }
         if metadata.recurrent_layers:
@@ -119,6 +124,8 @@ class NativeSession(Session):
         whole_spans: list[Span] | None = None,
     ) -> list[NDArray[Any]]:
         """Extra inputs come from `whole_spans`, and without those are blank."""
+        self._pages.reach(max(page_table, default=0))
+        self._states.reach(max(map(max, state_table), default=0))
         sights = [span.sight for span in whole_spans or ()]
         feeds = self._feeds | sight_feeds(sights, [count for _, count, _, _ in spans])
         for extra in self._extras:
@@ -138,7 +145,22 @@ class NativeSession(Session):
         return results
 
     def copy_page(self, source: int, target: int) -> None:
-        self.pool[target] = self.pool[source]
+        self.page(target)[:] = self.page(source)
+
+    def page(self, number: int) -> NDArray[np.uint8]:
+        return self._pages.reach(number)
+
+    def state(self, number: int) -> NDArray[np.uint8]:
+        return self._states.reach(number)
+
+    def hash_weights(self) -> str:
+        """Of the bytes that it runs on, whatever their file says of them."""
+        digest, size = xxhash.xxh3_128(), len(self._weights)
+        for start in range(0, size, _HASHED_BYTES):
+            digest.update(memoryview(self._weights)[start : start + _HASHED_BYTES])
+            if sys.platform != "win32":  # or the whole file would stay resident
+                self._weights.madvise(mmap.MADV_DONTNEED, start, min(_HASHED_BYTES, size - start))
+        return digest.hexdigest()
 
     @property
     def _key_value_bytes(self) -> int:

@@ -9,7 +9,7 @@ from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.modelfile import initializer_shapes
 
 
-def check_onnxruntime(path: Path, metadata: Metadata) -> None:
+def check_onnxruntime(path: Path, metadata: Metadata, device: str) -> None:
     if metadata.graph != "fused":
         return
     version = tuple(int(part) for part in ort.__version__.split(".")[:2])
@@ -18,6 +18,8 @@ def check_onnxruntime(path: Path, metadata: Metadata) -> None:
             f"{path}: the stock kernels of ONNX Runtime {ort.__version__} have no DeltaNet; "
             "upgrade onnxruntime to 1.25 or later, or export it again with --graph portable"
         )
+    if version < (1, 31) and device == "cuda" and any(".experts." in name for name in initializer_shapes(path)):
+        raise InputError(f"{path}: onnxruntime-gpu {ort.__version__} gets experts wrong; upgrade to 1.31 or later")
     if version < (1, 31) and _has_experts_taken_for_unblocked(initializer_shapes(path)):
         raise InputError(
             f"{path}: the stock kernels of ONNX Runtime {ort.__version__} misread its experts, whose rows are one "

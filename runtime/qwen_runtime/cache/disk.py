@@ -6,7 +6,7 @@ To the parts below, loading is one more way to compute a span: its results are p
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,8 +22,10 @@ _PAGE_AGE = 1000  # nanoseconds: a page counts as older than the one before, wit
 
 class Memory(Protocol):
     page_tokens: int
-    pool: NDArray[np.uint8]
-    states: NDArray[np.float32]
+
+    def page(self, number: int) -> NDArray[np.uint8]: ...
+
+    def state(self, number: int) -> NDArray[np.uint8]: ...
 
 
 @dataclass
@@ -37,7 +39,7 @@ class DiskCache(Cache):
     def __init__(self, salt: str, pool: Pool, snapshots: list[Snapshots], memory: Memory, entries: Entries) -> None:
         super().__init__(salt, pool, snapshots)
         self._snapshots, self._memory, self._entries = snapshots, memory, entries
-        self._size, self._page = memory.page_tokens, np.empty_like(memory.pool[0])
+        self._size, self._page = memory.page_tokens, np.empty_like(memory.page(0))
         self._progress: WeakKeyDictionary[Claim, _Progress] = WeakKeyDictionary()
 
     def open(
@@ -55,7 +57,7 @@ class DiskCache(Cache):
         super().commit(claim, span, unwanted)
         while not progress.is_stuck and (index := progress.saved_pages) < len(claim.tokens) // self._size:
             page = claim.pages[index]
-            name, content = f"{PAGES}/{page.key.hex()}", self._memory.pool[page.number]
+            name, content = f"{PAGES}/{page.key.hex()}", self._memory.page(page.number)
             progress.is_stuck = not self._entries.keep(name, [content], progress.opened_at - index * _PAGE_AGE)
             progress.saved_pages += 1
         if len(claim.pauses) < pauses:
@@ -75,7 +77,8 @@ class DiskCache(Cache):
             # Not straight into its place, whose first tokens may be on offer.
             if not self._entries.read(f"{PAGES}/{key.hex()}", [self._page]):
                 break
-            self._memory.pool[claim.pages[whole].number], whole = self._page, whole + 1
+            self._memory.page(claim.pages[whole].number)[:] = self._page
+            whole += 1
         return min(whole * self._size, most)
 
     def _load_snapshot(self, claim: Claim, tokens: list[int]) -> int:
@@ -87,9 +90,9 @@ class DiskCache(Cache):
         paged = self._load(claim, tokens, found[0] // self._size * self._size) if found else 0
         for length in (length for length in found if length - length % self._size <= paged):
             _, written = self.place(claim).states or (0, 0)
-            if self._entries.read(_state_name(claim, tokens[:length]), [self._memory.states[written], self._page]):
+            if self._entries.read(_state_name(claim, tokens[:length]), [self._memory.state(written), self._page]):
                 if length % self._size:
-                    self._memory.pool[claim.pages[length // self._size].number] = self._page
+                    self._memory.page(claim.pages[length // self._size].number)[:] = self._page
                 return length
         return 0
 
@@ -97,8 +100,8 @@ class DiskCache(Cache):
         """With its last page, which need not be full."""
         length, progress = len(claim.tokens), self._progress[claim]
         if length >= self._size and not progress.is_stuck:
-            state = self._memory.states[self._snapshots[0].current(claim)]
-            parts: list[NDArray[Any]] = [state, self._memory.pool[claim.pages[(length - 1) // self._size].number]]
+            state = self._memory.state(self._snapshots[0].current(claim))
+            parts = [state, self._memory.page(claim.pages[(length - 1) // self._size].number)]
             self._entries.keep(
                 _state_name(claim, claim.tokens), parts, progress.opened_at - length // self._size * _PAGE_AGE
             )

@@ -3,6 +3,7 @@
 An entry is its bytes and then a hash of its name and those, so nothing needs a lock or a flush to disk.
 """
 
+import errno
 import logging
 import os
 import re
@@ -33,6 +34,8 @@ class Entries:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder.expanduser().absolute(), limit
         self._room, self._has_failed = 0, False
+        if sys.platform == "win32" and not _makes_private_folders(sys.version_info[:3]):
+            raise InputError(f"{folder}: this Python cannot keep a cache from other users; use 3.12.4 or newer")
         try:
             self._make_folders()
         except OSError as error:
@@ -60,9 +63,10 @@ class Entries:
         with suppress(OSError):
             os.utime(self._folder / name, ns=(used_at, used_at))
             return True
+        size = sum(part.nbytes for part in parts) + _HASH_BYTES
         try:
-            if self._make_room(sum(part.nbytes for part in parts) + _HASH_BYTES, used_at):
-                self._write(name, parts, used_at)
+            if self._make_room(size, used_at):
+                self._write_on_any_disk(name, parts, size, used_at)
                 return True
         except (OSError, InputError) as error:
             if not self._has_failed:
@@ -77,6 +81,16 @@ class Entries:
             if sys.platform != "win32" and ((status := own.stat()).st_uid != os.getuid() or status.st_mode & 0o077):
                 raise InputError(f"{own}: other users can reach it, and a cache holds what was typed; chmod 700 it")
 
+    def _write_on_any_disk(self, name: str, parts: Sequence[NDArray[Any]], size: int, used_at: int) -> None:
+        """A disk may fill up before the folder does. Then older entries make room all the same."""
+        while True:
+            try:
+                return self._write(name, parts, used_at)
+            except OSError as error:
+                files = self._files() if error.errno in (errno.ENOSPC, errno.EDQUOT) else []
+                if not self._evict(files, max(size, sum(length for _, length, _ in files) // _BATCHES), used_at):
+                    raise
+
     def _write(self, name: str, parts: Sequence[NDArray[Any]], used_at: int) -> None:
         path = self._folder / name
         descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
@@ -89,20 +103,26 @@ class Entries:
             Path(partial).unlink(missing_ok=True)
 
     def _make_room(self, size: int, used_at: int) -> bool:
-        """Not at the cost of a younger entry."""
         if self._room < size:
             self._make_folders()  # they may have been deleted, to clear them
-            files, wanted = sorted(self._files()), max(size, self._limit // _BATCHES)
+            files, wanted = self._files(), max(size, self._limit // _BATCHES)
             free = self._limit - sum(length for _, length, _ in files)
-            for time, length, path in files if size <= self._limit else []:
-                if free >= wanted or time >= used_at:
-                    break
-                with suppress(FileNotFoundError, PermissionError):  # another process has deleted it, or is reading it
-                    os.unlink(path)
-                free += length
+            if size <= self._limit:
+                free += self._evict(files, wanted - free, used_at)
             self._room = min(free, wanted)
         self._room -= size
         return self._room >= 0
+
+    def _evict(self, files: list[tuple[int, int, Path]], wanted: int, used_at: int) -> int:
+        """The oldest, and none that is as young as `used_at`. Returns the bytes that this has freed."""
+        freed = 0
+        for time, length, path in sorted(files):
+            if freed >= wanted or time >= used_at:
+                break
+            with suppress(PermissionError):  # on Windows, another process is reading it
+                path.unlink(missing_ok=True)
+                freed += length
+        return freed
 
     def _files(self) -> list[tuple[int, int, Path]]:
         files = []
@@ -111,6 +131,11 @@ class Entries:
                 status = (path := self._folder / name).stat()
                 files.append((status.st_mtime_ns, status.st_size, path))
         return files
+
+
+def _makes_private_folders(version: tuple[int, ...]) -> bool:
+    """On Windows, earlier ones ignore the mode of a new folder."""
+    return version >= (3, 12, 4) or (3, 11, 10) <= version < (3, 12)
 
 
 def _hash(name: str, parts: Sequence[NDArray[Any]]) -> bytes:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qwen_runtime.cli.batch_input import Line, PipeLines, Record, read_lines
+from qwen_runtime.cli.provenance import INPUT, KEY, Provenance, of_line
 from qwen_runtime.cli.resume import EarlierResults
 from qwen_runtime.engine.work import Work, first_error, have_ended
 from qwen_runtime.errors import InputError, QwenOnnxError
@@ -31,12 +32,15 @@ class StartedLine(NamedTuple):
         return have_ended(self.works)
 
 
-def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlier: EarlierResults) -> int:
+def run_batch(
+    model: LoadedModel, path: Path, options: Mapping[str, Any], earlier: EarlierResults, made_from: Provenance
+) -> int:
     from tqdm import tqdm  # a single prompt should not wait for this import
 
     def lines() -> Iterator[Line]:
         return earlier.skip(read_lines(path, MAX_LINE_CHARACTERS))
 
+    earlier.check(made_from)
     done, failures = len(earlier.ids), earlier.failures
     total = done + sum(1 for _ in lines()) if path.is_file() else None  # a pipe can be read only once
     if total == 0:
@@ -46,7 +50,8 @@ def run_batch(model: LoadedModel, path: Path, options: Mapping[str, Any], earlie
     for record in tqdm(_in_order(model, feed, options), initial=done, total=total, unit="line", mininterval=interval):
         if "error" in record:
             failures += 1
-        print(json.dumps(record), flush=True)
+        own = record.pop(KEY)
+        print(json.dumps(record | {KEY: own | made_from}), flush=True)
     if failures:
         print(f"ort-generate: error: {failures} of the lines failed; their records say why", file=sys.stderr)
     return int(failures > 0)
@@ -71,7 +76,7 @@ def _in_order(model: LoadedModel, lines: Iterator[Line], options: Mapping[str, A
 
 
 def _start(model: LoadedModel, line: Line, options: Mapping[str, Any]) -> StartedLine:
-    record: Record = {"line": line.number}
+    record: Record = {"line": line.number, KEY: {INPUT: of_line(line)}}
     if line.error:
         return StartedLine(record | {"error": line.error})
     if "id" in line.fields:

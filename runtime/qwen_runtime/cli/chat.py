@@ -1,6 +1,8 @@
 """A chat at the terminal."""
 
+import difflib
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -17,8 +19,10 @@ from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.prepare.shortening import Conversation, fits, newest_turns
+from qwen_runtime.text.image_sources import content_of
 
 HISTORY_VARIABLE = "QWEN_ONNX_HISTORY"
+_COMMANDS = ("/image", "/clear", "/help", "/exit")
 _HELP = f"""\
 Enter sends. Alt-Enter starts a new line, and a pasted block stays one turn.
 Up and Ctrl-R recall what you typed, in earlier chats too; set {HISTORY_VARIABLE}= to keep none.
@@ -29,10 +33,11 @@ Ctrl-C   stop an answer
 /exit    leave, as Ctrl-D does"""
 
 
-def run_chat(model: LoadedModel, options: Mapping[str, Any], images: Sequence[Path | bytes] = ()) -> int:
+def run_chat(model: LoadedModel, options: Mapping[str, Any], files: Sequence[Path] = ()) -> int:
     model.check_task(Task.GENERATE)
     if not model.metadata.chat_template:
         raise InputError("this model has no chat template, so it cannot chat; give --prompt")
+    images = [_image_in(model, path) for path in files]
     _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves. /help says more.")
     history: Conversation = []
     read = _line_reader()
@@ -44,6 +49,8 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any], images: Sequence[Pa
             _note("The conversation is cleared.")
         elif line.split(maxsplit=1)[:1] == ["/image"]:
             images = [*images, *_attached(model, line.removeprefix("/image").strip())]
+        elif _is_mistyped_command(line):
+            _note(f"That is not a command, so it was not sent. The commands are {', '.join(_COMMANDS)}.")
         elif line:
             asked, images = question(line, images), []
             try:
@@ -67,18 +74,35 @@ def question(text: str, images: Sequence[Path | bytes]) -> dict[str, Any]:
 
 
 def _attached(model: LoadedModel, name: str) -> list[bytes]:
-    """Read now, so that a mistake shows at once and the file may change. A dragged file comes quoted."""
+    """A dragged file comes quoted."""
     path = Path(name).expanduser()
     if not os.path.exists(path):
         path = Path(name.strip("'\"").replace("\\ ", " ")).expanduser()
     try:
-        model.encoder.with_context(None).encode([question("", [path])], Options())
-        content = path.read_bytes()
-    except (InputError, OSError) as error:
+        content = _image_in(model, path)
+    except InputError as error:
         _note(str(error) if name else "Give a file: /image FILE")
         return []
     _note("It will go with your next message.")
     return [content]
+
+
+def _image_in(model: LoadedModel, path: Path) -> bytes:
+    """Read now, so that a mistake shows at once and the file may change."""
+    content: bytes = content_of(path, str(path), opens_paths=True)
+    try:
+        model.encoder.with_context(None).encode([question("", [content])], Options())
+    except InputError as error:
+        raise InputError(str(error).replace("image 1", str(path), 1)) from error
+    return content
+
+
+def _is_mistyped_command(line: str) -> bool:
+    """A question may begin with a path, or with /think or /no_think, which Qwen3 reads itself."""
+    word, *rest = line.lower().split(maxsplit=1) or [""]
+    if not re.fullmatch(r"/[a-z?]*", word) or word == "/think":
+        return False
+    return not rest or bool(difflib.get_close_matches(word, _COMMANDS, cutoff=0.7))
 
 
 def _with_room_to_answer(model: LoadedModel, messages: Conversation, options: Mapping[str, Any]) -> Conversation:

@@ -11,7 +11,7 @@ from qwen_runtime.hub.ids import HubId
 from qwen_runtime.hub.kept import PRECISION, is_whole
 
 # Not by its script, which may be off the PATH or belong to another install. -P keeps the current folder's modules out.
-_EXPORTER = [sys.executable, "-P", "-c", "import sys; from qwen_export.cli import main; sys.exit(main())"]
+_EXPORTER = [sys.executable, "-P", "-c", "import sys; from qwen_export.cli.kept import main; sys.exit(main())"]
 
 
 def export_once(pinned: HubId, out: Path) -> None:

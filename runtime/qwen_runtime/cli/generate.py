@@ -13,6 +13,7 @@ import click
 from click.core import ParameterSource
 
 from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
+from qwen_runtime.cli import provenance
 from qwen_runtime.cli.batch import run_batch
 from qwen_runtime.cli.chat import question, run_chat
 from qwen_runtime.cli.common import (
@@ -76,6 +77,7 @@ _output = topic("Output")
 @_output("--stop-token-ids", type=integers, metavar="1,2,3", help="end at any of these")
 @_output("--stop", multiple=True, metavar="TEXT", help="end before this text; may be repeated")
 @_output("--ignore-eos", is_flag=True, help="do not end at the model's stop ids")
+@_output("--skip-special-tokens/--no-skip-special-tokens", default=None, help="default: show only an answer's markers")
 @_output("--json-schema", "schema_file", type=PATH, metavar="FILE", help="hold the answer to this JSON schema")
 @_output("--regex", metavar="PATTERN", help="hold the answer to this regular expression")
 @_output("--speculate/--no-speculate", default=None, help="guess tokens ahead, which changes no answer; default: on")
@@ -130,7 +132,10 @@ def _command(
             loaded = load()
             if loaded.metadata.task != Task.GENERATE:
                 _refuse_given({*option_names, "schema_file"}, loaded.metadata.task)
-            return run_batch(loaded, batch, options, earlier)
+            given_options = {
+                name: options[name] for name in options if _is_given(name.replace("json_schema", "schema_file"))
+            }
+            return run_batch(loaded, batch, options, earlier, provenance.of_batch(loaded, loading, given_options))
     given: Prompt | None = prompt if prompt_ids is None else prompt_ids
     if given is None and prompt_file is None and sys.stdin.isatty():
         if options["raw"] or as_json:
@@ -158,10 +163,13 @@ def _answer(model: LoadedModel, prompt: Prompt, options: dict[str, Any], as_json
     return 0
 
 
+def _is_given(parameter: str) -> bool:
+    return click.get_current_context().get_parameter_source(parameter) is not ParameterSource.DEFAULT
+
+
 def _refuse_given(names: set[str], task: Task) -> None:
-    context = click.get_current_context()
-    for flag in context.command.params:
-        if flag.name in names and context.get_parameter_source(flag.name) is not ParameterSource.DEFAULT:
+    for flag in click.get_current_context().command.params:
+        if flag.name in names and _is_given(flag.name):
             spellings = "/".join(flag.opts + flag.secondary_opts)
             raise InputError(f"{spellings} is for models that generate, and this one was made to {task}")
 

@@ -9,9 +9,11 @@ from typing import Any, BinaryIO
 
 from qwen_runtime.cli import output_file
 from qwen_runtime.cli.batch_input import Line
+from qwen_runtime.cli.provenance import INPUT, KEY, Provenance, of_line
 from qwen_runtime.errors import InputError
 
 _RECORD_START = b'{"line": '
+_START_OVER = "send the results to a new file"
 
 
 class EarlierResults:
@@ -19,7 +21,15 @@ class EarlierResults:
 
     def __init__(self) -> None:
         self.ids: dict[int, Any] = {}  # by line number
+        self.made_from: dict[int, Provenance] = {}  # likewise, for the records that say
         self.failures = 0
+
+    def check(self, batch: Provenance) -> None:
+        """Refuses results of another model, or of other flags."""
+        for number, then in self.made_from.items():
+            if changed := sorted(name for name in {*then, *batch} - {INPUT} if then.get(name) != batch.get(name)):
+                names = " and ".join("the model or its template" if name == "model" else name for name in changed)
+                raise InputError(f"cannot resume: {names} changed since line {number} ran; {_START_OVER}")
 
     def skip(self, lines: Iterator[Line]) -> Iterator[Line]:
         """The lines with no result. Refuses results that are seen to be another input's."""
@@ -29,6 +39,9 @@ class EarlierResults:
                 yield line
             elif (then := unmatched.pop(line.number)) != (now := line.fields.get("id")):
                 raise _another_input(f"line {line.number} had the id {then!r:.60} and now has {now!r:.60}")
+            elif (then := self.made_from.get(line.number)) and then.get(INPUT) != of_line(line):
+                words = f"line {line.number} of the input changed since it ran; delete its record, or {_START_OVER}"
+                raise InputError(f"cannot resume: {words}")
         if unmatched:
             raise _another_input(f"there is one for line {min(unmatched)}, where this input has no request")
 
@@ -61,6 +74,8 @@ def _take_over(output: BinaryIO) -> EarlierResults:
             if record["line"] in earlier.ids:
                 raise _another_input(f"there are two for line {record['line']}")
             earlier.ids[record["line"]] = record.get("id")
+            if isinstance(record.get(KEY), dict):
+                earlier.made_from[record["line"]] = record[KEY]
             if "error" in record:
                 earlier.failures += 1
         end += len(text)

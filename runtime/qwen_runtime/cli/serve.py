@@ -3,6 +3,7 @@
 import signal
 import socket
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -31,6 +32,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @_network("--port", type=int, default=8000, metavar="P", help="0 picks a free one; default: 8000")
 @_network("--api-key", metavar="KEY", help=f"require this key; default: ${API_KEY_VARIABLE}")
 @_network("--cors-origin", multiple=True, metavar="ORIGIN", help="let pages from here call; may be repeated")
+@_network("--allow-host", multiple=True, metavar="NAME", help="also answer to this name; may be repeated")
 @_limit(
     "--context",
     type=int,
@@ -40,7 +42,7 @@ def _count(flag: str, default: int, meaning: str) -> Decorator:
 @_count("--slots", Settings.slots, "requests that run at once")
 @_count("--max-queue", Settings.max_queue, "requests that may wait")
 @_limit("--max-body-bytes", type=int, metavar="N", help="the largest request; default: 4 MiB, or 64 with images")
-@_count("--stall-seconds", Settings.stall_seconds, "how long a stream waits for its client to read")
+@_count("--stall-seconds", Settings.stall_seconds, "how long to wait for a client to send or read")
 @_count("--drain-seconds", 60, "how long SIGTERM waits for open requests")
 def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ...], **flags: Any) -> None:
     """Serve each MODEL, a file written by export-onnx or a hub id, behind OpenAI's and Anthropic's APIs."""
@@ -49,6 +51,7 @@ def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ..
 
         from qwen_runtime.server.app import create_app
         from qwen_runtime.server.request_log import log_to_standard_error
+        from qwen_runtime.server.strangers import is_loopback
     except ImportError as error:
         raise InputError(f'the server needs {error.name}; pip install "./runtime[cpu,serve]"') from error
 
@@ -59,6 +62,10 @@ def _command(host: str, port: int, drain_seconds: int, model_name: tuple[str, ..
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host} port {port}: {error}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small writes wait for an ACK
+    if not settings.hosts and not is_loopback(listener.getsockname()[0]):
+        settings = replace(settings, allow_host="*")  # its names on the network are not known here
+    elif not ipv6 and host:
+        settings = replace(settings, allow_host=[*settings.hosts, host])
     for given in filter(None, [*settings.sources.values(), settings.draft]):
         fetch_model(given)  # only a command runs the exporter
     app = create_app(settings)

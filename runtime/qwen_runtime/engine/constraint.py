@@ -135,7 +135,7 @@ class Grammars:
         ends = [token for token in {*metadata.stop_ids, *style.turn_end_ids} if token < read.vocab_size]
         tokens = [read.decode_bytes([token]) for token in range(read.vocab_size)]
         for number, token in style.added.items():
-            prefix = _SPECIAL if number in style.hidden or number in ends else b""
+            prefix = _SPECIAL if number in style.special or number in ends else b""
             tokens[number] = prefix + token.content.encode()
         source = _Vocabulary(tokens, read, style)
         return LLTokenizer(TokenizerWrapper(source), eos_token=ends or None)

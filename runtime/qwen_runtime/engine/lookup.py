@@ -67,8 +67,6 @@ class Drafter:
             if chance < cost:
                 break
             guess = tokens[self._source + offset % (len(tokens) - self._source)]  # a loop runs on into itself
-            if guess < 0:  # part of an image
-                break
             draft.append(guess)
         return draft
 

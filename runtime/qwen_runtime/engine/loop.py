@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import takewhile
 from typing import NamedTuple
 
 from qwen_runtime.backend.base import Kind, Output, Pace, Runner, Span
@@ -54,10 +55,11 @@ class Loop:
         self._scheduler.schedule()
         feeds = self._feeds()
         self._is_torn = False  # a forward pass changes nothing that is relied on, so it can just be run again
-        outputs = self._forward(feeds) if feeds else []
+        outputs = self._forward(feeds) if feeds else {}
         self._is_torn = True
-        for feed, output in zip(feeds, outputs, strict=False):
-            self._commit(feed, output)
+        for feed in feeds:
+            if feed.running in outputs:
+                self._commit(feed, outputs[feed.running])
         self._release()
         self.steps += 1
 
@@ -92,19 +94,29 @@ class Loop:
             asked, self._proposer.propose([each.work for each in asked], pace.draft_cost), strict=True
         ):
             length = len(each.work.tokens)
+            guesses = list(takewhile(each.work.may_choose, guesses))
             draft = guesses[: min(each.work.max_length - length - 1, pace.longest_draft)]
             if draft and self._cache.grow(each.claim, length + len(draft)):
                 drafts[each] = draft
         return drafts
 
-    def _forward(self, feeds: list[_Feed]) -> list[Output]:
+    def _forward(self, feeds: list[_Feed]) -> dict[Running, Output]:
+        """Those that have failed get no output."""
         try:
             with self._using_weights:
-                return self._runner.forward([feed.running.work.completed(feed.span) for feed in feeds])
+                spans = {feed.running: span for feed in feeds if (span := self._completed(feed))}
+                return dict(zip(spans, self._runner.forward(list(spans.values())) if spans else [], strict=True))
         except Exception as error:
             for feed in feeds:
                 feed.running.work.fail(error)
-            return []
+            return {}
+
+    def _completed(self, feed: _Feed) -> Span | None:
+        try:
+            return feed.running.work.completed(feed.span)
+        except Exception as error:  # one request's image must not end the others
+            feed.running.work.fail(error)
+            return None
 
     def _commit(self, feed: _Feed, output: Output) -> None:
         work, claim = feed.running.work, feed.running.claim
@@ -112,7 +124,9 @@ class Loop:
             accepted = work.take(output, feed.draft)
         except Exception as error:
             return work.fail(error)
-        self._cache.commit(claim, feed.span.tokens, unwanted=len(feed.draft) - accepted)
+        self._cache.commit(
+            claim, work.keys(feed.span.tokens, feed.span.place.start), unwanted=len(feed.draft) - accepted
+        )
         work.computed_tokens = len(claim.tokens)
         if work in self._proposing:
             self._proposer.commit(work)

@@ -87,6 +87,10 @@ class ModelDrafts(Proposer):
         """That the drafter reads."""
         return work.tokens
 
+    def _keys(self, work: Work, tokens: list[int], start: int = 0) -> list[int]:
+        """Some of those, as its cache knows them."""
+        return work.keys(tokens, start + len(work.tokens) - len(self._tokens(work)))
+
     def _completed(self, follower: Follower, span: Span) -> Span:
         """With anything else that the drafter reads."""
         return span
@@ -102,7 +106,7 @@ class ModelDrafts(Proposer):
         if not 0 < len(tokens) <= self._context - LONGEST_DRAFT:
             return None
         follower.claim = follower.claim or self._cache.open(
-            tokens, self._context, len(tokens) - 1, work.marks, work.salt
+            self._keys(work, tokens), self._context, len(tokens) - 1, work.marks, work.salt
         )
         return (
             follower.claim if follower.claim and self._cache.grow(follower.claim, len(tokens) + LONGEST_DRAFT) else None
@@ -129,7 +133,7 @@ class ModelDrafts(Proposer):
             chunk, started = tokens[start : min(end, start + PREFILL_CHUNK, *claim.pauses[:1])], time.perf_counter()
             self._forward({follower: Span(Kind.PROMPT, self._cache.place(claim), chunk, 0)})
             self._planner.tokens_read.add(time.perf_counter() - started, len(chunk))
-            self._cache.commit(claim, chunk)
+            self._cache.commit(claim, self._keys(follower.work, chunk, start))
         return True
 
     def _guess(self, wanted: dict[Follower, int]) -> None:
@@ -139,7 +143,7 @@ class ModelDrafts(Proposer):
             started = time.perf_counter()
             for (each, span), shortlist in zip(spans.items(), self._forward(spans), strict=True):
                 if not each.guesses and each.claim:
-                    self._cache.commit(each.claim, span.tokens)
+                    self._cache.commit(each.claim, self._keys(each.work, span.tokens, span.place.start))
                     each.guessed_at = len(each.work.tokens)
                 each.guesses.append(guessers[each](shortlist))
             self._planner.steps.add(time.perf_counter() - started, 1)

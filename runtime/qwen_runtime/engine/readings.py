@@ -42,9 +42,9 @@ class Reading(Work):
 
 
 class AllLogits(Reading):
-    def __init__(self, tokens: list[int], width: int) -> None:
-        super().__init__(tokens, 0)
-        self.logits, self.reusable = np.empty((len(tokens), width), np.float32), 0
+    def __init__(self, tokens: list[int], width: int, first: int = 0) -> None:
+        super().__init__(tokens, first)
+        self.logits, self.reusable = np.empty((len(tokens) - first, width), np.float32), 0
 
     def _read(self, row: Floats, index: int) -> None:
         self.logits[index] = row

@@ -33,7 +33,6 @@ class Request(Work):
         self.options, self.transcript, self.speculates = options, transcript, options.speculate
         self.wants = Want.SHORTLIST if constraint is None else Want.LOGITS  # a shortlist is made before any mask
         self.first_token_at = self.last_token_at = self.started_at
-        self._prompt = prompt  # with no stand-ins for images
         self._stop_ids, self._sampled_ids, self._unused_constraint = stop_ids, sampled_ids, constraint
         self._chosen: list[tuple[Chosen, int]] = []  # each with how many random numbers had been drawn by then
         self._begin()
@@ -55,6 +54,9 @@ class Request(Work):
                 break
             accepted += 1
         return accepted
+
+    def may_choose(self, token: int) -> bool:
+        return token < self._sampled_ids
 
     def guesser(self) -> Callable[[Shortlist], int]:
         return partial(self._sampler.copy().guess, vocabulary=self._sampled_ids)
@@ -81,7 +83,7 @@ class Request(Work):
         return len(self.tokens) - self.prompt_tokens >= self.options.min_tokens
 
     def _begin(self) -> None:
-        self._sampler = Sampler(self.options, self._prompt)
+        self._sampler = Sampler(self.options, self.tokens)
         self._constraint = self._unused_constraint and self._unused_constraint.copy()
         self._forced = self.transcript.due_tokens(self._constraint is not None)
 

@@ -119,14 +119,16 @@ class Scheduler:
         for each in self.running:
             if each.is_reading and each.work.salt == work.salt:
                 soon = min([len(each.claim.tokens) + _WORTH_WAITING, each.given, *each.claim.pauses[:1]])
-                if soon <= work.next_row + 1 and work.tokens[:soon] == each.work.tokens[:soon]:
+                if soon <= work.next_row + 1 and work.keys(work.tokens[:soon]) == each.work.keys(
+                    each.work.tokens[:soon]
+                ):
                     return True
         return False
 
     def _start(self, work: Work) -> bool:
         """False if it has to go on waiting."""
         try:
-            claim = self._cache.open(work.tokens, work.max_length, work.next_row, work.marks, work.salt)
+            claim = self._cache.open(work.keys(work.tokens), work.max_length, work.next_row, work.marks, work.salt)
         except QwenOnnxError as error:
             work.fail(error)
             return True

@@ -1,7 +1,9 @@
 """What the scheduler runs: some tokens, and something to do with the model's output after them."""
 
+import hashlib
 import time
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Sequence
 
 from qwen_runtime.backend.base import Adapter, Output, Shortlist, Span, Want
@@ -11,6 +13,7 @@ class Work(ABC):
     wants = Want.LOGITS
     speculates = False
     adapter: Adapter | None = None
+    cache_salt = b""
 
     def __init__(self, tokens: list[int], max_length: int, marks: Sequence[int] = ()) -> None:
         self.tokens, self.max_length = list(tokens), max_length
@@ -23,6 +26,7 @@ class Work(ABC):
         self.started_at = time.perf_counter()
         self.completed: Callable[[Span], Span] = lambda span: span  # with its images, just before it runs
         self._started = False
+        self._stand_ins: dict[int, int] = {}  # by position
 
     @property
     @abstractmethod
@@ -40,7 +44,22 @@ class Work(ABC):
     @property
     def salt(self) -> bytes:
         """Works share a cache only if theirs are the same."""
-        return self.adapter.salt if self.adapter else b""
+        return (self.adapter.salt if self.adapter else b"") + self.cache_salt
+
+    def stand_in(self, start: int, count: int, digest: bytes) -> None:
+        """Have the cache know these positions by the digest, for what the tokens there do not say."""
+        numbers = array("q", hashlib.shake_256(digest).digest(8 * count))
+        self._stand_ins.update(enumerate((number | -(2**63) for number in numbers), start))  # no token is negative
+
+    def keys(self, tokens: list[int], start: int = 0) -> list[int]:
+        """Some of its tokens, as the cache knows them."""
+        if not self._stand_ins:
+            return tokens
+        return [self._stand_ins.get(position, token) for position, token in enumerate(tokens, start)]
+
+    def may_choose(self, token: int) -> bool:
+        """A drafter's table may have rows of padding that the model's lacks."""
+        return True
 
     def guesser(self) -> Callable[[Shortlist], int]:
         """Picks one guess after another from a drafter's shortlists, as the next tokens are likely to be picked."""

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from qwen_runtime.errors import InputError
+from qwen_runtime.format.contract import ADAPTER_MARK
+from qwen_runtime.format.foreign import describe_stand_in
 
-_MARK = b"qwen-onnx adapter\n"
 _VERSION = 1
 _LONGEST_HEADER = 2**16
 
 
 @dataclass(frozen=True)
 class AdapterHeader:
-    base: str  # the data_id of the export that it was made for
+    base: str  # the weights_id of the export that it was made for
     size: int
     digest: str
     verification: dict[str, Any] = field(default_factory=dict)
@@ -23,7 +24,7 @@ class AdapterHeader:
 
 def encode_adapter(body: bytes, base: str, verification: dict[str, Any]) -> bytes:
     header = AdapterHeader(base, len(body), hashlib.sha256(body).hexdigest(), verification)
-    return _MARK + json.dumps({"format_version": _VERSION} | asdict(header)).encode() + b"\n" + body
+    return ADAPTER_MARK + json.dumps({"format_version": _VERSION} | asdict(header)).encode() + b"\n" + body
 
 
 def read_header(path: Path) -> AdapterHeader:
@@ -31,8 +32,10 @@ def read_header(path: Path) -> AdapterHeader:
         raise InputError(f"{path}: no such file")
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(len(_MARK)) == _MARK:
+            if file.read(len(ADAPTER_MARK)) == ADAPTER_MARK:
                 return _parse(path, file.readline(_LONGEST_HEADER))
+        if words := describe_stand_in(path):
+            raise InputError(f"{path}: {words}")
     raise InputError(f"{path}: not a converted adapter; make one with export-onnx ADAPTER out.adapter --for MODEL.onnx")
 
 
@@ -53,7 +56,7 @@ def _parse(path: Path, line: bytes) -> AdapterHeader:
         raise _damaged(path) from error
     if version > _VERSION:
         raise InputError(f"{path}: format version {version} is newer than this runtime's {_VERSION}; upgrade qwen-onnx")
-    if type(header.size) is not int or header.size != path.stat().st_size - len(_MARK) - len(line):
+    if type(header.size) is not int or header.size != path.stat().st_size - len(ADAPTER_MARK) - len(line):
         raise _damaged(path)
     return header
 

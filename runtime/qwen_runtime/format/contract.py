@@ -11,6 +11,7 @@ FORMAT_VERSION = 4  # the highest. Each file takes the lowest that it can: see M
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
 HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
+ADAPTER_MARK = b"qwen-onnx adapter\n"  # how a converted adapter begins
 
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"

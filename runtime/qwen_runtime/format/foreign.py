@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from qwen_runtime.format.contract import HUB_CONFIG
+from qwen_runtime.format.contract import ADAPTER_MARK, HUB_CONFIG
 
 EXPORT_IT = "run export-onnx on the Hugging Face checkpoint that it was made from, and give the file that it writes"
 _GIVE_EXPORT = "give the .onnx file that export-onnx wrote"
@@ -31,10 +31,16 @@ def describe_stand_in(path: Path) -> str:
     return ""
 
 
+def describe_adapter(path: Path) -> str:
+    """Empty unless it is a converted one."""
+    words = "an adapter, and not a model; give the export that it was made for, and this file as --adapter"
+    return words if _start_of(path).startswith(ADAPTER_MARK) else ""
+
+
 def describe_file(path: Path) -> str:
     """For a file that is not ONNX. Empty if nothing more can be said."""
     start = _start_of(path)
-    if words := describe_stand_in(path):
+    if words := describe_stand_in(path) or describe_adapter(path):
         return words
     if start.startswith(b"GGUF"):
         return f"a model in {_GGUF}"

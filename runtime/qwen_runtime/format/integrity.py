@@ -15,7 +15,7 @@ from pathlib import Path
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.format.modelfile import external_extents, graph_extent, map_file
+from qwen_runtime.format.modelfile import external_extents, graph_extent, map_file, weights_path
 
 ALIGNMENT = 4096  # of each tensor in a data file
 _MARK = b"qwen_onnx.samples="
@@ -39,11 +39,16 @@ def single_file_id(path: Path) -> str:
         return _hash(file.fileno(), [graph]) + _hash(file.fileno(), _samples(*graph))
 
 
+def weights_id(path: Path, metadata: Metadata) -> str:
+    """What tells an export's weights from any other's. The first single files store none."""
+    return metadata.data_id or single_file_id(path)
+
+
 class StoredWeights:
     """Holds their file open, so that it is checked even after its name has gone to another."""
 
     def __init__(self, graph: Path, metadata: Metadata) -> None:
-        self.path = graph.parent / metadata.data_file if metadata.data_file else graph
+        self.path = weights_path(graph, metadata)
         self.descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         weakref.finalize(self, os.close, self.descriptor)
         self._whole_hash = metadata.data_id

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import FORMAT_VERSION, HUB_CONFIG, VERSION_KEY, Metadata
-from qwen_runtime.format.foreign import EXPORT_IT, describe_file, describe_folder, describe_missing, describe_stand_in
+from qwen_runtime.format.foreign import (
+    EXPORT_IT,
+    describe_adapter,
+    describe_file,
+    describe_folder,
+    describe_missing,
+    describe_stand_in,
+)
 from qwen_runtime.format.protobuf import fields, varint
 
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ModelProto
@@ -48,9 +55,8 @@ def read_metadata(path: Path) -> Metadata:
             f"{path}: format version {version} is newer than this runtime's {FORMAT_VERSION}; upgrade qwen-onnx"
         )
     if metadata is None:
-        raise InputError(
-            f"{path}: an ONNX file not written by export-onnx (no {VERSION_KEY} in its metadata); {EXPORT_IT}"
-        )
+        words = f"an ONNX file not written by export-onnx (no {VERSION_KEY} in its metadata); {EXPORT_IT}"
+        raise InputError(f"{path}: {describe_adapter(path) or words}")
     return metadata
 
 
@@ -74,6 +80,10 @@ def check_data_file(path: Path, metadata: Metadata) -> None:
         file.seek(size - len(metadata.data_id))
         if size != metadata.data_bytes or file.read() != metadata.data_id.encode():
             raise InputError(f"{data}: from another export than {path.name}; copy both files again")
+
+
+def weights_path(path: Path, metadata: Metadata) -> Path:
+    return path.parent / metadata.data_file if metadata.data_file else path
 
 
 def map_file(path: Path) -> mmap.mmap:

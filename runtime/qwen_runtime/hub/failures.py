@@ -43,5 +43,7 @@ def _http_status(error: BaseException | None) -> int | None:
 
 
 def _first_line(error: BaseException) -> str:
+    if hasattr(error, "snapshot_path"):  # it names the files that the cache lacks
+        return str(error)
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     return str(cause).strip().partition("\n")[0] or type(cause).__name__

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -83,11 +84,19 @@ def _choose(repository: "Repository", asked: HubId, exports: list[str]) -> str:
 
 
 def _download(repository: "Repository", asked: HubId, graph: str) -> Path:
-    path = repository.download(graph)
+    """A copy that the client's cache holds may have been damaged since."""
+    with suppress(InputError):
+        if kept.is_whole(path := _download_both(repository, asked, graph, again=False)):
+            return path
+    return _download_both(repository, asked, graph, again=True)
+
+
+def _download_both(repository: "Repository", asked: HubId, graph: str, again: bool) -> Path:
+    path = repository.download(graph, again)
     if name := read_metadata(path).data_file:
         if (data := str(PurePosixPath(graph).parent / name)) not in repository.files:
             raise InputError(f"{asked}: has {graph} without {data}, which holds its weights")
-        repository.download(data)
+        repository.download(data, again)
     return path
 
 

@@ -8,11 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import xxhash
+
 from qwen_runtime.errors import InputError
-from qwen_runtime.format.modelfile import check_data_file, read_metadata
+from qwen_runtime.format.integrity import StoredWeights
+from qwen_runtime.format.modelfile import check_data_file, read_metadata, weights_path
 from qwen_runtime.hub.ids import HubId
 
 PRECISION = "int8"
+_READ_BYTES = 2**18
 
 
 class Found(NamedTuple):
@@ -25,10 +29,30 @@ def export_path(pinned: HubId) -> Path:
 
 
 def is_whole(path: Path) -> bool:
+    """Every byte, if it has been sealed. Otherwise as far as loading it would check."""
     with suppress(InputError, OSError):
-        check_data_file(path, read_metadata(path))
-        return True
+        check_data_file(path, metadata := read_metadata(path))
+        StoredWeights(path, metadata).check_quickly()
+        return not _seal_of(path).exists() or _seal_of(path).read_bytes() == _checksum(path)
     return False
+
+
+def seal(path: Path) -> None:
+    """Nobody looks after a kept export, so it has to be found out if it decays."""
+    _seal_of(path).write_bytes(_checksum(path))
+
+
+def _seal_of(path: Path) -> Path:
+    return path.with_suffix(".checksum")
+
+
+def _checksum(path: Path) -> bytes:
+    digest = xxhash.xxh3_128()
+    for each in dict.fromkeys([path, weights_path(path, read_metadata(path))]):
+        with each.open("rb") as file:
+            while piece := file.read(_READ_BYTES):
+                digest.update(piece)
+    return digest.hexdigest().encode()
 
 
 def recall(asked: HubId) -> Found | None:

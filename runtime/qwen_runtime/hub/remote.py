@@ -38,11 +38,17 @@ class Repository:
         """Reads its first bytes alone: other tools' files are often large, and lie beside a checkpoint."""
         return self._start_of(file)[2:_START_BYTES] == _PRODUCER
 
-    def download(self, file: str) -> Path:
+    def download(self, file: str, again: bool = False) -> Path:
         if self._cached is not None:
             return self._cached / file
-        with explained(self._asked.repository, self._asked.revision):
-            return Path(hf_hub_download(self._asked.repository, file, revision=self.commit))
+        repository, asked, _ = self._asked
+        with explained(repository, asked):
+            # By the name that was asked for, so that the client records where that leads. Otherwise it would not find
+            # the snapshot offline, and `hf cache prune` would delete it.
+            path = Path(hf_hub_download(repository, file, revision=asked or None, force_download=again))
+            if self.commit not in path.parts:  # the branch has just moved
+                path = Path(hf_hub_download(repository, file, revision=self.commit, force_download=again))
+        return path
 
     def _start_of(self, file: str) -> bytes:
         if self._cached is not None:

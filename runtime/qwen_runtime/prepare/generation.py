@@ -14,6 +14,7 @@ from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.images import show_images
 from qwen_runtime.prepare.landmarks import landmarks
+from qwen_runtime.prepare.privacy import keep_apart, shared_start
 from qwen_runtime.text.calls import functions_of
 from qwen_runtime.text.parser import THINK_END, ReplyParser
 from qwen_runtime.text.prompts import Encoded, Prompt, PromptEncoder
@@ -39,8 +40,8 @@ def make_requests(model: LoadedModel, prompt: Prompt, given: Mapping[str, Any], 
             if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < model.sampled_ids:
                 raise InputError(f"{name} has {token!r:.40}, which is no token id from 0 to {model.sampled_ids - 1}")
 
-    # Special tokens never reach the text, so a stop string that names one has to work by its id.
-    stop_ids = {*model.encoder.hidden_ids(options.stop), *options.stop_token_ids}
+    # By its id, a special token can also be held back until min_tokens.
+    stop_ids = {*(style.special & {style.control.get(text, -1) for text in options.stop}), *options.stop_token_ids}
     if not options.ignore_eos:
         stop_ids.update(model.metadata.stop_ids, style.turn_end_ids if encoded.chat else ())
     thinking = encoded.start in ("thinking", "reasoning")
@@ -65,6 +66,7 @@ def make_requests(model: LoadedModel, prompt: Prompt, given: Mapping[str, Any], 
     for request in requests:
         request.adapter = adapter
         show_images(model, encoded, request)
+    keep_apart(requests, options.cache_salt, options.user, shared_start(model, prompt, options, encoded.ids))
     return requests
 
 
@@ -72,4 +74,5 @@ def _reply(encoder: PromptEncoder, encoded: Encoded, options: Options) -> Reply:
     tokenizer, style = encoder.tokenizer, encoder.style
     before = encoded.ids if options.continue_final_message or not encoded.chat else []
     parser = ReplyParser(style.calls, functions_of(options.functions if options.offers_tools else []), encoded.start)
-    return Reply(tokenizer and TextStream(tokenizer, style.hidden, before), parser, options.stop, encoded.chat)
+    hidden = {number: style.added[number].content for number in style.hidden(options.skip_special_tokens)}
+    return Reply(tokenizer and TextStream(tokenizer, hidden, before), parser, options.stop, encoded.chat, hidden)

@@ -14,6 +14,7 @@ from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.images import show_images
+from qwen_runtime.prepare.privacy import keep_apart, shared_start
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.retrieval import RetrievalEncoder
 
@@ -48,6 +49,7 @@ def make_scorings(
         scorings.append(Scoring(start + encoder.check_ids(cast(Sequence[int], ending)), len(start), model.sampled_ids))
         scorings[-1].adapter = model.adapter(options.adapter)
         show_images(model, encoded, scorings[-1])
+    keep_apart(scorings, options.cache_salt, options.user, shared_start(model, prompt, options, start))
     return scorings
 
 

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Callable
@@ -13,7 +12,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from qwen_runtime.errors import QwenOnnxError
@@ -32,7 +30,10 @@ from qwen_runtime.server.responses.store import Store
 from qwen_runtime.server.retrieval import EmbeddingsBody, EmbeddingsCall, RerankBody, RerankCall
 from qwen_runtime.server.service import Service
 from qwen_runtime.server.settings import Settings
+from qwen_runtime.server.strangers import RefuseStrangers
 from qwen_runtime.server.tokens import DetokenizeBody, TokenizeBody, TokensCall, tokenizer_info
+
+_READING = ["GET", "HEAD"]
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -45,7 +46,7 @@ def create_app(settings: Settings) -> FastAPI:
         if key and not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
             raise Problem(401, "the API key is missing or wrong", code="invalid_api_key")
 
-    @app.get("/health")
+    @app.api_route("/health", methods=_READING)
     async def health() -> Response:
         if any(model.engine.watch and model.engine.watch.changed for model in service.models.values()):
             return JSONResponse({"status": "the weights were overwritten"}, 503)
@@ -60,12 +61,13 @@ def create_app(settings: Settings) -> FastAPI:
         app.include_router(router, dependencies=[Depends(authorize)])
     if settings.origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(RefuseStrangers, origins=settings.origins, hosts=settings.hosts)
     app.add_middleware(RequestLog)
     return app
 
 
 def _working_routes(service: Service) -> APIRouter:
-    router, store = APIRouter(), Store()
+    router, store = APIRouter(), Store(service.max_body_bytes)
     protocols: dict[str, tuple[type[Body], Callable[[Any], Call]]] = {
         "/v1/chat/completions": (ChatBody, ChoicesCall),
         "/v1/completions": (CompletionBody, ChoicesCall),
@@ -78,21 +80,18 @@ def _working_routes(service: Service) -> APIRouter:
         "/detokenize": (DetokenizeBody, TokensCall),
     }
 
-    def handler(kind: type[Body], call_of: Callable[[Any], Call]) -> Callable[[Request], Awaitable[Response]]:
-        async def handle(request: Request) -> Response:
-            body = kind.model_validate_json(await _read_body(request, service.max_body_bytes))
-            for line in body.ignored():
-                service.notes.tell_once(line)
-            return Exchange(service, body.model, call_of(body))
+    def handler(kind: type[Body], call_of: Callable[[Any], Call]) -> Callable[[], Awaitable[Response]]:
+        async def handle() -> Response:
+            return Exchange(service, kind, call_of)
 
         return handle
 
     for path, protocol in protocols.items():
         router.post(path)(handler(*protocol))
 
-    @router.get("/v1/responses/{name}")
+    @router.api_route("/v1/responses/{name}", methods=_READING)
     async def stored_response(name: str) -> Json:
-        return store.get(name)[0]
+        return store.response(name)
 
     @router.delete("/v1/responses/{name}")
     async def delete_response(name: str) -> Json:
@@ -112,37 +111,20 @@ def _describing_routes(service: Service) -> APIRouter:
         own = {"task": service.models[name].info.task, "max_model_len": service.models[name].context}
         return {"id": name, "object": "model", "created": started, "owned_by": "qwen-onnx"} | own
 
-    @router.get("/v1/models")
+    @router.api_route("/v1/models", methods=_READING)
     async def models(request: Request) -> Json:
         return {"object": "list", "data": [card(request, name) for name in service.models], "has_more": False}
 
-    @router.get("/v1/models/{name:path}")
+    @router.api_route("/v1/models/{name:path}", methods=_READING)
     async def one_model(request: Request, name: str) -> Json:
         return card(request, service.check_name(name))
 
-    @router.get("/tokenizer_info")
+    @router.api_route("/tokenizer_info", methods=_READING)
     async def tokenizer(model: str | None = None) -> Json:
         return tokenizer_info(service.models[service.choose(model)])
 
-    @router.get("/metrics")
+    @router.api_route("/metrics", methods=_READING)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = Problem(413, f"the request body is over the limit of {limit} bytes", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-    except ClientDisconnect as error:
-        raise Problem(400, "the client left before the body was complete") from error
-    except asyncio.CancelledError as error:  # the time for draining is over
-        raise Problem.of(error) from error
-    return bytes(body)

@@ -1,15 +1,22 @@
-"""One HTTP request that uses a model, from its parsed body to its last byte, in any protocol."""
+"""One HTTP request that uses a model, from its first byte to its last, in any protocol."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
+from contextvars import copy_context
+from typing import Any
 
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from qwen_runtime.holding import holder
+from qwen_runtime.server.admission import Ticket
 from qwen_runtime.server.call import Call
+from qwen_runtime.server.fields import Body
 from qwen_runtime.server.problems import Problem
+from qwen_runtime.server.reading import parse_body, read_body
 from qwen_runtime.server.request_log import SUMMARY
 from qwen_runtime.server.service import Service
 
@@ -19,22 +26,36 @@ HEARTBEAT_SECONDS = 15
 class Exchange(Response):
     """Does its work while it is being sent, so that one `finally` covers every way in which it can end."""
 
-    def __init__(self, service: Service, asked_name: str | None, call: Call) -> None:
+    def __init__(self, service: Service, kind: type[Body], call_of: Callable[[Any], Call]) -> None:
         super().__init__()
-        self._service, self._call, self._name = service, call, service.choose(asked_name, call.task)
-        self._model = service.models[self._name]
+        self._service, self._kind, self._call_of = service, kind, call_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, call, arrived_at = self._service, self._call, time.perf_counter()
-        scope[SUMMARY] = {"model": self._name}
-        if call.places > service.limit:
-            raise Problem(400, f"this asks for {call.places} choices, and the limit is {service.limit}", "n")
-        if service.admitted + call.places > service.limit:
-            raise Problem(429, f"the queue is full at {service.limit} requests; try again", code="queue_full")
-        service.admitted += call.places
-        watcher, loop = None, asyncio.get_running_loop()
+        with self._service.admission.ticket() as ticket:
+            await self._read(Request(scope, receive), ticket)
+            scope[SUMMARY] = {"model": self._name}
+            ticket.take_places(self._call.places)
+            await self._answer(scope, receive, send, ticket)
+
+    async def _read(self, request: Request, ticket: Ticket) -> None:
+        service = self._service
         try:
-            await loop.run_in_executor(service.preparers, call.prepare, self._model, self._name)
+            content = await read_body(request, ticket, service.max_body_bytes, service.settings.stall_seconds)
+        except asyncio.CancelledError as error:  # the time for draining is over
+            raise Problem.of(error) from error
+        body = parse_body(self._kind, content)
+        for line in body.ignored():
+            service.notes.tell_once(line)
+        self._call = self._call_of(body)
+        self._name = service.choose(body.model, self._call.task)
+        self._model = service.models[self._name]
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, ticket: Ticket) -> None:
+        service, call, arrived_at = self._service, self._call, time.perf_counter()
+        watcher, loop, context = None, asyncio.get_running_loop(), copy_context()
+        context.run(holder.set, ticket.hold)
+        try:
+            await loop.run_in_executor(service.preparers, context.run, call.prepare, self._model, self._name)
             watcher, queued_at = asyncio.create_task(self._cancel_on_disconnect(receive)), time.perf_counter()
             if call.readings:
                 await service.driver.finish(self._model.engine, call.readings)
@@ -47,7 +68,6 @@ class Exchange(Response):
         except asyncio.CancelledError as error:  # the time for draining is over
             await service.report(error, self._name).response(scope)(scope, receive, send)
         finally:
-            service.admitted -= call.places
             if watcher is not None:
                 watcher.cancel()
                 self._cancel()

@@ -5,14 +5,16 @@ Each field that an API defines is listed: with its type if we honour it, or else
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
+from qwen_runtime.errors import InputError
 from qwen_runtime.options import whole
 from qwen_runtime.server.problems import refusal
 from qwen_runtime.text.messages import joined
+from qwen_runtime.text.parts import UnreadableError, left_out_kind, read_part
 
 
 def _asks_for_nothing(value: Any) -> None:
@@ -44,7 +46,15 @@ class Strict(BaseModel):
 
 
 class Body(Strict):
+    has_history: ClassVar[bool] = False  # whether its client sends the same items again with each turn
+
     model: str | None = None
+    cache_salt: str | None = None
+    user: str | None = None
+
+    def identity(self) -> str | None:
+        """All that says which of a client's users this is for."""
+        return self.user
 
 
 class _Sampling(Strict):
@@ -63,6 +73,7 @@ class _Sampling(Strict):
     min_tokens: Whole | None = None
     stop_token_ids: list[Whole] | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
     regex: str | None = None
 
 
@@ -81,6 +92,11 @@ class GeneratingBody(Body, _Sampling):
     guided_grammar: Refused = None
     bad_words: Refused = None
     use_beam_search: Refused = None
+    allowed_token_ids: Refused = None
+    chat_template: Refused = None
+    include_stop_str_in_output: Refused = None
+    prompt_embeds: Refused = None
+    truncate_prompt_tokens: Refused = None
 
     def sampling(self) -> Json:
         options = {name: getattr(self, name) for name in _Sampling.model_fields}
@@ -88,6 +104,7 @@ class GeneratingBody(Body, _Sampling):
             options["repetition_penalty"] = self.repeat_penalty
         if self.top_p == 0:  # OpenAI takes it to mean the likeliest token
             options |= {"top_p": None, "temperature": 0}
+        options |= {"cache_salt": self.cache_salt, "user": self.identity()}
         return options | {"seed": None if self.seed is None else self.seed % 2**64}
 
 
@@ -105,14 +122,18 @@ class OpenAiBody(GeneratingBody):
     store: bool | None = None
     metadata: dict[str, str] | None = None
     prompt_cache_options: _CacheOptions | None = None
-    prompt_cache_key: Hint = None
+    prompt_cache_key: str | None = None
     prompt_cache_retention: Hint = None
-    safety_identifier: Hint = None
+    safety_identifier: str | None = None
     service_tier: Hint = None
     moderation: Refused = None
     # Beyond the API.
     chat_template_kwargs: Json | None = None
     enable_thinking: bool | None = None
+
+    def identity(self) -> str | None:
+        names = [self.user, self.safety_identifier, self.prompt_cache_key, (self.metadata or {}).get("user_id")]
+        return "\0".join(dict.fromkeys(filter(None, names))) or None
 
     def template_variables(self) -> Json | None:
         if self.enable_thinking is None:
@@ -139,32 +160,30 @@ def text_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "
     texts = []
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in kinds or not isinstance(text := part.get("text", part.get("refusal")), str):
+        if kind not in kinds or not isinstance(text := part.get("refusal") or part.get("text"), str):
             raise refusal(place, f"only text is supported here, and this is {kind!r:.40}")
         texts.append(text)
     return separator.join(texts)
 
 
-def content_of(content: Any, place: str, kinds: tuple[str, ...], separator: str = "") -> Any:
-    """Like text_of, with images too. They come in Anthropic's form, or in that of OpenAI's responses."""
-    pieces: list[Any] = []
-    for is_image, run in groupby(content if isinstance(content, list) else [], _is_image):
-        parts = list(run)
-        pieces.append([_image(part, place) for part in parts] if is_image else text_of(parts, place, kinds, separator))
-    return joined(*pieces, separator="") if pieces else text_of(content, place, kinds, separator)
+def content_of(content: Any, place: str, may_leave_out: bool, separator: str = "") -> Any:
+    """A string, or a list of text and images, which come in Anthropic's form or in that of OpenAI's responses."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = [_part_of(each, place, may_leave_out) for each in (content if isinstance(content, list) else [content])]
+    runs = groupby(parts, lambda part: part["type"] == "text")
+    return joined(
+        *(separator.join(part["text"] for part in run) if is_text else [*run] for is_text, run in runs), separator=""
+    )
 
 
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("image", "input_image")
-
-
-def _image(part: Json, place: str) -> Json:
-    match part:
-        case {"source": {"type": "base64", "data": str(data)}}:
-            return {"type": "image", "image": f"data:;base64,{data}"}
-        case {"image_url": str(url)}:
-            return {"type": "image", "image": url}
-    raise refusal(place, f"an {part['type']} must come as base64; no URL is fetched, and no file is kept")
+def _part_of(given: Any, place: str, may_leave_out: bool) -> Json:
+    try:
+        return read_part(given)
+    except InputError as error:
+        if not (may_leave_out and isinstance(given, dict)):
+            raise refusal(place, str(error)) from error
+        return left_out_kind(UnreadableError(given.get("type")))
 
 
 def check_prompt_ending(add_generation_prompt: bool | None, continue_final_message: bool | None) -> None:

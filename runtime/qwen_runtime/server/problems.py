@@ -11,7 +11,13 @@ from starlette.types import Scope
 
 from qwen_runtime.errors import ContextFullError, InputError, QwenOnnxError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -47,9 +53,12 @@ class Problem(Exception):
             return Problem(400, f"{'.'.join(place) or 'body'}: {first['msg']}", place[0] if place else None)
         if isinstance(error, ContextFullError) and error.context:
             return _too_long(error.tokens, error.context)
+        if isinstance(error, ContextFullError):
+            problem = Problem(400, str(error), code="context_length_exceeded")
+            problem.anthropic_body["error"]["message"] = f"prompt is too long: {problem.message}"
+            return problem
         if isinstance(error, InputError):
-            code = "context_length_exceeded" if isinstance(error, ContextFullError) else None
-            return Problem(400, str(error), code=code)
+            return Problem(400, str(error))
         logging.getLogger("qwen_runtime").error("a request failed", exc_info=error)
         return Problem(500, str(error) if isinstance(error, QwenOnnxError) else "internal error; see the server's log")
 

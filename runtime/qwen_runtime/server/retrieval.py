@@ -10,6 +10,7 @@ from qwen_runtime.engine.readings import Embedding, Relevance
 from qwen_runtime.engine.work import Work
 from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.prepare.privacy import keep_apart
 from qwen_runtime.prepare.reading import make_embeddings, make_relevances
 from qwen_runtime.server.call import Call, new_id
 from qwen_runtime.server.fields import Body, Count, Hint, Json, Strict
@@ -23,7 +24,6 @@ class _RetrievalBody(Body):
     instruction: str | None = None
     truncate: bool | None = None
     truncate_prompt_tokens: Count | Literal[-1] | None = None  # vLLM's; -1 is the context
-    user: Hint = None
 
     @property
     def cut(self) -> bool | int:
@@ -69,6 +69,7 @@ class EmbeddingsCall(Call):
         if not 1 <= len(texts) <= MAX_TEXTS:
             raise refusal("input", f"there are {len(texts)} texts; send from 1 to {MAX_TEXTS}")
         self.readings = make_embeddings(model, texts, body.instruction, body.dimensions, body.prompt_name, body.cut)
+        keep_apart(self.readings, body.cache_salt, body.identity())
 
     def whole(self) -> Json:
         packed = self._body.encoding_format == "base64"
@@ -93,6 +94,7 @@ class RerankCall(Call):
         if body.max_tokens_per_doc:
             texts = [_beginning(model, text, body.max_tokens_per_doc) for text in texts]
         self.readings = make_relevances(model, body.query, texts, body.instruction, body.cut)
+        keep_apart(self.readings, body.cache_salt, body.identity())
 
     def _text(self, index: int) -> str:
         if isinstance(document := self._body.documents[index], str):

@@ -9,9 +9,11 @@ from qwen_runtime.backend.choose import default_budget
 from qwen_runtime.engine.driver import Driver
 from qwen_runtime.format.adapter_file import read_header
 from qwen_runtime.format.contract import Task
-from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.format.integrity import weights_id
+from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata, weights_path
 from qwen_runtime.hub.find import find_model
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.server.admission import Admission
 from qwen_runtime.server.metrics import Metrics
 from qwen_runtime.server.problems import Problem
 from qwen_runtime.server.request_log import Notes
@@ -32,9 +34,8 @@ class Service:
         self.driver = Driver()
         self.metrics = Metrics({name: model.engine for name, model in self._bases.items()})
         self.notes = Notes()
-        self.limit = settings.slots + settings.max_queue
-        self.admitted = 0
-        self.preparers = ThreadPoolExecutor(self.limit)  # so that no request waits for another's preparation
+        self.admission = Admission(settings.slots + settings.max_queue, self.max_body_bytes)
+        self.preparers = ThreadPoolExecutor(self.admission.places)  # so that none waits for another's preparation
 
     def choose(self, name: str | None, task: Task | None = None) -> str:
         """A lone model answers to any name, unless it was given one or has adapters."""
@@ -85,7 +86,9 @@ def _loadings(settings: Settings) -> dict[str, tuple[Path, Settings]]:
     """Of several models, each takes its own adapters. Generators take the cache folder, and the first the draft."""
     files = {name: read_metadata(find_graph(path)) for name, path in settings.paths.items()}
     first = next((name for name, metadata in files.items() if metadata.task == Task.GENERATE), next(iter(files)))
-    adapters, owners = settings.adapters or {}, {metadata.data_id: name for name, metadata in reversed(files.items())}
+    adapters, owners = settings.adapters or {}, dict[str, str]()
+    for name, path in reversed(settings.paths.items()) if adapters else ():
+        owners |= dict.fromkeys([files[name].data_id, weights_id(find_graph(path), files[name])], name)
     bases = {name: owners.get(read_header(Path(adapters[name])).base, first) for name in settings.names[len(files) :]}
     loadings = {}
     for name, path in settings.paths.items():
@@ -99,7 +102,7 @@ def _loadings(settings: Settings) -> dict[str, tuple[Path, Settings]]:
 def _weight_bytes(path: Path) -> int:
     metadata = read_metadata(graph := find_graph(path))
     check_data_file(graph, metadata)
-    return (graph.parent / metadata.data_file if metadata.data_file else graph).stat().st_size
+    return weights_path(graph, metadata).stat().st_size
 
 
 def _context(model: LoadedModel) -> str:

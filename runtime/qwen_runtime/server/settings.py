@@ -26,6 +26,7 @@ class Settings(Loading):
     api_key: str | None = None
     stall_seconds: int = 30
     cors_origin: str | Sequence[str] = ()
+    allow_host: str | Sequence[str] = ()
     chat_template: Path | str | None = None
     alias: str | Sequence[str] = ()  # each is PATTERN=NAME
 
@@ -39,6 +40,9 @@ class Settings(Loading):
         for origin in self.origins:
             if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
                 raise InputError(f"{origin!r} is not an origin; give one like http://localhost:3000, or *")
+        for name in self.hosts:
+            if not re.fullmatch(r"[\w.*-]+", name):
+                raise InputError(f"{name!r} is not a host's name; give one like llm.example.com, with no port, or *")
         if self.key == "":  # most likely an unset shell variable
             raise InputError("the API key is empty; give one, or leave it out to serve without")
 
@@ -47,6 +51,11 @@ class Settings(Loading):
         """As a browser writes them."""
         given = [self.cors_origin] if isinstance(self.cors_origin, str) else self.cors_origin
         return [origin.rstrip("/").lower() for origin in given]
+
+    @property
+    def hosts(self) -> list[str]:
+        given = [self.allow_host] if isinstance(self.allow_host, str) else self.allow_host
+        return [name.removesuffix(".").lower() for name in given]
 
     @property
     def sources(self) -> dict[str, Given]:

@@ -6,7 +6,7 @@ from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.server.fields import Json
 from qwen_runtime.text import chat
-from qwen_runtime.text.messages import check_message, joined
+from qwen_runtime.text.messages import check_messages, joined
 
 _TRIAL = [
     {"role": "system", "content": "?"},
@@ -32,7 +32,7 @@ def for_template(messages: list[Json], model: LoadedModel) -> list[Json]:
         return messages
     turns: list[Json] = []
     unplaced = ""
-    for message in with_one_system_prompt([check_message(each, index) for index, each in enumerate(messages)]):
+    for message in with_one_system_prompt(check_messages(messages)):
         role, text = message["role"], message["content"]
         if role == "system" and turns and turns[-1]["role"] != "assistant":
             turns[-1]["content"] = joined(turns[-1]["content"], text)

@@ -10,6 +10,8 @@ from qwen_runtime.server.system_messages import for_template
 
 
 class TokenizeBody(Body):
+    has_history = True
+
     prompt: str | None = None
     messages: list[Json] | None = None
     add_special_tokens: bool | None = None

@@ -7,16 +7,17 @@ from typing import Any
 from qwen_runtime.text.messages import Message, joined
 from qwen_runtime.text.schema import as_json
 
-# Without the example, a model that was never trained on calls answers in words.
+# Without the example, a model that was never trained on calls answers in words. A small one copies the example's
+# value where the user gave none, so that value says as much. With no value, or a plain placeholder, it calls far less.
 _INSTRUCTIONS = """\
 You have these functions:
 {functions}
 
 If a function can answer the user, reply in JSON only, as in this example.
 user
-What time is it in Rome?
+What time is it in Unspecified?
 assistant
-{{"name": "get_time", "parameters": {{"city": "Rome"}}}}"""
+{{"name": "get_time", "parameters": {{"city": "Unspecified"}}}}"""
 _AFTER_RESULTS = "Using this result, answer in words."  # or a small model calls again, for ever
 
 

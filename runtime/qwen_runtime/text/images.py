@@ -1,43 +1,37 @@
-"""The images in a conversation: where each comes from, and where its tokens stand."""
+"""The images in a conversation: which of them the model sees, and where their tokens stand."""
 
-import base64
-import binascii
 import hashlib
 import os
-import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
-from qwen_runtime.text.messages import Message
+from qwen_runtime.holding import hold
+from qwen_runtime.text.image_sources import content_of
+from qwen_runtime.text.messages import Message, newest_question, settled
+from qwen_runtime.text.parts import Part, left_out
 from qwen_runtime.text.pictures import Picture, Scaling, decode, open_image
 
 DEFAULT_IMAGE_TOKENS = 1024
 MAX_IMAGES = 32
-MAX_IMAGE_BYTES = 2**25
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_DROPPED_TOGETHER = 8  # a drop changes the prompt from there on, and so loses the cache
+_FEWEST_TOKENS = 4  # of an image whose size is given, as in qwen-vl-utils
 _KEPT_BYTES = 2**27
 
 
-def take_images(messages: list[Message]) -> tuple[list[Message], list[Any]]:
-    """The messages as a template takes them, and the source of each image."""
-    mixed = [message for message in messages if isinstance(message["content"], list)]
-    sources = [part["image"] for message in mixed for part in message["content"] if "image" in part]
-    if len(sources) > MAX_IMAGES:
-        raise InputError(f"there are {len(sources)} images, and the limit is {MAX_IMAGES}")
-
-    def bare(content: Any) -> Any:
-        return (
-            content
-            if isinstance(content, str)
-            else [{"type": "image"} if "image" in part else part for part in content]
-        )
-
-    return [message | {"content": bare(message["content"])} for message in messages], sources
+@dataclass
+class _Image:
+    part: Part
+    label: str
+    is_past: bool
+    note: Part | None = None  # which takes its place
+    content: Any = None
+    tokens: int = 0
 
 
 class ImageReader:
@@ -48,61 +42,22 @@ class ImageReader:
         self.pad_id, side = vision["pad_id"], vision["token_side"]
         most = min(vision["max_pixels"], (tokens or DEFAULT_IMAGE_TOKENS) * side**2)
         self.scaling = Scaling(side, min(vision["min_pixels"], most), most)
-        self._kept: OrderedDict[bytes, Picture] = OrderedDict()  # each turn sends all images again
+        self._kept: OrderedDict[tuple[bytes, Scaling], Picture] = OrderedDict()  # each turn sends all images again
         self._lock = threading.Lock()
 
-    def place(
-        self, ids: list[int], sources: list[Any], check_room: Callable[[int], None]
-    ) -> tuple[list[int], dict[int, Picture]]:
-        """The ids with a pad for each token of an image, and the images by their first pads. Limits come first."""
-        pads = [index for index, token in enumerate(ids) if token == self.pad_id]
-        if len(pads) != len(sources):
-            raise InputError(f"the chat template left {len(pads)} places for images, and there are {len(sources)}")
-        labels = [
-            str(source) if isinstance(source, os.PathLike) else f"image {n}" for n, source in enumerate(sources, 1)
-        ]
-        contents = list(map(self._content, sources, labels))
-        images = list(map(open_image, contents, labels))
-        counts = [
-            rows * columns for rows, columns in (self.scaling.size(image.height, image.width) for image in images)
-        ]
-        check_room(len(ids) - len(pads) + sum(counts))
-        padded, pictures, done = [], {}, 0
-        for pad, content, label, count in zip(pads, contents, labels, counts, strict=True):
-            padded += ids[done:pad]
-            pictures[len(padded)] = self._picture(content, label)
-            padded, done = padded + [self.pad_id] * count, pad + 1
-        return padded + ids[done:], pictures
+    def measure(self, image: _Image) -> None:
+        """From its header alone."""
+        image.content = content_of(image.part["image"], image.label, self._opens_paths)
+        opened = open_image(image.content, image.label)
+        rows, columns = self._scaling_of(image).size(opened.height, opened.width)
+        image.tokens = rows * columns
 
-    def _content(self, source: Any, label: str) -> Any:
-        if isinstance(source, str) and (start := _DATA_URL.match(source)):
-            _check_bytes((len(source) - start.end()) * 3 // 4 - 2, label)
-            try:
-                source = base64.b64decode("".join(source[start.end() :].split()), validate=True)
-            except (binascii.Error, ValueError) as error:
-                raise InputError(f"{label} is not valid base64, or is cut short: {error}") from error
-        elif isinstance(source, str | os.PathLike):
-            if not self._opens_paths or re.match(r"(?i)(https?|ftp|data):", str(source)):
-                wanted = "a path, bytes or a base64 data URL" if self._opens_paths else "base64, in a data URL"
-                raise InputError(
-                    f"{label} must be {wanted}; no URL is fetched"
-                    + ("" if self._opens_paths else " and no path is opened")
-                )
-            try:
-                with Path(source).expanduser().open("rb") as file:
-                    source = file.read(MAX_IMAGE_BYTES + 1)
-            except (OSError, ValueError) as error:
-                raise InputError(f"{str(source)[:200]}: {getattr(error, 'strerror', error)}") from error
-        if isinstance(source, bytes | bytearray | memoryview):
-            _check_bytes(len(source := bytes(source)), label)
-        return source
-
-    def _picture(self, content: Any, label: str) -> Picture:
-        """Opened anew, so that the whole-size pixels of one image are let go before the next is decoded."""
-        if not isinstance(content, bytes):
-            return decode(content, self.scaling, label)
-        key = hashlib.sha256(content).digest()
-        picture = self._kept.get(key) or decode(open_image(content, label), self.scaling, label)
+    def picture(self, image: _Image) -> Picture:
+        scaling = self._scaling_of(image)
+        if not isinstance(image.content, bytes):
+            return decode(image.content, scaling, image.label)
+        key = hashlib.sha256(image.content).digest(), scaling
+        picture = self._kept.get(key) or decode(image.content, scaling, image.label)
         with self._lock:
             self._kept[key] = picture
             self._kept.move_to_end(key)
@@ -110,7 +65,90 @@ class ImageReader:
                 self._kept.popitem(last=False)
         return picture
 
+    def _scaling_of(self, image: _Image) -> Scaling:
+        """A part may ask for any size within the limit."""
+        part, (side, least, most, _) = image.part, self.scaling
+        shape = (part["resized_height"], part["resized_width"]) if "resized_height" in part else None
+        if (wanted := shape[0] * shape[1] if shape else part.get("min_pixels", 0)) > most:
+            name = "resized_height and resized_width ask" if shape else "min_pixels asks"
+            raise InputError(f"{image.label}: its {name} for {wanted} pixels, and image_tokens allows {most}")
+        if shape:
+            return Scaling(side, _FEWEST_TOKENS * side**2, 2 * most, shape)  # rounding may take it past the limit
+        most = min(most, part.get("max_pixels", most))
+        return Scaling(side, wanted or min(least, most), most)
 
-def _check_bytes(size: int, label: str) -> None:
-    if size > MAX_IMAGE_BYTES:
-        raise InputError(f"{label} is larger than the limit of {MAX_IMAGE_BYTES} bytes")
+
+class Images:
+    """Those of one conversation. Only the newest question's can be refused; any other gives way to a note."""
+
+    def __init__(self, messages: list[Message], reader: ImageReader | None, tell: Callable[[str], None]) -> None:
+        self._messages, self._reader, self._tell = messages, reader, tell
+        asked, self._images = newest_question(messages), list[_Image]()
+        for index, message in enumerate(messages):
+            for part in _images_in(message):
+                source, number = part["image"], len(self._images) + 1
+                label = str(source) if isinstance(source, os.PathLike) else f"image {number}"
+                self._images.append(_Image(part, label, is_past=index != asked))
+        if reader is not None:
+            self._keep_the_newest()
+        for image in self._shown():
+            with self._or_left_out(image):
+                if reader is None:
+                    raise InputError("this model takes no images; Qwen3.5 and Qwen3-VL do, if exported with --images")
+                reader.measure(image)
+
+    def messages(self) -> list[Message]:
+        """As a template takes them."""
+        stand_ins = iter([image.note or {"type": "image"} for image in self._images])
+
+        def bare(content: list[Part]) -> Any:
+            return settled([next(stand_ins) if "image" in part else part for part in content])
+
+        return [each | {"content": bare(each["content"])} if _images_in(each) else each for each in self._messages]
+
+    def place(self, ids: list[int], check_room: Callable[[int], None]) -> tuple[list[int], dict[int, Picture]] | None:
+        """The ids with a pad for each token of an image, and the images by their first pads. Limits come first.
+
+        None if one has turned out to be damaged, and so has changed the messages.
+        """
+        if not (shown := self._shown()) or not (reader := self._reader):
+            return ids, {}
+        pads, tokens = [n for n, token in enumerate(ids) if token == reader.pad_id], sum(each.tokens for each in shown)
+        if len(pads) != len(shown):
+            raise InputError(f"the chat template left {len(pads)} places for images, and there are {len(shown)}")
+        check_room(len(ids) - len(pads) + tokens)
+        hold("pixels", 3 * tokens * reader.scaling.side**2)
+        padded, pictures, done = [], {}, 0
+        for pad, image in zip(pads, shown, strict=True):
+            padded += ids[done:pad]
+            with self._or_left_out(image):
+                pictures[len(padded)] = reader.picture(image)
+            padded, done = padded + [reader.pad_id] * image.tokens, pad + 1
+        return (padded + ids[done:], pictures) if len(pictures) == len(shown) else None
+
+    def _shown(self) -> list[_Image]:
+        return [image for image in self._images if not image.note]
+
+    def _keep_the_newest(self) -> None:
+        past = [image for image in self._images if image.is_past]
+        if (asked := len(self._images) - len(past)) > MAX_IMAGES:
+            raise InputError(f"there are {asked} images, and the limit is {MAX_IMAGES}")
+        over = max(0, len(self._images) - MAX_IMAGES)
+        for image in past[: over + -over % _DROPPED_TOGETHER]:
+            image.note = left_out("An image", "there are too many later ones")
+
+    @contextmanager
+    def _or_left_out(self, image: _Image) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if not image.is_past:
+                raise
+            image.note = left_out(
+                "An image", "it could not be read" if self._reader else "this model cannot see images"
+            )
+            self._tell(f"an image in a past turn or a tool's result is left out, and the model is told so: {error}")
+
+
+def _images_in(message: Message) -> list[Part]:
+    return [] if isinstance(message["content"], str) else [part for part in message["content"] if "image" in part]

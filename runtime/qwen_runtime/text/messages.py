@@ -9,39 +9,102 @@ from typing import Any
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.text.calls import CALL_END, CALL_START, ToolCall
+from qwen_runtime.text.parts import Part, UnreadableError, is_given, left_out_kind, read_part, text_part
 from qwen_runtime.text.schema import as_json
 from qwen_runtime.text.style import CallForm, Style
 
 Message = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_REASONING_KEYS = ("reasoning_content", "reasoning")
 
 
-def check_message(given: Any, index: int) -> Message:
-    """Its content is a string, or parts if it has images. Its calls are whole, and nulls are left out."""
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise InputError(f"message {index} needs a role and a content")
-    if given["role"] not in _ROLES:  # templates skip a role that they do not know, without a word
-        raise InputError(f"message {index} has role {given['role']!r}; use system, user, assistant or tool")
-    if unsupported := [key for key in ("function_call", "audio") if given.get(key)]:
-        raise InputError(f"message {index}: {unsupported[0]} is not supported")
-    message = without_nulls(given) | {"role": _ROLES[given["role"]]}
-    content = message.get("content", "" if message["role"] in ("assistant", "tool") else None)
-    if isinstance(content, list | tuple):
-        content = [_check_part(part, index) for part in content]
-        if all("text" in part for part in content):
-            content = "".join(part["text"] for part in content)
-        elif message["role"] not in ("user", "tool"):
-            raise InputError(f"message {index}: only a user's message or a tool's result can hold an image")
-    elif not isinstance(content, str):
-        raise _not_content(index)
-    if content == "" and not isinstance(content := message.get("refusal", ""), str):
-        raise _not_content(index)
+def check_messages(given: Sequence[Any]) -> list[Message]:
+    """A content is a string, or parts if it has images. Calls are whole, and what holds nothing is left out."""
+    for index, message in enumerate(given):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f"message {index} needs a role and a content")
+        if message["role"] not in _ROLES:  # templates skip a role that they do not know, without a word
+            raise InputError(f"message {index} has role {message['role']!r}; use system, user, assistant or tool")
+    asked = newest_question(given)
+    return [_check_message(message, index, index != asked) for index, message in enumerate(given)]
+
+
+def newest_question(messages: Sequence[Mapping[str, Any]]) -> int | None:
+    """The index of what the user has just sent. A fault there is refused; any other would end the conversation."""
+    roles = {index: each.get("role") for index, each in enumerate(messages)}
+    turns = [index for index, role in roles.items() if role not in ("system", "developer")]
+    if turns and roles[turns[-1]] == "assistant":  # it is being continued
+        turns.pop()
+    # Where a tool's result cannot hold an image, agents send that in a user's turn right after it.
+    is_asked = turns and roles[turns[-1]] == "user" and roles.get(turns[-1] - 1) != "tool"
+    return turns[-1] if is_asked else None
+
+
+def settled(parts: list[Part]) -> Any:
+    """As a string, unless there are images."""
+    return parts if any(part["type"] == "image" for part in parts) else text_in(parts)
+
+
+def _check_message(given: Mapping[str, Any], index: int, is_past: bool) -> Message:
+    role = _ROLES[given["role"]]
+    message = without_nulls(given) | {"role": role}
+    try:
+        parts = _parts_of(message, is_past and role != "system")
+        if role not in ("user", "tool") and any(part["type"] == "image" for part in parts):
+            raise InputError("only a user's message or a tool's result can hold an image")
+        thoughts = text_in([part for part in parts if part["type"] == "reasoning"])
+        if reasoning := _reasoning_of(message) or thoughts:
+            message |= dict.fromkeys(_REASONING_KEYS, reasoning)  # templates read one or the other
+        if thoughts and role != "assistant":
+            raise InputError("only an assistant's message can hold reasoning")
+    except InputError as error:
+        raise InputError(f"message {index}: {error}") from error
     if calls := message.pop("tool_calls", None):
-        if message["role"] != "assistant" or not isinstance(calls, list | tuple):
+        if role != "assistant" or not isinstance(calls, list | tuple):
             raise InputError(f"message {index}: tool_calls must be a list, in an assistant's message")
         message["tool_calls"] = [_check_call(call, index, number) for number, call in enumerate(calls)]
-    return message | {"content": content}
+    for key in ("name", "function_call", "audio", *_REASONING_KEYS):
+        if not is_given(message.get(key)):
+            message.pop(key, None)
+    return message | {"content": settled([part for part in parts if part["type"] != "reasoning"])}
+
+
+def _parts_of(message: Message, may_leave_out: bool) -> list[Part]:
+    for key in ("function_call", "audio", "images", "tools"):
+        if is_given(message.get(key)):
+            raise InputError(f"{key} is not supported in a message")
+    content = message.get("content", "" if message["role"] in ("assistant", "tool") else None)
+    parts = []
+    for given in content if isinstance(content, list | tuple) else [_as_string(content)]:
+        try:
+            parts.append(read_part(given))
+        except UnreadableError as error:
+            if not may_leave_out:
+                raise
+            parts.append(left_out_kind(error))
+    is_empty = all(part.get("text") == "" for part in parts)
+    return [text_part(_as_string(message.get("refusal", "")))] if is_empty else parts
+
+
+def _as_string(content: Any) -> str:
+    if not isinstance(content, str):
+        raise InputError("content must be text, or a list of text parts and images")
+    return content
+
+
+def _reasoning_of(message: Message) -> str:
+    """Under the names that DeepSeek, vLLM, ollama, OpenRouter and LiteLLM give it."""
+    texts = {message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)} - {""}
+    if len(texts) > 1:
+        raise InputError("its reasoning and reasoning_content differ; give one of them")
+    if texts:
+        return str(texts.pop())
+    if isinstance(thinking := message.get("thinking"), str) and thinking:
+        return thinking
+    blocks = message.get("reasoning_details") or message.get("thinking_blocks")
+    listed = [block for block in blocks if isinstance(block, Mapping)] if isinstance(blocks, list) else []
+    return "".join(str(block.get("text") or block.get("thinking") or "") for block in listed)
 
 
 def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -89,28 +152,12 @@ def text_in(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def _check_part(part: Any, index: int) -> dict[str, Any]:
-    """An image may come in transformers' forms, or in OpenAI's."""
-    if not isinstance(part, Mapping):
-        raise _not_content(index)
-    if "video" in str(part.get("type")) or "video" in part:
-        raise InputError(f"message {index}: video is not supported")
-    if isinstance(text := part.get("text", part.get("refusal")), str):
-        return {"type": "text", "text": text}
-    sources = (part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None)
-    source = next(sources, None) if part.get("type", "image") in ("image", "image_url") else None
-    if (source := source.get("url") if isinstance(source, Mapping) else source) is None:
-        raise _not_content(index)
-    return {"type": "image", "image": source}
-
-
-def _not_content(index: int) -> InputError:
-    return InputError(f"the content of message {index} must be text, or a list of text parts and images")
-
-
 def _check_call(given: Any, index: int, number: int) -> dict[str, Any]:
     """OpenAI's form, or a bare name and arguments as a Result has them. The arguments become an object."""
     call = vars(given) if isinstance(given, ToolCall) else given
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": text}}:
+            call = {"id": call.get("id"), "name": name, "arguments": {"input": text}}
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"tool call {number} of message {index} needs a function with a name")

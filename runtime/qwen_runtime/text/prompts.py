@@ -16,9 +16,9 @@ from qwen_runtime.options import Options
 from qwen_runtime.text import chat
 from qwen_runtime.text.described_tools import with_described_tools
 from qwen_runtime.text.escaping import Escaper
-from qwen_runtime.text.images import ImageReader, take_images
-from qwen_runtime.text.messages import Message, check_message, check_tools, in_form, text_in
-from qwen_runtime.text.parser import MARKERS, THINK_END, THINK_START, Start
+from qwen_runtime.text.images import ImageReader, Images
+from qwen_runtime.text.messages import Message, check_messages, check_tools, in_form, newest_question, text_in
+from qwen_runtime.text.parser import THINK_END, THINK_START, Start
 from qwen_runtime.text.pictures import Picture
 from qwen_runtime.text.style import Style
 
@@ -27,6 +27,7 @@ Prompt = str | Sequence[int] | chat.Messages
 MAX_PROMPT_CHARACTERS = 2**21
 MAX_MESSAGES = 2**13
 _SLICE = 2**16  # characters that are tokenized at a time, to see if a long text can fit
+_MOST_NOTICES = 16
 _TOKENS_PER_CUT = 16  # a cut between slices adds fewer than this
 
 _log = logging.getLogger("qwen_runtime")
@@ -44,7 +45,7 @@ class PromptEncoder:
 
     def __init__(self, metadata: Metadata, context: int | None = None) -> None:
         self._metadata, self.context = metadata, context
-        self._told_of_no_template = False
+        self._told: set[str] = set()
         self.images: ImageReader | None = None
         try:
             self.tokenizer = Tokenizer.from_str(metadata.tokenizer) if metadata.tokenizer else None
@@ -96,28 +97,30 @@ class PromptEncoder:
             raise InputError("this export has no tokenizer, so ids have no text")
         return str(self.tokenizer.decode(self.check_ids(ids), skip_special_tokens=False)) if ids else ""
 
-    def hidden_ids(self, texts: Sequence[str]) -> list[int]:
-        return [number for text in texts if (number := self.style.control.get(text)) in self.style.hidden]
-
     def _encode_raw(self, text: str, options: Options) -> list[int]:
         ids, bos = self.tokenize(text), self._metadata.bos_ids
-        if not options.raw and not self._told_of_no_template:
-            self._told_of_no_template = True
-            _log.warning("this model has no chat template, so the prompt is used raw")
+        if not options.raw:
+            self._tell_once("this model has no chat template, so the prompt is used raw")
         return self._fitting(ids if ids[: len(bos)] == bos else bos + ids)
 
     def _encode_chat(self, given: Sequence[Any], options: Options) -> Encoded:
         if options.raw or not self._metadata.chat_template:
             cause = "raw turns off" if options.raw else "this model lacks"
             raise InputError(f"messages need the chat template, which {cause}; give a string")
-        messages, sources = take_images(_conversation(given, options))
-        if sources and self.images is None:
-            raise InputError("this model takes no images; Qwen3.5 and Qwen3-VL do, if exported with --images")
+        images, placed = Images(_conversation(given, options), self.images, self._tell_once), None
+        while placed is None:
+            text, start = self._render(images.messages(), options)
+            ids = self.tokenize(text) if options.allow_control_tokens else self.tokenize_escaped(text)
+            placed = images.place(ids, self._check_room)
+        ids, pictures = placed
+        return Encoded(self._fitting(ids), True, start, pictures)
+
+    def _render(self, messages: list[Message], options: Options) -> tuple[str, Start]:
         tools = check_tools(options.tools or ()) if options.offers_tools else None
         variables, escaper = options.chat_template_kwargs, self.escaper
         try:
             if escaper and not options.allow_control_tokens:
-                messages = [_escaped(escaper, message) for message in messages]
+                messages = [_escaped(escaper, message, self.style) for message in messages]
                 tools, variables = escaper.escape([tools, variables])
             if tools and not self.style.takes_tools:
                 messages, tools = with_described_tools(messages, tools), None
@@ -128,10 +131,14 @@ class PromptEncoder:
         think = False if options.constrained and options.think is None else options.think
         continued = options.continue_final_message
         text = chat.render(self._metadata, messages, tools, think, variables=variables, continued=continued)
-        ids = self.tokenize(text) if options.allow_control_tokens else self.tokenize_escaped(text)
-        ids, pictures = self.images.place(ids, sources, self._check_room) if sources and self.images else (ids, {})
-        start = _start_after(text, messages[-1]["content"] if continued else "")
-        return Encoded(self._fitting(ids), True, start, pictures)
+        # A client that cuts a tool's output by UTF-16 units can leave half of an emoji there for good.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text, _start_after(text, messages[-1]["content"] if continued else "")
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._told and len(self._told) < _MOST_NOTICES:
+            self._told.add(notice)
+            _log.warning("%s", notice)
 
     def tokenize_escaped(self, text: str) -> list[int]:
         escaper = self.escaper
@@ -179,8 +186,10 @@ def check_text(text: str, label: str) -> None:
 
 def _conversation(given: Sequence[Any], options: Options) -> list[Message]:
     if len(given) > MAX_MESSAGES:
-        raise InputError(f"there are {len(given)} messages, and the limit is {MAX_MESSAGES}")
-    messages = [check_message(message, index) for index, message in enumerate(given)]
+        raise ContextFullError(f"there are {len(given)} messages, and the limit is {MAX_MESSAGES}")
+    messages = check_messages(given)
+    if (asked := newest_question(messages)) is not None:
+        check_text(text_in(messages[asked]["content"]), "the prompt")
     if options.system is not None:
         if messages[0]["role"] == "system":
             raise InputError("the system message is given twice: as an option and in the messages")
@@ -193,8 +202,8 @@ def _conversation(given: Sequence[Any], options: Options) -> list[Message]:
     return messages
 
 
-def _escaped(escaper: Escaper, message: Message) -> Message:
-    content = escaper.escape(message["content"], MARKERS if message["role"] == "assistant" else ())
+def _escaped(escaper: Escaper, message: Message, style: Style) -> Message:
+    content = escaper.escape(message["content"], style.markers if message["role"] == "assistant" else ())
     return {**escaper.escape(message | {"content": ""}), "content": content}
 
 
@@ -209,7 +218,7 @@ def _start_after(prompt: str, begun: str = "") -> Start:
 
 def _check_size(characters: int, label: str = "the prompt") -> None:
     if characters > MAX_PROMPT_CHARACTERS:
-        raise InputError(f"{label} has {characters} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
+        raise ContextFullError(f"{label} has {characters} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
 
 
 def _refuse_chat_options(options: Options, case: str) -> None:

@@ -1,11 +1,11 @@
 """One reply, from token ids to its text and its fields, up to any stop string."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from qwen_runtime.text.calls import ToolCall
 from qwen_runtime.text.parser import MARKERS, Part, ReplyParser
-from qwen_runtime.text.stream import StopFilter, TextStream
+from qwen_runtime.text.stream import SpelledStopFilter, StopFilter, TextStream
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,16 @@ class Delta:
 
 
 class Reply:
-    """In a chat, stop strings apply to the content, except for those that name a marker."""
+    """In a chat, stop strings apply to the content, except for those that name a marker or a special token."""
 
-    def __init__(self, stream: TextStream | None, parser: ReplyParser, stop: Sequence[str], chat: bool) -> None:
-        self._stream, self._parser = stream, parser
+    def __init__(
+        self, stream: TextStream | None, parser: ReplyParser, stop: Sequence[str], chat: bool, hidden: Mapping[int, str]
+    ) -> None:
+        """`hidden` has the names of the tokens that the stream gives no text."""
+        self._stream, self._parser, self._hidden = stream, parser, hidden
+        spelled = [text for text in stop if "<|" in text or any(name in text for name in hidden.values())]
+        stop = [text for text in stop if text not in spelled]
+        self._spelled_filter = SpelledStopFilter(spelled)
         self._content_stops = [text for text in stop if chat and not any(marker in text for marker in MARKERS)]
         self._text_filter = StopFilter([text for text in stop if text not in self._content_stops])
         self._content_filter = StopFilter(self._content_stops)
@@ -30,7 +36,7 @@ class Reply:
     @property
     def stop_string(self) -> str:
         """The one that ended it, if any."""
-        return self._text_filter.stopped or self._content_filter.stopped
+        return self._spelled_filter.stopped or self._text_filter.stopped or self._content_filter.stopped
 
     @property
     def thinking(self) -> bool:
@@ -47,6 +53,8 @@ class Reply:
             return "", []
         text = ("" if token is None else self._stream.push(token)) + (self._stream.finish() if last else "")
         self._length += len(text)
+        text = self._spelled_filter.push(text, "" if token is None else self._hidden.get(token, ""), last, may_stop)
+        last = last or bool(self._spelled_filter.stopped)
         text = self._text_filter.push(text, last, may_stop)
         last = last or bool(self._text_filter.stopped)
         parts = self._parser.push(text, last)

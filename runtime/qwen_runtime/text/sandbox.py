@@ -16,10 +16,11 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from qwen_runtime.errors import InputError
+from qwen_runtime.errors import ContextFullError, InputError
 
 MAX_SECONDS = 2  # of the processor
 MAX_CHARACTERS = 2**24  # of any one value, and of all output
+_FAILED = "the chat template failed on these messages"
 
 Made = TypeVar("Made")
 
@@ -38,8 +39,10 @@ def run_template(source: str, variables: Mapping[str, Any]) -> str:
     _budget.set(_Budget(time.thread_time() + MAX_SECONDS))
     try:
         return template.render(variables)
+    except ContextFullError:
+        raise
     except Exception as error:  # a template is a program, and can raise anything
-        raise InputError(f"the chat template failed on these messages: {error}") from error
+        raise InputError(f"{_FAILED}: {error}") from error
 
 
 @functools.lru_cache(maxsize=8)
@@ -117,9 +120,11 @@ def _through(name: str, node: nodes.Node) -> nodes.Filter:
 
 def _check(size: int) -> None:
     if size > MAX_CHARACTERS:
-        _raise(f"it makes over {MAX_CHARACTERS} characters")
+        raise ContextFullError(f"{_FAILED}: it makes over {MAX_CHARACTERS} characters")
     if time.thread_time() > _budget.get().deadline:
-        _raise(f"it takes over {MAX_SECONDS} seconds; send fewer messages, or mend the template")
+        raise ContextFullError(
+            f"{_FAILED}: it takes over {MAX_SECONDS} seconds; send fewer messages, or mend the template"
+        )
 
 
 def _size(value: Any) -> int:

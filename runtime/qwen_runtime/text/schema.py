@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from llguidance import regex_to_lark
 
 from qwen_runtime.errors import InputError
+from qwen_runtime.options import whole
 
 Schema = Mapping[str, Any]
 
@@ -28,6 +29,7 @@ _IMPLIED_TYPES = {
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "string": {"pattern", "minLength", "maxLength"},
 }
+_COUNTS = {bound + what for bound in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {*_DEFINITIONS, "$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"}
 _MOST_STEPS = 1024  # in listing one schema's branches
@@ -36,7 +38,18 @@ _LOOSE_DEPTH = 4
 
 def json_rule(schema: Schema, strict: bool = True) -> str:
     check_size(schema)
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | {"lenient": not strict}}, allow_nan=False)
+    return "%json " + json.dumps(
+        {**_with_whole_counts(schema), "x-guidance": _LAYOUT | {"lenient": not strict}}, allow_nan=False
+    )
+
+
+def _with_whole_counts(value: Any, key: str = "") -> Any:
+    """JSON Schema takes 12.0 for 12, and many clients write every number so. The compiler does not."""
+    if isinstance(value, Mapping):
+        return {name: _with_whole_counts(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_whole_counts(item) for item in value]
+    return whole(value) if key in _COUNTS else value
 
 
 def check_size(root: Schema) -> None:

@@ -1,6 +1,7 @@
 """Token ids to text as they come, and stop strings."""
 
 from collections.abc import Collection, Sequence
+from itertools import compress
 
 from tokenizers import Tokenizer
 
@@ -70,6 +71,24 @@ class StopFilter:
         cut = len(text) if last else start_of_partial(text, self._stop)
         self._held = text[cut:]
         return text[:cut]
+
+
+class SpelledStopFilter:
+    """For stop strings that name special tokens. It sees those by their names, and lets only the other text through."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self._filter, self._is_shown = StopFilter(stop), list[bool]()  # for each character that it holds
+
+    @property
+    def stopped(self) -> str:
+        return self._filter.stopped
+
+    def push(self, fresh: str, hidden_name: str, last: bool, may_stop: bool) -> str:
+        self._is_shown += [True] * len(fresh) + [False] * len(hidden_name)
+        passed = self._filter.push(fresh + hidden_name, last, may_stop)
+        shown = "".join(compress(passed, self._is_shown))
+        del self._is_shown[: len(passed)]
+        return shown
 
 
 def start_of_partial(text: str, markers: Sequence[str]) -> int:

@@ -18,6 +18,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _TAG = re.compile(r"<.+>|\[.+\]")
+_FRAMING = re.compile(r"pad\b|reserved|endoftext|_of_text|im_(start|end)|vision_|header_id|eo[mt]_id|python_tag")
+_GROUNDING = re.compile(r"<\|(object_ref|box|quad)_(start|end)\|>")
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -45,9 +47,18 @@ class Style:
             or token.content.startswith("<|")
             or (_TAG.fullmatch(token.content) and token.content in templates)
         }
-        # These have no text in a reply. Markers have, however the tokenizer holds them.
-        self.hidden = {number for number, token in added.items() if token.special and token.content not in MARKERS}
+        # Think and call markers always have text, however the tokenizer holds them.
+        special = {token.content for token in added.values() if token.special} - {*MARKERS}
+        named = {*metadata.special_tokens.values(), *(added[n].content for n in metadata.stop_ids if n in added)}
+        framing = {name for name in special if name in named or name in templates or _FRAMING.search(name)}
+        framing -= {name for name in special if _GROUNDING.fullmatch(name)}
+        self.markers = {*MARKERS, *(special - framing)}  # an answer may hold these
+        self.special, self._framing = ({self.control[name] for name in names} for names in (special, framing))
         self._forms: dict[bool, CallForm | None] = {}
+
+    def hidden(self, skip_special_tokens: bool | None) -> set[int]:
+        """The ids that have no text in a reply. By default, those that frame a conversation and carry no answer."""
+        return {None: self._framing, True: self.special, False: set()}[skip_special_tokens]
 
     @cached_property
     def takes_tools(self) -> bool:

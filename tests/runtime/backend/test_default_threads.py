@@ -60,13 +60,16 @@ def test_efficiency_cores_are_left_out(processor, description, expected):
     assert default_threads(LARGE) == expected
 
 
-@pytest.mark.parametrize(("answer", "expected"), [(b"8\n", 8), (None, 12)])
-def test_a_mac_is_asked_for_its_performance_cores(processor, monkeypatch, answer, expected):
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [({"Performance": 8, "Efficiency": 4}, 8), ({"Super": 4, "Performance": 6, "Efficiency": 2}, 10), ({}, 12)],
+)
+def test_a_mac_is_asked_for_its_performance_cores(processor, monkeypatch, levels, expected):
     def sysctl(command, **_):
-        assert command[-1] == "hw.perflevel0.physicalcpu"
-        if answer is None:  # an older system has no such name
-            raise subprocess.CalledProcessError(1, command)
-        return subprocess.CompletedProcess(command, 0, answer)
+        lines = ["hw.ncpu: 12", *[f"hw.nperflevels: {len(levels)}"] * bool(levels)]  # an older system has no levels
+        for level, (name, count) in enumerate(levels.items()):
+            lines += [f"hw.perflevel{level}.physicalcpu: {count}", f"hw.perflevel{level}.name: {name}"]
+        return subprocess.CompletedProcess(command, 0, "\n".join(lines))
 
     processor([1] * 12)
     monkeypatch.setattr("sys.platform", "darwin")

@@ -18,10 +18,12 @@ def out(tmp_path):
 
 @pytest.fixture
 def resume(tiny, tmp_path, out):
-    def run(lines=LINES, mode="a"):
+    def run(lines=LINES, mode="a", model=tiny, flags=()):
         (tmp_path / "in.jsonl").write_text("\n".join(lines))
         with out.open(mode) as file, redirect_stdout(file):
-            return main([str(tiny), "--batch", str(tmp_path / "in.jsonl"), "--max-new-tokens", "3", "--resume"])
+            return main(
+                [str(model), "--batch", str(tmp_path / "in.jsonl"), "--max-new-tokens", "3", "--resume", *flags]
+            )
 
     return run
 
@@ -65,6 +67,23 @@ def test_results_that_are_not_this_inputs_are_refused_and_kept(resume, out, caps
     assert resume(lines) == 1
     assert words in capsys.readouterr().err
     assert out.read_text() == before
+
+
+def test_a_changed_prompt_flag_or_model_is_named(resume, out, export_of, tmp_path, capsys):
+    resume(LINES[:4])
+    before = out.read_text()
+    (template := tmp_path / "template").write_text("{{ messages[0].content }}")
+    for change, words in [
+        ({"lines": [line.replace('"b"', '"B"') for line in LINES]}, "line 4 of the input changed"),
+        ({"flags": ["--temperature", "1"]}, "--temperature changed"),
+        ({"flags": ["--max-new-tokens", "4", "--cache-type", "int8"]}, "--cache-type and --max-new-tokens changed"),
+        ({"flags": ["--chat-template", str(template)]}, "the model or its template changed"),
+        ({"model": export_of("qwen3", "--precision", "int8")}, "the model or its template changed"),
+    ]:
+        assert resume(**change) == 1
+        assert words in capsys.readouterr().err and out.read_text() == before
+    resume([line.replace(": ", ":") for line in LINES], flags=["--threads", "1", "--slots", "2", "--no-speculate"])
+    assert len(results(out)) == 4
 
 
 def test_output_that_cannot_be_resumed_is_pointed_out(resume, tiny, capsys):

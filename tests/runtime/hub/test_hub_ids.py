@@ -7,15 +7,24 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import onnx
 import pytest
+import transformers
 from fastapi.testclient import TestClient
-from huggingface_hub import constants, hf_api, snapshot_download
+from filelock import FileLock
+from huggingface_hub import constants, hf_api, scan_cache_dir, snapshot_download
 from mock_hub import MockHub
 
+from checkpoints import make_checkpoint
+from qwen_export.cli import kept as kept_command
+from qwen_export.read.source import locate
+from qwen_export.write import bundle
 from qwen_runtime import InputError, Model
 from qwen_runtime.cli import bench, exporting, generate, info, serve
+from qwen_runtime.hub.kept import is_whole
 
 ASKED = {"max_new_tokens": 4, "temperature": 0}
 FLAGS = ["--prompt", "hi", "--max-new-tokens", "4", "--temperature", "0", "--json"]
@@ -253,3 +262,62 @@ assert [main([given, *{FLAGS}]) for given in ({str(int8)!r}, "me/model")] == [0,
 assert not sys.modules.keys() & {{"huggingface_hub", "filelock", "torch", "qwen_export"}}
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_clients_cache_knows_what_main_is(hub, int8, monkeypatch):
+    """Or `hf cache prune` would delete it, and nothing would find it offline."""
+    exporter_is(monkeypatch, copying(int8))
+    hub.publish("me/export", files_of(int8))
+    hub.publish("me/checkpoint", CHECKPOINT)
+    assert generate.main(["me/export", *FLAGS]) == generate.main(["me/checkpoint", *FLAGS]) == 0
+    assert [each.refs for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos for each in repo.revisions] == [
+        {"main"}
+    ] * 2
+
+
+def test_offline_a_sharded_snapshot_that_transformers_fetched_is_found(hub, tmp_path, monkeypatch):
+    source = make_checkpoint(tmp_path / "source", shard_size="100KB")
+    hub.publish("me/model", {path.name: path for path in source.iterdir()} | {"preprocessor_config.json": b"{}"})
+    transformers.AutoModelForCausalLM.from_pretrained("me/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"tokenizer\.json"):
+        locate("me/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    transformers.AutoTokenizer.from_pretrained("me/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert len(locate("me/model")[0].files) > 1
+
+
+def flip_a_bit(path, place):
+    path.chmod(0o644)
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+def test_a_download_with_one_bad_bit_is_fetched_again(hub, int8, tmp_path):
+    hub.publish("me/model", files_of(int8))
+    expected = answer("me/model")
+    flip_a_bit(next(tmp_path.glob("hf/hub/*/snapshots/*/out.onnx.data")).resolve(), 999)
+    assert answer("me/model") == expected
+
+
+@pytest.mark.parametrize("name", ["int8.onnx", "int8.onnx.data"])
+def test_a_kept_export_waits_for_an_orphan_and_is_made_again_if_it_decays(checkpoint_of, tmp_path, monkeypatch, name):
+    out = tmp_path / "int8.onnx"
+    monkeypatch.setattr(
+        sys, "argv", ["-c", str(checkpoint_of("qwen3")), str(out), "--precision", "int8", "--no-verify"]
+    )
+    has_begun = threading.Event()
+
+    def orphan():
+        with FileLock(tmp_path / "writing"), bundle.staging(out):
+            has_begun.set()
+            time.sleep(1)
+
+    threading.Thread(target=orphan).start()
+    has_begun.wait()
+    assert kept_command.main() == 0 and is_whole(out)
+    monkeypatch.setattr("qwen_runtime.format.integrity.StoredWeights.look_right", lambda _: True)  # as in a large file
+    flip_a_bit(tmp_path / name, 999)
+    assert not is_whole(out)

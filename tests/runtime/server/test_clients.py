@@ -91,7 +91,7 @@ def test_a_client_that_never_reads_is_dropped(tiny):
         body = json.dumps(LONG | {"n": 4, "stream": True, "logprobs": True, "top_logprobs": 20})
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stalled.connect(("127.0.0.1", server.http.base_url.port))
-        headers = f"Host: here\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+        headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
         stalled.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
         wait_until(lambda: server.metric("qwen_onnx_requests_total") == 4, 60)
         assert server.client.completions.create(model="m", prompt="a", max_tokens=1).usage.completion_tokens == 1

@@ -71,9 +71,8 @@ def test_a_stored_conversation_equals_one_that_is_sent_whole(tiny, monkeypatch, 
     assert (returned["role"], returned["content"]) == ("tool", "sunny")
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 5000)])
-def test_the_store_is_bounded(server, monkeypatch, limit, value):
-    monkeypatch.setattr(store, limit, value)
+def test_the_store_is_bounded(server, monkeypatch):
+    monkeypatch.setattr(store, "MAX_RESPONSES", 2)
     responses, ask = server.client.responses, {"model": "m", "input": "a" * 900, "max_output_tokens": 1}
     oldest, *_, deleted, newest = (responses.create(**ask).id for _ in range(5))
     responses.delete(deleted)

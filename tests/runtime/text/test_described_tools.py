@@ -3,6 +3,7 @@
 import pytest
 
 from checkpoints import TEMPLATE
+from qwen_runtime import Model
 from schemas import TOOLS, fits_schema
 from templates import model_with
 
@@ -33,3 +34,11 @@ def test_they_are_described_and_the_call_is_constrained(tiny, monkeypatch):
     assert past_call.startswith(f'assistant\n{{"name": "{call.name}", "parameters": {{"city"')
     assert result.startswith("user\nThe function returned: wet")
     assert ids.count(model.tokenize("<|im_end|>", raw=True)[0]) == 4
+
+
+def test_our_example_lends_a_trained_model_no_value_and_it_still_calls(real_export):
+    model = Model(real_export("HuggingFaceTB/SmolLM2-135M-Instruct", "fp32")[1])
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
+    for question, city in [("What is the weather like?", "Unspecified"), ("What is the weather in Oslo?", "Oslo")]:
+        assert model.generate(question, tools=[tool], max_new_tokens=32).tool_calls[0].arguments == {"city": city}

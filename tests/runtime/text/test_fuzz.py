@@ -9,7 +9,7 @@ from qwen_runtime import InputError
 from qwen_runtime.format.modelfile import read_metadata
 from qwen_runtime.text import schema as schemas
 from qwen_runtime.text.calls import JsonCalls, XmlCalls
-from qwen_runtime.text.messages import check_message
+from qwen_runtime.text.messages import check_messages
 from qwen_runtime.text.parser import ReplyParser
 
 WORDS = (
@@ -47,7 +47,7 @@ def test_schemas(schema, inner, strict):
 @given(objects)
 def test_messages(fields):
     with suppress(InputError):
-        assert isinstance(check_message({"role": "assistant"} | fields, 0)["content"], str)
+        assert isinstance(check_messages([{"role": "assistant"} | fields])[0]["content"], str)
 
 
 @given(st.text('<>/="{}[]:\\\n ' + "amef1", max_size=40), st.sampled_from([JsonCalls(), XmlCalls()]))

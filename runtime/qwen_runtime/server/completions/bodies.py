@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from qwen_runtime.options import MAX_ALTERNATIVES
 from qwen_runtime.server.fields import (
@@ -20,6 +20,7 @@ from qwen_runtime.server.fields import (
 )
 from qwen_runtime.server.problems import Problem, refusal
 from qwen_runtime.server.tools import AllowedTools, Tool, tool_options
+from qwen_runtime.text.parts import image_sizes
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.style import Effort
 
@@ -38,7 +39,6 @@ class ChoicesBody(GeneratingBody):
     n: Annotated[Whole, Field(ge=1, le=128)] | None = None
     stream_options: StreamOptions | None = None
     response_format: _ResponseFormat | None = None
-    user: Hint = None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -84,7 +84,35 @@ class _AllowedTools(Strict):
     allowed_tools: AllowedTools[_Tool]
 
 
+class _Areas(Strict):
+    shortest_edge: Count | None = None
+    longest_edge: Count | None = None
+
+
+class _ImageSizes(BaseModel):
+    """vLLM's, for every image of a request. Any other key would change the pixels, so it is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    size: _Areas = _Areas()
+    fps: Hint = None  # of a video
+    do_sample_frames: Hint = None
+
+    def given_to(self, message: Json) -> Json:
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        sizes = {"min_pixels": self.min_pixels or self.size.shortest_edge}
+        sizes["max_pixels"] = self.max_pixels or self.size.longest_edge
+        return message | {
+            "content": [part | sizes | image_sizes(part) if isinstance(part, dict) else part for part in parts]
+        }
+
+
 class ChatBody(ChoicesBody, OpenAiBody):
+    has_history = True
+
     messages: Annotated[list[Json], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -104,9 +132,16 @@ class ChatBody(ChoicesBody, OpenAiBody):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     allow_control_tokens: bool | None = None
+    mm_processor_kwargs: _ImageSizes | None = None
+    documents: Refused = None
+    echo: Refused = None
 
     def prompts(self) -> list[Prompt]:
-        return [self.messages]
+        return [self.conversation()]
+
+    def conversation(self) -> list[Json]:
+        sizes = self.mm_processor_kwargs
+        return list(map(sizes.given_to, self.messages)) if sizes else self.messages
 
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -10,6 +10,7 @@ from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_requests
+from qwen_runtime.prepare.privacy import keep_apart
 from qwen_runtime.server.call import Call, event, new_id
 from qwen_runtime.server.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from qwen_runtime.server.completions.choices import ChatChoice, Choice, EchoChoice
@@ -46,7 +47,7 @@ class ChoicesCall(Call):
         asked = options["max_new_tokens"]
         options["max_new_tokens"] = asked or (model.context if kind is ChatChoice else _COMPLETION_TOKENS)
         if isinstance(body, ChatBody):
-            effort, messages = body.reasoning_effort, for_template(body.messages, model)
+            effort, messages = body.reasoning_effort, for_template(body.conversation(), model)
             options = with_budget(with_effort(options, effort, model), effort, model, messages)
             self._prompts = [messages]
         elif isinstance(body, CompletionBody) and body.suffix:
@@ -92,6 +93,7 @@ class ChoicesCall(Call):
         scoring = Scoring(list(ids), 1, model.sampled_ids, options["logprobs"]) if scored else None
         if scoring:
             scoring.adapter = model.adapter(None)
+            keep_apart([scoring], self._body.cache_salt, self._body.identity())
             self.readings.append(scoring)
         text = prompt if isinstance(prompt, str) else model.encoder.detokenize(ids)
         self._choices += [EchoChoice(model, index, request, text, scoring) for index, request in numbered]

@@ -1,7 +1,7 @@
 """The request body, as messages and engine options."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -16,6 +16,8 @@ from qwen_runtime.text.style import Effort
 
 # Claude Code's first line is for Anthropic's accounts. It differs between conversations, which would lose the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# Its user_id also names the conversation, and one user's conversations may share a cache.
+_SESSION = re.compile(r'"session_id": ?"[0-9a-f-]{36}"|_session_[0-9a-f-]{36}$')
 # What it adds to a tool's result. As a user's turn, that would make a template rewrite the whole tool loop.
 _NOTE = re.compile(r"<system-reminder>.*</system-reminder>\s*|Tool loaded\.", re.DOTALL)
 
@@ -55,7 +57,13 @@ class _Output(_Effort):
     task_budget: Hint = None
 
 
+class _Metadata(Strict):
+    user_id: str | None = None
+
+
 class CountBody(GeneratingBody):
+    has_history = True
+
     messages: Annotated[list[_Message], Field(min_length=1)]
     system: str | list[Json] | None = None
     tools: list[OfferedTool] | None = None
@@ -65,6 +73,7 @@ class CountBody(GeneratingBody):
     output_format: _Format | None = None  # its older name
     stop_sequences: list[str] | None = None
     chat_template_kwargs: Json | None = None
+    metadata: _Metadata | None = None
     billing_policy: Hint = None
     cache_control: Hint = None
     context_management: Hint = None
@@ -72,7 +81,6 @@ class CountBody(GeneratingBody):
     fallback_credit_token: Hint = None
     fallbacks: Hint = None
     inference_geo: Hint = None
-    metadata: Hint = None
     server_timeout_minutes: Hint = None
     service_tier: Hint = None
     speed: Hint = None
@@ -81,6 +89,10 @@ class CountBody(GeneratingBody):
     mcp_servers: Refused = None
     resumption: Refused = None
     thread: Refused = None
+
+    def identity(self) -> str | None:
+        user_id = _SESSION.sub("", (self.metadata or _Metadata()).user_id or "")
+        return "\0".join(dict.fromkeys(filter(None, [self.user, user_id]))) or None
 
     @property
     def _thinks(self) -> bool:
@@ -101,7 +113,7 @@ class CountBody(GeneratingBody):
         for index, message in enumerate(self.messages):
             is_cleared = message.clear_at == "next_user_message" and index < last_user
             if message.role != "system" or (message.content and not is_cleared):
-                turns += _turns(message, f"messages.{index}", toolbox)
+                turns += _turns(message, f"messages.{index}", toolbox, is_past=index != last_user)
         return for_template(with_one_system_prompt(turns), model), self._options(model, toolbox)
 
     def _options(self, model: LoadedModel, toolbox: Toolbox) -> Json:
@@ -136,7 +148,7 @@ class MessagesBody(CountBody):
         return messages, options
 
 
-def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
+def _turns(message: _Message, place: str, toolbox: Toolbox, is_past: bool) -> list[Json]:
     """The results of tools are turns of their own, before the user's words."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
@@ -147,8 +159,8 @@ def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
         kind = block.get("type")
         if kind == "tool_result":
             if isinstance(content := block.get("content"), list):
-                content = [toolbox.as_text(part, place) for part in content]
-            text = content_of(content, place, ("text",), "\n")
+                content = [inner for part in content for inner in _opened(toolbox.as_text(part, place))]
+            text = content_of(content, place, may_leave_out=True, separator="\n")
             text = joined("Error: ", text, separator="") if block.get("is_error") else text
             results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
         elif kind == "tool_use":
@@ -159,6 +171,21 @@ def _turns(message: _Message, place: str, toolbox: Toolbox) -> list[Json]:
         elif kind == "text" and results and _NOTE.fullmatch(str(block.get("text"))):
             results[-1]["content"] = joined(results[-1]["content"], f"\n\n{block['text']}", separator="")
         elif kind != "redacted_thinking":
-            words.append(toolbox.as_text(block, place))
-    turn["content"] = (text_of if message.role == "system" else content_of)(words, place, ("text",), "\n")
+            words += _opened(toolbox.as_text(block, place))
+    if message.role == "system":
+        turn["content"] = text_of(words, place, ("text",), "\n")
+    else:
+        turn["content"] = content_of(words, place, may_leave_out=is_past or bool(results), separator="\n")
     return results if results and not words else [*results, turn]
+
+
+def _opened(block: Any) -> list[Any]:
+    """A document or a search result that holds text gives its headings and that text. Any other block stays."""
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": inner} | {"type": "content", "content": inner}}:
+            headings = [block.get("title"), block.get("context")]
+        case {"type": "search_result", "content": inner}:
+            headings = [block.get("title"), block.get("source")]
+        case _:
+            return [block]
+    return [*filter(None, headings), *(inner if isinstance(inner, list) else [inner])]

@@ -18,6 +18,8 @@ from qwen_runtime.server.fields import (
 from qwen_runtime.server.problems import refusal
 from qwen_runtime.server.responses.tools import Custom, Function, OfferedTool, added_by, full_name
 from qwen_runtime.server.tools import AllowedTools, tool_options
+from qwen_runtime.text.messages import joined
+from qwen_runtime.text.parts import UnreadableError, left_out_kind
 from qwen_runtime.text.style import Effort
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
@@ -47,6 +49,8 @@ class _AllowedTools(AllowedTools[Function | Custom]):
 
 
 class ResponsesBody(OpenAiBody):
+    has_history = True
+
     input: str | list[Json]
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -58,7 +62,6 @@ class ResponsesBody(OpenAiBody):
     truncation: Literal["auto", "disabled"] | None = None
     stream_options: StreamOptions | None = None
     include: list[str] | None = None  # but for logprobs, these are parts of what we never make
-    user: str | None = None
     access_programs: Hint = None
     background_options: Hint = None
     client_metadata: Hint = None  # Codex's
@@ -94,7 +97,7 @@ class ResponsesBody(OpenAiBody):
         return options
 
 
-def messages_of(items: list[Json]) -> list[Json]:
+def messages_of(items: list[Json], are_past: bool = False) -> list[Json]:
     """An assistant's reasoning, words and calls are items of their own, and become one turn again."""
     messages: list[Json] = []
 
@@ -106,9 +109,12 @@ def messages_of(items: list[Json]) -> list[Json]:
 
     for index, item in enumerate(items):
         kind, place = item.get("type") or "message", f"input.{index}"
+        is_past = are_past or index < len(items) - 1
         if kind == "message":
             role: Any = "system" if item.get("role") == "developer" else item.get("role")
-            text = (text_of if role == "system" else content_of)(item.get("content"), place, _TEXT_PARTS)
+            content = item.get("content")
+            is_system = role == "system"
+            text = text_of(content, place, _TEXT_PARTS) if is_system else content_of(content, place, is_past)
             if role == "assistant":
                 turn("content")["content"] = text
             else:
@@ -123,8 +129,11 @@ def messages_of(items: list[Json]) -> list[Json]:
                 {"id": item.get("call_id"), "name": name, "arguments": arguments}
             )
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            text = content_of(item.get("output"), place, _TEXT_PARTS)
+            text = content_of(item.get("output"), place, may_leave_out=True)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
+        elif kind != "additional_tools" and is_past:  # such as a search that another provider ran
+            own = turn("tool_calls")
+            own["content"] = joined(own["content"], left_out_kind(UnreadableError(kind))["text"])
         elif kind != "additional_tools":
             raise refusal(place, f"items of type {kind!r:.40} are not supported")
     return messages

@@ -34,14 +34,12 @@ class ResponsesCall(BlockCall):
     def prepare(self, model: LoadedModel, name: str) -> None:
         body, store = self._body, self._store
         items = [store.item(str(i.get("id"))) if i.get("type") == "item_reference" else i for i in body.items()]
-        earlier: list[Json] = []
-        if body.previous_response_id:
-            previous, inputs = store.get(body.previous_response_id)
-            earlier = inputs + previous["output"]
-        self._inputs = earlier + items
-        offered = [*(body.tools or ()), *(tool for item in added_by(self._inputs) for tool in item.tools)]
+        before = store.get(body.previous_response_id) if body.previous_response_id else None
+        earlier = before.conversation() if before else []
+        self._turn = None if body.store is False else store.begin(before, items)
+        offered = [*(body.tools or ()), *(tool for item in added_by(earlier + items) for tool in item.tools)]
         self._tools = {tool.definition()["name"]: tool for tool in flattened(offered)}
-        messages = [{"role": "system", "content": body.instructions}, *messages_of(earlier), *messages_of(items)]
+        messages = [{"role": "system", "content": body.instructions}, *messages_of(earlier, True), *messages_of(items)]
         messages = for_template(with_one_system_prompt(messages), model)
         effort, most = body.reasoning.effort if body.reasoning else None, body.max_output_tokens or model.context
         options = with_effort(body.options(list(self._tools.values())) | {"max_new_tokens": most}, effort, model)
@@ -129,8 +127,8 @@ class ResponsesCall(BlockCall):
                 "total_tokens": len(request.tokens),
             },
         }
-        if response["store"] and request.finish_reason != "cancelled":
-            self._store.put(response, self._inputs)
+        if self._turn and request.finish_reason != "cancelled":
+            self._store.put(self._turn, response)
         return response
 
     def _item(self, block: Block) -> Json:
