@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from contenders import FORMATS, THREADS, build_gguf, build_named, build_ours, run
-from qwen_export.verify.quality import cut_windows, original_logits, score
+from qwen_export.verify.quality import cut_windows, from_all_logits, original_logits, score
 from qwen_runtime import Model
 from qwen_runtime.for_export import tokenize_file
 from qwen_runtime.format.modelfile import read_metadata
@@ -61,9 +61,11 @@ def measure(checkpoint, work, text, llama_cpp, saved):
             report[name] = llama_figures(checkpoint, work, path, llama_cpp, text)
         else:
             logits = genai_logits(path) if name.startswith("genai") else Model(path).logits
-            report[name] = score(logits, windows, iter(original))
+            report[name] = score(from_all_logits(logits), windows, iter(original))
         for variant, settings in VARIANTS.items() if name in ("ours int4", "ours int8") else ():
-            report[f"{name}, {variant}"] = score(Model(path, **settings).logits, windows, iter(original))
+            report[f"{name}, {variant}"] = score(
+                from_all_logits(Model(path, **settings).logits), windows, iter(original)
+            )
         saved.write_text(json.dumps(report, indent=2))
     return report
 

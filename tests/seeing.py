@@ -8,8 +8,9 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
-from checkpoints import NEWER_FAMILIES, SHAPE, TOKENIZER_SIZE, byte_tokenizer
+from checkpoints import NEWER_FAMILIES, SHAPE, TOKENIZER_SIZE, byte_tokenizer, edit_json, edit_tensors
 
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 START, END, PAD = range(TOKENIZER_SIZE, TOKENIZER_SIZE + 3)
@@ -102,3 +103,31 @@ def transformers_answer(folder, messages, count):
         **inputs, **asked, suppress_tokens=list(unsampled), return_dict_in_generate=True, output_logits=True
     )
     return inputs["input_ids"][0].tolist(), done.sequences[0, -count:].tolist(), torch.cat(done.logits).numpy()
+
+
+def make_trained_tower_checkpoint(folder, released):
+    """The SigLIP of SmolVLM-256M, from its file, in Qwen3.5's layout. The merger and the text model stay random."""
+    sizes = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
+    make_seeing_checkpoint(folder, "qwen3_5")
+    config = json.loads((folder / "config.json").read_text())["vision_config"]
+    edit_json(folder / "config.json", vision_config=config | sizes | {"num_position_embeddings": 1024})
+    edit_json(folder / "preprocessor_config.json", image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    theirs = {name.removeprefix("model.vision_model."): each for name, each in load_file(released).items()}
+    frames = theirs["embeddings.patch_embedding.weight"][:, :, None].repeat(1, 1, 2, 1, 1) / 2
+    tower = {"patch_embed.proj.weight": frames, "patch_embed.proj.bias": theirs["embeddings.patch_embedding.bias"]}
+    tower["pos_embed.weight"] = theirs["embeddings.position_embedding.weight"]
+    modules = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
+    modules |= {"mlp.linear_fc1": "mlp.fc1", "mlp.linear_fc2": "mlp.fc2"}
+    torch.manual_seed(0)
+    for part in ("weight", "bias"):
+        tower[f"merger.norm.{part}"] = theirs[f"post_layernorm.{part}"]
+        for name, rows in (("linear_fc1", 3072), ("linear_fc2", 64)):
+            tower[f"merger.{name}.{part}"] = (torch.randn((rows, 3072) if part == "weight" else rows) / 55).bfloat16()
+        for n in range(12):
+            tower |= {
+                f"blocks.{n}.{own}.{part}": theirs[f"encoder.layers.{n}.{modules[own]}.{part}"] for own in modules
+            }
+            qkv = [theirs[f"encoder.layers.{n}.self_attn.{letter}_proj.{part}"] for letter in "qkv"]
+            tower[f"blocks.{n}.attn.qkv.{part}"] = torch.cat(qkv)
+    edit_tensors(folder, lambda tensors: tensors | {f"model.visual.{name}": each for name, each in tower.items()})
+    return folder

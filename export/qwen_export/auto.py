@@ -16,7 +16,7 @@ from qwen_export.quantize.choice import choose, widths_of
 from qwen_export.quantize.harm import WIDTHS, Harms, measure_harms
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import HEAD, Recipe
-from qwen_export.verify.quality import reference_logits, score
+from qwen_export.verify.quality import from_all_logits, reference_logits, score, second_half
 from qwen_export.write import bundle
 from qwen_runtime import Model
 from qwen_runtime.format.contract import Metadata
@@ -41,14 +41,14 @@ def search(
     harms = measure_harms(checkpoint, ids[:: max(1, len(ids) // _HARM_SEQUENCES)])
     if recipe.head_bits is None:  # this kind of graph has no coarse table to spend bits on
         harms = Harms(harms.at_four_bits | {HEAD: 0.0}, harms.weights_read)
-    text = samples.from_model(sampler, read_metadata(sampler), seed=1)
+    text = list(map(second_half, samples.from_model(sampler, read_metadata(sampler), seed=1).tolist()))
     within: list[_Staged] = []
 
     def measure(candidate: Recipe) -> float:
         (own := folder / f"attempt{len(within)}").mkdir()
         model, metadata = write(candidate, own)
         with Model(own / bundle.STAGED_GRAPH) as loaded:
-            figures = score(loaded.logits, text, reference_logits(checkpoint, text))
+            figures = score(from_all_logits(loaded.logits), text, reference_logits(checkpoint, text))
         widths, loss, tokens = widths_of(candidate, harms), figures["kl"], figures["tokens"]
         mean_bits = harms.mean_bits(widths)
         say(f"{_in_words(candidate)}, {mean_bits:.2f} bits on average: KL {loss:.3g} on {tokens} fresh tokens")

@@ -12,6 +12,7 @@ from qwen_export.quantize.rotation import rotate_factors
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.factors import Factors, check_unmerged, factors_of, products
+from qwen_export.read.tensors import MTP, VISION
 from qwen_export.verify.adapter import check_logits, check_matrices
 from qwen_export.write import bundle
 from qwen_export.write.adapter_body import adapter_body, factor_type
@@ -20,6 +21,7 @@ from qwen_runtime.backend.choose import why_not_native
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.adapter_file import encode_adapter
 from qwen_runtime.format.contract import Metadata, Task
+from qwen_runtime.format.integrity import weights_id
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
 
 
@@ -29,9 +31,10 @@ def convert_adapter(
     if out.suffix != ".adapter" or out.is_dir():
         raise InputError(f"{out}: with --for, the output must be a file whose name ends in .adapter")
     metadata = _read_export(export := find_graph(export))
-    merged = Checkpoint(source, revision, adapter, Task.GENERATE)
+    kept = [part for part, is_kept in ((MTP, metadata.mtp_head_graph), (VISION, metadata.vision)) if is_kept]
+    merged = Checkpoint(source, revision, adapter, Task.GENERATE, kept=kept)
     if (yarn := metadata.origin.get("yarn")) and merged.config.rope.kind != "yarn":  # from --yarn
-        merged = Checkpoint(source, revision, adapter, Task.GENERATE, yarn)
+        merged = Checkpoint(source, revision, adapter, Task.GENERATE, yarn, kept)
     if merged.adapter_folder is None:
         raise InputError(f"{source}: is no adapter; with --for, give an adapter's folder, or its base and --adapter")
     check_unmerged(merged)
@@ -40,8 +43,9 @@ def convert_adapter(
     _mention_own_text_files(merged, metadata)
     rotated = any(node.op_type == "FloatProduct" for node in nodes)  # only a rotated model has that last matrix
     body = adapter_body(list(_factors(merged, rotated)), factor_type(metadata))
+    base = weights_id(export, metadata)
     with bundle.staging(out) as folder:
-        (staged := folder / "adapter").write_bytes(encode_adapter(body, metadata.data_id, {}))
+        (staged := folder / "adapter").write_bytes(encode_adapter(body, base, {}))
         if verify:
             say("verifying")
             figures = check_logits(staged, export, metadata, merged, max_kl)
@@ -51,7 +55,7 @@ def convert_adapter(
                 f"{figures['kl']:.3g}, against {figures['kl_without']:.3g} without the adapter"
             )
             rounded = {name: float(f"{figure:.3g}") for name, figure in figures.items()}
-            staged.write_bytes(encode_adapter(body, metadata.data_id, rounded))
+            staged.write_bytes(encode_adapter(body, base, rounded))
         bundle.flush_to_disk(staged)
         os.replace(staged, out)
     say(f"wrote {out} ({out.stat().st_size / 1e6:.1f} MB{'' if verify else ', not verified'})")

@@ -26,6 +26,8 @@ from qwen_export.verify.original import run_original
 from qwen_export.verify.prediction import check_prediction
 from qwen_export.verify.probe import probe_ids
 from qwen_export.verify.report import summary
+from qwen_export.verify.tower_widths import with_tower_widths
+from qwen_export.verify.trace import check_opens
 from qwen_export.write import bundle, compact, hub_layout
 from qwen_export.write.native_graph import why_stock_only
 from qwen_export.write.single_file import check_fits
@@ -68,8 +70,11 @@ def export(job: ExportJob, recipe: Recipe) -> None:
         raise InputError(f"{'--compact' if recipe.compact else '--mtp'} needs the native kernels, but {reason}")
     if recipe.mtp:
         mtp_head(checkpoint)  # refuse a missing one before any work
-    if recipe.images:
-        TowerReader(checkpoint)
+    tower = TowerReader(checkpoint) if recipe.images else None
+    if tower and recipe.bits:
+        recipe = with_tower_widths(tower, recipe)
+        if recipe.float_tower_blocks:
+            say(f"the tower's first {recipe.float_tower_blocks} blocks stay in floats, since 8 bits would spoil it")
     metadata = read_assets(checkpoint.folder, config, checkpoint.adapter_folder, job.chat_template)
     metadata = replace(metadata, user_turn=around_a_question(metadata), style=style_entry(metadata))
     metadata = replace(metadata, origin=_origin(checkpoint, recipe))
@@ -105,6 +110,8 @@ def _stage(
         image_gate = ImageGate(checkpoint, recipe, assets, limit) if gate and recipe.images else None
         gates = [each for each in (gate, image_gate and image_gate.answer) if each]
         model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gates)
+        if gate is None or recipe.activations == "bf16":  # the gate may run only a widened copy of that
+            check_opens(folder / bundle.STAGED_GRAPH, metadata)
         if gate is not None:
             say("verifying")
             metadata = gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)

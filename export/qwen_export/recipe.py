@@ -26,6 +26,7 @@ class Recipe:
     compact: bool = False
     mtp: bool = False
     images: bool = False
+    float_tower_blocks: int = 0  # the first ones of a quantized tower
     calibrate: bool = False
     calibration_text: Path | None = None  # with none, the model writes its own
     carried: bool = False  # a quantized release's codes stay as they are

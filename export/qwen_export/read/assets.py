@@ -1,7 +1,7 @@
 """Gather what travels in the file beside the graph: tokenizer, chat template, stop ids and sampling defaults."""
 
 import logging
-import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,19 @@ from tokenizers.models import BPE
 
 from qwen_export.model.config import Config
 from qwen_export.read.config import text_settings
+from qwen_export.read.families import FAMILIES
 from qwen_export.read.jsonfile import first_present, is_present, read_optional_json, refuse_lfs_pointer
 from qwen_export.read.jsonobject import JsonObject
+from qwen_export.read.sampling import read_sampling
 from qwen_export.read.task import with_task
+from qwen_export.read.tokenizer_class import as_its_class_makes_it
 from qwen_runtime.errors import InputError
-from qwen_runtime.for_export import check_sampling, check_template, read_template, turn_end_ids
+from qwen_runtime.for_export import check_template, read_template, turn_end_ids
 from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.textfile import read_json_text, read_text
 
 _log = logging.getLogger("qwen_export")
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_DEFAULT_TOP_K = 50  # transformers', under do_sample
-# Settings of transformers' generate() that change no token, or that are read apart.
-_NO_NOTICE = re.compile(
-    r"_.*|.*_version|(bos|eos|pad)_token_id|do_sample|use_cache|cache_.*|output_.*|return_.*|max_length"
-)
-_NEUTRAL_AT_ONE = re.compile(r"num_.*|typical_p|.*(length|repetition)_penalty|guidance_scale")
-# Those that an old config.json may hold among the model's own.
-_GENERATION_KEY = re.compile(r"num_beams|typical_p|.*_cutoff|top_h|.*ngram_size|min_.*|.*suppress_tokens|bad_words_ids")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -53,8 +47,12 @@ def _read_for_text(folders: list[Path], config: Config, template: Path | None) -
     has_generation_file = is_present(generation_file)
     legacy_tokens = read_optional_json(first_present(folders, "special_tokens_map.json"))
     special_tokens = _special_tokens(tokenizer_config, legacy_tokens)
-    found = (_templates(folder, _object_in(folder / "tokenizer_config.json")) for folder in folders)
+    found = (_templates(folder, has_processor=bool(FAMILIES[config.family].sections)) for folder in folders)
     templates = {"default": read_template(template)} if template else next(filter(None, found), {})
+    chat_template = templates.get("default", "") if config.task == Task.GENERATE else ""
+    sampling = read_sampling(
+        generation if has_generation_file else model, has_generation_file, config.family, chat_template
+    )
     metadata = Metadata(
         layers=config.layers,
         kv_heads=config.kv_heads,
@@ -63,7 +61,7 @@ def _read_for_text(folders: list[Path], config: Config, template: Path | None) -
         hidden_size=config.hidden_size,
         max_positions=config.max_positions,
         stop_ids=sorted(_stop_ids(model) | _stop_ids(generation)),
-        sampling=_sampling(generation if has_generation_file else model, has_generation_file),
+        sampling=sampling,
         special_tokens=special_tokens,
         chat_template=templates.get("default", ""),
         tool_chat_template=templates.get("tool_use", ""),
@@ -71,9 +69,10 @@ def _read_for_text(folders: list[Path], config: Config, template: Path | None) -
     if net := config.delta_net:
         conv, recurrent = map(list, net.state_shapes)
         metadata = replace(metadata, recurrent_layers=list(net.layers), conv_shape=conv, recurrent_shape=recurrent)
-    tokenizer = _tokenizer(first_present(folders, "tokenizer.json").parent, tokenizer_config)
+    tokenizer = _tokenizer(first_present(folders, "tokenizer.json").parent, tokenizer_config, config.family)
     if tokenizer is None:
         return metadata, None
+    _add_named_tokens(tokenizer, [*special_tokens.values(), *_extra_tokens(tokenizer_config, tokenizer)])
     side = tokenizer_config.get("truncation_side", (tokenizer.truncation or {}).get("direction", "right"))
     # Training leaves these behind, and each would alter prompts in silence.
     tokenizer.no_truncation()
@@ -115,7 +114,7 @@ def _object_in(path: Path) -> JsonObject:
     return JsonObject(text_settings(read_optional_json(path)), str(path))
 
 
-def _tokenizer(folder: Path, entries: JsonObject) -> Tokenizer | None:
+def _tokenizer(folder: Path, entries: JsonObject, family: str) -> Tokenizer | None:
     path = folder / "tokenizer.json"
     if not is_present(path):
         if any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
@@ -129,7 +128,7 @@ def _tokenizer(folder: Path, entries: JsonObject) -> Tokenizer | None:
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path}: not a tokenizer ({error}); download it again") from error
     _add_listed_tokens(tokenizer, entries)
-    return tokenizer
+    return as_its_class_makes_it(tokenizer, folder, entries, family)
 
 
 def _read_checkpoint_text(path: Path) -> str:
@@ -150,11 +149,24 @@ def _add_listed_tokens(tokenizer: Tokenizer, entries: JsonObject) -> None:
             tokenizer.add_tokens([AddedToken(content, **{flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS})])
         if tokenizer.id_to_token(number) != content:
             raise InputError(f"{entries.origin}: {key} gives id {number} to {content!r}, but tokenizer.json does not")
+
+
+def _extra_tokens(entries: JsonObject, tokenizer: Tokenizer) -> Iterator[str]:
     for key in ("extra_special_tokens", "additional_special_tokens"):
         extra = entries.get(key, [])
         for token in extra.values() if isinstance(extra, dict) else extra:
             if isinstance(token, str) and tokenizer.token_to_id(token) is None:
                 raise InputError(f"{entries.origin}: {key} has {token!r}, with no id; save the tokenizer again")
+            if isinstance(token, str):
+                yield token
+
+
+def _add_named_tokens(tokenizer: Tokenizer, names: list[str]) -> None:
+    """transformers never splits one that the config names, even if it is only a word of the vocabulary."""
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens(
+        [name for name in names if name not in added and tokenizer.token_to_id(name) is not None]
+    )
 
 
 def _special_tokens(entries: JsonObject, legacy: dict[str, Any]) -> dict[str, str]:
@@ -169,9 +181,12 @@ def _special_tokens(entries: JsonObject, legacy: dict[str, Any]) -> dict[str, st
     return tokens
 
 
-def _templates(folder: Path, entries: JsonObject) -> dict[str, str]:
+def _templates(folder: Path, has_processor: bool) -> dict[str, str]:
+    entries = _object_in(folder / "tokenizer_config.json")
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     templates = {name: _read_checkpoint_text(path) for name, path in files.items() if is_present(path)}
+    if has_processor and is_present(older := folder / "chat_template.json"):  # which a processor takes before any other
+        entries, templates = _object_in(older), {}
     if "default" not in templates and (listed := entries.get("chat_template")):
         if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
             listed = {item.get("name"): item.get("template") for item in listed}
@@ -190,21 +205,3 @@ def _stop_ids(entries: JsonObject) -> set[int]:
     if not all(type(number) in (int, float) and number >= 0 and number % 1 == 0 for number in ids):
         entries.refuse("eos_token_id", "must be a token id or a list of them")
     return {int(number) for number in ids}
-
-
-def _sampling(entries: JsonObject, all_about_generation: bool) -> dict[str, Any]:
-    defaults = {name: value for name in _SAMPLING if (value := entries.get(name)) is not None}
-    if "top_k" in defaults:
-        defaults["top_k"] = max(0, entries.count("top_k", least=-1))  # vLLM's users write -1 for off
-    try:
-        check_sampling(defaults)
-    except InputError as error:
-        raise InputError(f"{entries.origin}: {error}") from error
-    defaults["temperature"] = defaults.get("temperature", 1.0) if entries.flag("do_sample") else 0.0
-    if entries.flag("do_sample") and "top_k" not in entries:  # a null turns it off
-        defaults["top_k"] = _DEFAULT_TOP_K
-    for key, value in entries.unread().items():
-        relevant = not _NO_NOTICE.fullmatch(key) if all_about_generation else _GENERATION_KEY.fullmatch(key)
-        if relevant and value and not (value == 1 and _NEUTRAL_AT_ONE.fullmatch(key)):
-            _log.warning("%s: %s is not applied by the runtime", entries.origin, key)
-    return {name: value if name == "top_k" else float(value) for name, value in defaults.items()}

@@ -83,7 +83,7 @@ class Checkpoint:
             )
         self._check_against(self._expected_shapes())
         if VISION in kept:
-            self.config = replace(self.config, vision=read_vision(self.folder, self.config))
+            self.config = replace(self.config, vision=read_vision(self.folders, self.config))
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
         self.tied = self.config.task != Task.GENERATE or same_values(self.entries[HEAD], self.entries[EMBEDDING])
 

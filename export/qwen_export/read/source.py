@@ -10,6 +10,7 @@ from qwen_export.read import pickled
 from qwen_export.read.config import read_config
 from qwen_export.read.jsonfile import is_present, read_json
 from qwen_export.read.lora_settings import ADAPTER_CONFIG
+from qwen_export.read.other_tools import refuse_mlx, refuse_other_tools
 from qwen_export.read.saved_modules import saved_task
 from qwen_export.read.scheme import read_scheme
 from qwen_export.read.weightfiles import (
@@ -29,12 +30,14 @@ from qwen_runtime.errors import InputError
 _log = logging.getLogger("qwen_export")
 
 # No wider than need be: offline, a pattern fails if it matches anything that was never fetched.
-_SMALL_FILES = [SAFETENSORS + INDEX, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-_SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+_SMALL_FILES += ["chat_template.jinja", "additional_chat_templates/*.jinja"]
 _SMALL_FILES += [ADAPTER_CONFIG, "quantize_config.json", "quant_config.json"]
-_SMALL_FILES += ["preprocessor_config.json", "processor_config.json"]
 # Those of sentence-transformers, which numbers the folders of its modules.
 _SMALL_FILES += ["modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/*config.json"]
+# transformers loads a model and its tokenizer without these, so offline a snapshot may lack them.
+_OTHER_FILES = [SAFETENSORS + INDEX, "special_tokens_map.json"]
+_OTHER_FILES += ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BITSANDBYTES_NAME = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit", re.IGNORECASE)
 
@@ -70,6 +73,7 @@ def _find(source: str, revision: str | None = None) -> Path:
         path = download(source, revision)
     elif revision is not None:
         raise InputError(f"{source}: is on this machine, and --revision applies to a hub id only")
+    refuse_other_tools(path)
     return path
 
 
@@ -126,12 +130,20 @@ def _base_of(adapter: Path, as_typed: str) -> Source:
 
 def download(repository: str, revision: str | None = None) -> Path:
     """Fetch the small files first, so that a model which would be refused costs no long download."""
-    folder = _snapshot(repository, revision, _SMALL_FILES)
+    try:
+        folder = _snapshot(repository, revision, _SMALL_FILES + _OTHER_FILES)
+    except InputError as error:
+        if not hasattr(error.__cause__, "snapshot_path"):  # which the client gives for a part of a snapshot
+            raise
+        folder = _snapshot(repository, revision, _SMALL_FILES)
+    refuse_mlx(folder)
     if (folder / "config.json").exists():
         read_config(folder / "config.json")
         read_scheme(folder)
 
     def fetch(name: str) -> bool:
+        if (folder / name).exists():
+            return True
         index = folder / (name + INDEX)
         shards = shard_names(index) if index.exists() else []
         _snapshot(repository, revision, [name, *shards])

@@ -1,6 +1,7 @@
 """A vision tower's settings, from config.json and the image processor's file."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from qwen_export.model.config import Config, Vision
@@ -15,7 +16,9 @@ _MEAN, _DEVIATION = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258
 _LEAST_PIXELS, _MOST_PIXELS, _BICUBIC = 56 * 56, 28 * 28 * 1280, 3
 
 
-def read_vision(folder: Path, config: Config) -> Vision:
+def read_vision(folders: list[Path], config: Config) -> Vision:
+    """The last folder is the model's. An adapter's, before it, may have a processor of its own."""
+    folder = folders[-1]
     outer = JsonObject(read_json(folder / "config.json"), str(folder / "config.json"))
     if not FAMILIES[config.family].sections or config.task != Task.GENERATE:
         raise InputError(
@@ -23,7 +26,7 @@ def read_vision(folder: Path, config: Config) -> Vision:
         )
     if not config.rope.sections:
         raise InputError(f"{outer.origin}: images need an mrope_section of three numbers, and mrope_interleaved true")
-    tower, is_vl, processor = _inner(outer, "vision_config"), config.family == "qwen3_vl", _processor(folder)
+    tower, is_vl, processor = _inner(outer, "vision_config"), config.family == "qwen3_vl", _processor(folders)
     for key, allowed in (("hidden_act", "gelu_pytorch_tanh"), ("in_channels", 3)):
         if tower.get(key, allowed) != allowed:
             tower.refuse(key, f"only {allowed} is supported")
@@ -64,19 +67,26 @@ def read_vision(folder: Path, config: Config) -> Vision:
         mean=_in_levels(processor, "image_mean", _MEAN),
         deviation=_in_levels(processor, "image_std", _DEVIATION),
         pad_id=outer.count("image_token_id", 151655 if is_vl else 248056, least=0),
-        min_pixels=processor.count("min_pixels", areas.count("shortest_edge", _LEAST_PIXELS)),
-        max_pixels=processor.count("max_pixels", areas.count("longest_edge", _MOST_PIXELS)),
+        min_pixels=processor.count(
+            "min_pixels", areas.count("shortest_edge", areas.count("min_pixels", _LEAST_PIXELS))
+        ),
+        max_pixels=processor.count("max_pixels", areas.count("longest_edge", areas.count("max_pixels", _MOST_PIXELS))),
     )
 
 
-def _processor(folder: Path) -> JsonObject:
+def _saved_processors(folders: list[Path]) -> Iterator[JsonObject]:
     """transformers 5 saves it inside the whole processor's file, which then wins."""
-    whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-    if "image_processor" in (saved := read_optional_json(whole)):
-        processor = _inner(JsonObject(saved, str(whole)), "image_processor")
-    elif is_present(own):
-        processor = JsonObject(read_json(own), str(own))
-    else:
+    for folder in folders:
+        whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
+        if "image_processor" in (saved := read_optional_json(whole)):
+            yield _inner(JsonObject(saved, str(whole)), "image_processor")
+        elif is_present(own):
+            yield JsonObject(read_json(own), str(own))
+
+
+def _processor(folders: list[Path]) -> JsonObject:
+    if (processor := next(_saved_processors(folders), None)) is None:
+        own = folders[-1] / "preprocessor_config.json"
         raise InputError(f"{own}: missing; it says how to prepare an image, so copy it from the base model")
     for key in ("do_resize", "do_rescale", "do_normalize"):
         if not processor.flag(key, True):

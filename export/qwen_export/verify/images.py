@@ -4,15 +4,11 @@ import base64
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
-import torch
 
-from qwen_export.model.ops.base import Ops, Weights
-from qwen_export.model.tower import Tower
+from qwen_export.model.ops.base import Ops
 from qwen_export.quantize.rotation import turn
-from qwen_export.quantize.tower import round_tower, transform_tower
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.tower import TowerReader
 from qwen_export.recipe import Recipe
@@ -23,6 +19,7 @@ from qwen_export.verify.noise import exact_limits
 from qwen_export.verify.original import SeenImage, run_original
 from qwen_export.verify.original_tower import run_original_tower
 from qwen_export.verify.probe import probe_ids
+from qwen_export.verify.tower_widths import HEIGHT, WIDTH, defined_rows, scene
 from qwen_export.verify.trace import use_exact_arithmetic
 from qwen_export.write.native_graph import encode
 from qwen_runtime.backend import library
@@ -32,7 +29,6 @@ from qwen_runtime.backend.machine import usable_cores
 from qwen_runtime.backend.sight import Placed
 from qwen_runtime.format.contract import Metadata
 
-_HEIGHT, _WIDTH = 4, 7  # in tokens
 _TEXT_BEFORE, _TEXT_AFTER = 12, 20  # so that the probe's steps cut the picture, and go on after it
 
 
@@ -40,16 +36,16 @@ class ImageGate:
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata, max_kl: float) -> None:
         self._reader, self._recipe, self._config = TowerReader(checkpoint), recipe, checkpoint.config
         vision = self._reader.vision
-        self._pixels = _picture(vision.patch * vision.merge)
+        self._pixels = scene(vision.patch * vision.merge)
         rows = run_original_tower(self._reader.tensors, vision, self._pixels)
         text = probe_ids(metadata)
         ids = text[:_TEXT_BEFORE] + [vision.pad_id] * len(rows) + text[_TEXT_BEFORE:][:_TEXT_AFTER]
-        original = run_original(checkpoint, ids, SeenImage(_TEXT_BEFORE, _HEIGHT, _WIDTH, rows))
+        original = run_original(checkpoint, ids, SeenImage(_TEXT_BEFORE, HEIGHT, WIDTH, rows))
         levels = rows.unflatten(1, (vision.levels, -1))
         self._rows: Floats = (turn(levels) if recipe.rotated else levels).flatten(1).numpy()
         _hold("the tower's definition", worst_error(self._defined(False), self._rows), limits.EXACT_TOLERANCE)
         # The decoder is given the original's rows, so that the tower's rounding hides nothing.
-        placed = Placed(_TEXT_BEFORE, _HEIGHT, _WIDTH, lambda: self._rows)
+        placed = Placed(_TEXT_BEFORE, HEIGHT, WIDTH, lambda: self._rows)
         self.answer = Gate(self._config, recipe, max_kl, original, exact_limits(checkpoint, original), [placed])
 
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Figures:
@@ -74,26 +70,9 @@ class ImageGate:
         return runtime.Tower(path, metadata, usable_cores(), native, exact).run(self._pixels.numpy())
 
     def _defined(self, rounded: bool) -> Floats:
-        def stage(name: str) -> Weights:
-            transformed = transform_tower(self._reader.stage(name), self._recipe)
-            return (round_tower(transformed, self._recipe) if rounded else transformed).weights
-
-        side = len(self._pixels) // _HEIGHT
-        pixels = self._pixels.reshape(_HEIGHT, side, _WIDTH, side, 3)
-        return Tower(self._reader.vision, Ops(self._config)).forward(stage, pixels).numpy()
+        return defined_rows(self._reader, self._recipe, Ops(self._config), self._pixels, rounded)
 
 
 def _hold(what: str, error: float, limit: float) -> None:
     if not error <= limit:
         refuse(f"{what} is off by {error:.2g} on a picture (limit {limit:g})")
-
-
-def _picture(side: int) -> torch.Tensor:
-    """A sky, a sun and a striped field, with some grain. No two patches are alike."""
-    y, x = np.mgrid[: _HEIGHT * side, : _WIDTH * side] / side
-    picture = np.stack([90 + 15 * y, 140 + 10 * y, 240 - 6 * x], 2)
-    picture[np.hypot(y - 1, x - 5) < 0.7] = (250, 220, 60)
-    picture[y > 2.5] = np.stack([60 + 40 * np.sin(9 * x + 3 * y), 130 + 5 * x, 20 * y], 2)[y > 2.5]
-    return torch.from_numpy(
-        (picture + np.random.default_rng(0).normal(0, 6, picture.shape)).clip(0, 255).astype(np.uint8)
-    )

@@ -10,6 +10,7 @@ WORST_MIXTURE_TOLERANCE = 0.9  # where that rounding can also make a router choo
 FLOAT_NOISE_MULTIPLE, KERNEL_NOISE_MULTIPLE = 8, 2
 WIDEST_EXACT_TOLERANCE, WIDEST_KERNEL_TOLERANCE = 0.1, 0.8  # or a fault could pass for noise
 
+TOWER_AIM = 0.06  # over a built-in picture's rows, in torch; it leaves room for real pictures and kernels
 MTP_TOLERANCE = 0.05  # of an MTP head's hidden state at the median position, in exact arithmetic on its 8-bit weights
 ADAPTER_TOLERANCE = 0.01  # of an adapter's change to a matrix, from factors in bfloat16
 

@@ -68,6 +68,19 @@ def trace(
     }
 
 
+def check_opens(path: Path, metadata: contract.Metadata) -> None:
+    """ONNX Runtime checks a graph's types before it looks for kernels, so that much needs no GPU."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    try:
+        ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    except Exception as error:
+        if metadata.device == "cpu" or "NOT_IMPLEMENTED" not in str(error):
+            raise QwenOnnxError(f"ONNX Runtime cannot load the graph: {error}. Nothing was written") from error
+
+
 def use_exact_arithmetic(graph: ir.Graph) -> None:
     """Turn off the rounding of activations, and widen fp16 and bf16 to float32."""
     for node in graph:

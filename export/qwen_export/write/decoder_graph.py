@@ -10,11 +10,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from qwen_export.model.attention import Cache
 from qwen_export.model.config import Config
 from qwen_export.model.ops.base import Images, State, blank_past
+from qwen_export.model.ops.portable import PortableOps
 from qwen_export.model.qwen import Qwen
 from qwen_export.recipe import Recipe
 from qwen_export.write import image_inputs
 from qwen_export.write.datafile import Stored
 from qwen_export.write.graph import StandIns, graph_ops, trace_graph
+from qwen_export.write.mask_check import name_the_failure, unless_padded
 from qwen_runtime.format import contract
 
 
@@ -47,6 +49,7 @@ def build_graph(config: Config, recipe: Recipe, stored: Mapping[str, Mapping[str
         location,
     )
     _declare_interface(model.graph, config)
+    name_the_failure(model.graph)
     return model
 
 
@@ -65,6 +68,8 @@ class _Decoder(StandIns):
         else:
             place = ops.place(input_ids, attention_mask, keep, weights.get("rope"))
         logits, present = self._qwen.forward(weights, input_ids, place, caches)
+        assert isinstance(ops, PortableOps)
+        logits = unless_padded(logits, ops, input_ids, attention_mask, place)
         return [logits, *(part for cache in present for part in cache)]
 
 

@@ -82,7 +82,7 @@ def _genai_config(config: Config, recipe: Recipe, metadata: Metadata, sampling: 
     model |= {"bos_token_id": (metadata.bos_ids or stop_ids)[0], "eos_token_id": stop_ids, "pad_token_id": stop_ids[0]}
     # genai allocates max_length tokens of cache unless the caller sets less, and refuses keys that it does not know.
     search = {"max_length": min(config.max_positions, 4096), "past_present_share_buffer": True, "top_k": 50}
-    search |= {name: value for name, value in sampling.items() if name != "min_p"}
+    search |= {name: value for name, value in sampling.items() if name not in ("min_p", "presence_penalty")}
     return {"model": model | {"decoder": decoder}, "search": search}
 
 

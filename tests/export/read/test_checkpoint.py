@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from checkpoints import (
     assert_close,
@@ -152,6 +153,32 @@ def test_other_formats(checkpoint, refused, name, remedy):
     (checkpoint / "model.safetensors").rename(checkpoint / name)
     refused(checkpoint, name, remedy)
     refused(checkpoint / name, name, remedy)
+
+
+MLX_SCHEME = {"group_size": 64, "bits": 4, "mode": "affine"}
+
+
+def test_what_mlx_has_saved_is_named(checkpoint, checkpoint_of, tmp_path, refused):
+    (adapter := tmp_path / "adapters").mkdir()
+    edit_json(adapter / "adapter_config.json", fine_tune_type="lora", lora_parameters={"rank": 8}, model="a/b")
+    save_file({"model.layers.0.mlp.up_proj.lora_a": torch.zeros(2)}, adapter / "adapters.safetensors")
+    for source in (adapter, adapter / "adapters.safetensors"):
+        refused(source, "an MLX adapter", "mlx_lm.fuse")
+    hybrid = shutil.copytree(checkpoint_of("qwen3_5"), tmp_path / "hybrid")
+    for folder in (checkpoint, hybrid):
+        save_file(load_file(folder / "model.safetensors"), folder / "model.safetensors", {"format": "mlx"})
+    refused(hybrid, "MLX's own layout")
+    assert Checkpoint(str(checkpoint)).config.family == "qwen3"  # a dense model is as it was
+    edit_json(checkpoint / "config.json", quantization=MLX_SCHEME, quantization_config=MLX_SCHEME)
+    refused(checkpoint, "MLX has quantized", "Hugging Face checkpoint")
+
+
+@pytest.mark.parametrize(("name", "words"), [("openvino_model.xml", "OpenVINO"), ("model.onnx", "ONNX Runtime")])
+def test_another_engines_folder_is_named(checkpoint, refused, name, words):
+    (checkpoint / "model.safetensors").rename(checkpoint / name)
+    refused(checkpoint, words, "Hugging Face checkpoint")
+    (checkpoint / "sha256-12ab").write_bytes(b"GGUF" + bytes(99))
+    refused(checkpoint / "sha256-12ab", "a GGUF file")
 
 
 def test_missing_files(checkpoint, refused):

@@ -9,8 +9,9 @@ import onnxruntime
 import pytest
 
 from checkpoints import assert_close, cut, edit_tensors, shared_cache_logits, some_ids, transformers_logits
-from mutations import dropped_bias
+from mutations import dropped_bias, wrap
 from qwen_export.cli import main
+from qwen_export.model.ops.portable import PortableOps
 from qwen_runtime import InputError, Model, QwenOnnxError
 from qwen_runtime.backend import cuda
 from qwen_runtime.backend.cuda import CudaDriver, cuda_installed
@@ -29,8 +30,10 @@ HALF = {"FLOAT16", "BFLOAT16"}
 CUDA_KERNELS = {
     **dict.fromkeys(["Gemm", "MatMul", "MatMulNBits", "GroupQueryAttention", "QuickGelu"], HALF),
     **dict.fromkeys(["SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "Split"], HALF),
-    **dict.fromkeys(["Add", "Sub", "Mul", "Cast", "Concat", "Gather", "Reshape", "Shape", "Slice"], HALF | {"INT64"}),
-    "ReduceSum": {"INT64"},
+    **dict.fromkeys(["Mul", "Reshape"], HALF | {"INT64"}),
+    **dict.fromkeys(["Add", "Sub", "Cast", "Concat", "Gather", "Shape", "Slice"], HALF | {"INT64", "FLOAT"}),
+    **dict.fromkeys(["Clip", "Div", "Relu"], frozenset({"FLOAT"})),
+    "ReduceSum": {"INT64", "FLOAT"},
     "GatherBlockQuantized": {"UINT8"},
     "Unsqueeze": HALF | {"UINT8"},
 }
@@ -109,6 +112,25 @@ def test_a_fault_in_a_bf16_graph_is_caught_without_a_gpu(checkpoint_of, tmp_path
     dropped_bias(monkeypatch)
     assert main([str(checkpoint_of("qwen2")), str(tmp_path / "out.onnx"), *CUDA]) == 1
     assert "layer 1 is the first" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-verify",)], ids=" ".join)
+def test_a_graph_that_does_not_open_is_not_published(checkpoint_of, tmp_path, monkeypatch, capsys, flags):
+    def top_of_bf16(top, self, x, count):
+        return [each.float() for each in top(self, x.bfloat16(), count)]
+
+    wrap(monkeypatch, PortableOps, "top", top_of_bf16)
+    assert main([str(checkpoint_of("qwen2_moe")), str(tmp_path / "out.onnx"), *CUDA, *flags]) == 1
+    assert "cannot load the graph" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_experts_open_in_bf16_and_need_a_recent_gpu_build(export_of, monkeypatch):
+    path = export_of("qwen2_moe", *CUDA)
+    with pytest.raises(Exception, match="NOT_IMPLEMENTED"):  # the graph is sound, and only its kernels are missing
+        onnxruntime.InferenceSession(path)
+    pretend_gpu(monkeypatch, version="1.30.0")
+    with pytest.raises(InputError, match=r"gets experts wrong; upgrade to 1\.31"):
+        Model(path)
 
 
 def test_a_model_that_overflows_fp16_is_refused(checkpoint, tmp_path, capsys):

@@ -173,8 +173,11 @@ class FusedOps(PortableOps):
             y = node("com.microsoft::QMoE", inputs, x.shape, x.dtype, **settings)
         else:
             y = node("com.microsoft::MoE", [x, flat, dense(first), None, dense(second)], x.shape, x.dtype, **settings)
+        if experts.normalized:
+            return y
         # QMoE normalizes whatever it is told, so that is undone here.
-        return y if experts.normalized else y * self.top(scores.softmax(-1), experts.active)[0].sum(-1, keepdim=True)
+        shares, _ = self.top(scores.float().softmax(-1), experts.active)  # TopK takes no bf16
+        return y * shares.sum(-1, keepdim=True).to(y.dtype)
 
     def silu(self, x: Tensor) -> Tensor:
         return node("com.microsoft::QuickGelu", [x], x.shape, x.dtype, alpha=1.0)
