@@ -5,7 +5,7 @@ const ENDINGS = {
   context: "Cut off, as the model's context is full",
   stopped: "Stopped",
 };
-// Of the data files, `offered` are the latest and have loaded no model yet, and `all` holds earlier ones too.
+// Of the data files, `offered` are the latest and have met no graph yet, and `all` holds earlier ones too.
 const picked = { graph: undefined, offered: [], all: [] };
 let model; // the one that works: { worker, name }
 
@@ -71,21 +71,30 @@ async function addPick(files) {
   picked.graph = graphs[0] ?? picked.graph;
   if (data.length) picked.offered = data;
   picked.all.unshift(...data);
+  const strays = files.filter((file) => !graphs.includes(file) && !data.includes(file));
   // An earlier data file serves a graph picked alone, and never stands in for one just picked.
-  return { graph: picked.graph, offered: picked.offered, spare: data.length ? [] : picked.all };
+  return { graph: picked.graph, offered: picked.offered, spare: data.length ? [] : picked.all, strays };
 }
 
+const unusedNote = (files) =>
+  files.length ? ` Not used, as no part of this export: ${files.map(({ name }) => name).join(", ")}.` : "";
+
 /** Each try has its own worker: the working model outlasts a failure, and only a worker's end gives memory back. */
-async function load(files) {
-  if (!files.graph) return "Now pick the .onnx file too.";
+async function load({ strays, ...files }) {
+  if (!files.graph) return `Now pick the .onnx file too.${unusedNote(strays)}`;
+  picked.offered = []; // they are blamed once at most
   const [worker, { name }] = [new Worker("worker.js", { type: "module" }), files.graph];
   let unused = worker;
   try {
-    const { missing, precision, singleFile } = await ask(worker, files);
-    if (missing) return `Now pick the data file of ${name} too.`;
-    [unused, model, picked.offered] = [model?.worker, { worker, name }, []];
+    const { missing, precision, singleFile, used } = await ask(worker, files);
+    if (missing) return `Now pick the data file of ${name} too.${unusedNote(strays)}`;
+    [unused, model] = [model?.worker, { worker, name }];
     if (singleFile) picked.graph = undefined; // a later data file is not for it
-    return `Ready: ${name} (${precision}).`;
+    const others = files.offered.filter((_, index) => index !== used);
+    return `Ready: ${name} (${precision}).${unusedNote([...strays, ...others])}`;
+  } catch (error) {
+    if ([" ", ":"].some((after) => error.message.startsWith(name + after))) picked.graph = undefined;
+    throw error;
   } finally {
     unused?.terminate();
   }
@@ -104,7 +113,8 @@ async function generate() {
     if (isAllowed(ui.stop)) say("Generating…");
   });
   ui.answer.dataset.ids = JSON.stringify(ids);
-  return `${ENDINGS[ending]}: ${ids.length} tokens in ${((performance.now() - started) / 1000).toFixed(1)} s.`;
+  const count = ids.length === 1 ? "1 token" : `${ids.length} tokens`;
+  return `${ENDINGS[ending]}: ${count} in ${((performance.now() - started) / 1000).toFixed(1)} s.`;
 }
 
 ui.files.onchange = async () => {

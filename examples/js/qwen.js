@@ -24,6 +24,9 @@ function* fields(bytes) {
   }
 }
 
+/** The part of the file that holds the graph. */
+export const graphIn = (onnxBytes) => [...fields(onnxBytes)].find(([number]) => number === 7)?.[1];
+
 /** The export's metadata, as strings. ONNX Runtime's JavaScript API does not expose it. */
 export function readMetadata(onnxBytes) {
   const metadata = {};
@@ -57,7 +60,7 @@ export async function checkData(metadata, size, data, name = metadata.data_file)
 
 export class Qwen {
   constructor(ort, session, metadata) {
-    Object.assign(this, { ort, session, metadata, chunks: new ChunkSizer() });
+    Object.assign(this, { ort, session, metadata });
     const saved = JSON.parse(metadata.tokenizer);
     this.tokenizer = makeTokenizer(saved);
     const isControl = ({ special, content }) =>
@@ -126,7 +129,7 @@ export class Qwen {
     if (ids.length >= context)
       throw new Error(`the prompt has ${ids.length} tokens and the context ${context}; shorten it`);
     if (ids.some((id) => id >= this.entry("vocab_size"))) throw new Error("a token is outside the model's vocabulary");
-    const feeds = {};
+    const [feeds, chunks] = [{}, new ChunkSizer()]; // an earlier prompt may have left a size that it never tried
     const pastNames = this.session.inputNames.filter((name) => name.startsWith("past"));
     for (const name of pastNames) {
       const [prefix, , kind] = name.split(".");
@@ -136,14 +139,14 @@ export class Qwen {
     }
 
     for (let fed = 0; ids.length < Math.min(promptIds.length + maxNewTokens, context);) {
-      const [chunk, started] = [ids.slice(fed, fed + this.chunks.size), performance.now()];
+      const [chunk, started] = [ids.slice(fed, fed + chunks.size), performance.now()];
       fed += chunk.length;
       feeds.num_logits_to_keep = int64([1], []);
       feeds.input_ids = int64(chunk, [1, chunk.length]);
       feeds.attention_mask = int64(Array(fed).fill(1), [1, fed]);
       const outputs = await this.session.run(feeds);
       for (const name of pastNames) feeds[name] = outputs[name.replace(/^\w+/, "present")];
-      if (chunk.length === this.chunks.size) this.chunks.observe(performance.now() - started);
+      if (chunk.length === chunks.size) chunks.observe(performance.now() - started);
       if (fed < ids.length) {
         onRead?.(fed / ids.length);
         yield;

@@ -2,7 +2,8 @@
 import * as ort from "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs";
 import { explain, LoadError } from "./failures.js";
 import { findData, read } from "./files.js";
-import { Qwen, readMetadata } from "./qwen.js";
+import { checkWeights } from "./integrity.js";
+import { graphIn, Qwen, readMetadata } from "./qwen.js";
 
 let qwen, stopping;
 
@@ -19,17 +20,19 @@ function metadataOf(graph, bytes) {
 async function load({ graph, offered, spare }) {
   const bytes = await read(graph, report);
   const [metadata, externalData] = [metadataOf(graph, bytes), []];
+  let holder = graph; // of the weights
   if (metadata.data_file) {
-    const data = await findData(metadata, offered, spare);
-    if (!data) return { missing: true };
-    externalData.push({ path: metadata.data_file, data: await read(data, report) });
+    holder = await findData(metadata, offered, spare);
+    if (!holder) return { missing: true };
+    externalData.push({ path: metadata.data_file, data: await read(holder, report) });
   }
+  await checkWeights(metadata, holder.name, externalData[0]?.data ?? bytes, graphIn(bytes));
   report(null); // ONNX Runtime does not say how far it is
   const session = await ort.InferenceSession.create(bytes, { externalData }).catch((cause) => {
     throw new LoadError(graph.name, cause);
   });
   qwen = new Qwen(ort, session, metadata);
-  return { precision: metadata.precision, singleFile: !metadata.data_file };
+  return { precision: metadata.precision, singleFile: !metadata.data_file, used: offered.indexOf(holder) };
 }
 
 /** Lets a waiting message in. A timer would be slowed to a second in a hidden tab. */

@@ -54,6 +54,13 @@ class Drive {
       together.add(future.get());
     }
     seen.put("together", together);
+    var fields = Map.of("reasons", Map.of("const", 1), "answer", Map.of("const", 2));
+    try {
+      model.generate(Map.of("prompt", "Hi", "json_schema", Map.of("properties", fields))).close();
+    } catch (QwenException error) {
+      seen.put("unordered", error.getMessage());
+    }
+    seen.put("ordered", read("ordered", NOTHING, NOTHING));
     seen.put("tokenize", model.call("tokenize", requests.get("unicode")));
     seen.put("info", model.call("info", Map.of()));
     seen.put(

@@ -52,6 +52,11 @@ func main() {
 		go func() { done <- read(always, "chat", nothing) }()
 	}
 	seen["together"] = []any{<-done, <-done, <-done, <-done, <-done, <-done}
+	fields := qwen.Object{"reasons": qwen.Object{"const": 1}, "answer": qwen.Object{"const": 2}}
+	for _, err := range model.Generate(always, qwen.Object{"prompt": "Hi", "json_schema": qwen.Object{"properties": fields}}) {
+		seen["unordered"] = err.Error()
+	}
+	seen["ordered"] = read(always, "ordered", nothing)
 	var tokens, info any
 	check(model.Call("tokenize", requests["unicode"], &tokens))
 	check(model.Call("info", nil, &info))

@@ -18,11 +18,14 @@ SOURCES = {
 QUESTION = [{"role": "user", "content": 'Is "café" French? Say yes or no. 北京 🙂'}]
 CITY = {"type": "object", "properties": {"cityName": {"const": "北京"}, "days": {"const": 3}}}
 TOOL = {"name": "weather", "parameters": CITY | {"required": ["cityName", "days"], "additionalProperties": False}}
+REASONED = {"type": "object", "properties": {"reasons": {"const": 1}, "answer": {"const": 2}}}
+REASONED |= {"required": ["answer", "reasons"], "additionalProperties": False}
 ENDLESS = {"prompt": "Count.", "ignore_eos": True, "max_new_tokens": 8000}
 REQUESTS = {
     "chat": {"messages": QUESTION, "max_new_tokens": 8, "temperature": 0, "logprobs": 2},
     "unicode": {"prompt": "é 北京 🙂 \0 <|im_end|>", "regex": "<think>ü</think>é北京🙂", "temperature": 0},
     "tool": {"prompt": "Weather?", "tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False},
+    "ordered": {"prompt": "Hi", "json_schema": REASONED},
     "unknown": {"prompt": "Hi", "größe": 1},
     "endless": ENDLESS,
     "silent": ENDLESS | {"logit_bias": {"0": 100}},  # a token without text: one wait for an event takes minutes
@@ -98,6 +101,13 @@ def test_text_of_any_script_goes_in_and_comes_out(seen, python):
 
 def test_a_tool_call(seen):
     assert seen["tool"][0] == {"tool_call": {"name": "weather", "arguments": {"cityName": "北京", "days": 3}}}
+
+
+def test_a_schema_keeps_its_order_or_is_refused(language, seen):
+    if language not in ("go", "java"):
+        pytest.skip("its objects keep their order")
+    assert "in their order" in seen["unordered"]
+    assert joined(seen["ordered"], "content") == '{"reasons": 1, "answer": 2}'
 
 
 def test_errors_keep_their_words(seen):

@@ -193,6 +193,18 @@ def test_onnxruntime_genai(hub):
     assert tokens == hub["expected"].token_ids
 
 
+def test_a_padded_batch_fails_in_both_hosts(hub):
+    import onnxruntime_genai as genai
+
+    model = genai.Model(str(hub["folder"]))
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(max_length=64, batch_size=2)
+    with pytest.raises(RuntimeError, match="send one prompt at a time"):
+        genai.Generator(model, parameters).append_tokens(genai.Tokenizer(model).encode_batch(["a", "a b c"]))
+    command = ["node", HERE / "transformers_js.js", hub["folder"], "a", "1", "a b c"]
+    assert "send one prompt at a time" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_transformers_js(hub):
     output = run("node", HERE / "transformers_js.js", hub["folder"], hub["prompt"], COUNT).stdout
     assert json.loads(output) == hub["expected"].token_ids

@@ -157,3 +157,38 @@ def test_the_keyboards_focus_stays(files):
     assert picked["focus"] == "files"
     assert generated["focus"] == "generate" and len(generated["ids"]) == 3
     assert stopped["focus"] == "stop"
+
+
+@pytest.mark.parametrize("flags", [(), ("--single-file",)], ids=["two files", "one"])
+def test_damaged_weights_are_refused(export_of, tmp_path, flags):
+    picked = sorted(shutil.copytree(export_of("qwen3", *flags).parent, tmp_path / "copy").iterdir())
+    with picked[-1].open("r+b") as file:
+        file.seek(200_000)
+        file.write(bytes(64))
+    [status] = statuses({"pick": picked})
+    assert status.startswith(f"Error: {picked[-1].name} is damaged: the weights do not match")
+
+
+def test_a_large_file_is_checked_by_its_samples(real_export, tmp_path):
+    folder = shutil.copytree(real_export("HuggingFaceTB/SmolLM2-135M-Instruct", "int8")[1].parent, tmp_path / "copy")
+    with (folder / "out.onnx.data").open("r+b") as file:
+        file.seek(2**26)
+        file.write(bytes(2**23))
+    assert "is damaged" in statuses({"pick": sorted(folder.iterdir())})[0]
+
+
+def test_a_wrong_file_beside_the_right_ones_is_named_once(files, others, tmp_path):
+    wrong = shutil.copy(others[1], tmp_path / "other.data")
+    graph = {"pick": [files[0]]}
+    blamed, waiting, ready = statuses(
+        {"pick": [files[0], wrong]}, graph, {"pick": [*files, wrong, EXAMPLE / "page.js"]}
+    )
+    assert "other.data" in blamed and waiting.startswith("Now pick")
+    assert ready == "Ready: out.onnx (fp32). Not used, as no part of this export: page.js, other.data."
+
+
+def test_a_second_prompt_shows_progress_from_its_start(files):
+    ask = {"prompt": "x", "times": 1000, "length": 1}
+    _, _, second = use_page({"pick": files}, ask, ask)
+    assert 0 < min(share for share in second["shares"] if share) < 0.01
+    assert ": 1 token in" in second["status"]

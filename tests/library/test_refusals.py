@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 from c_library import Library, RefusalError
@@ -47,6 +48,27 @@ def test_requests(tiny):
         library.call("embed", texts=["a"])
 
 
+def test_a_costly_schema_leaves_nothing_running_and_takes_no_memory(tiny):
+    """The alternatives multiply inside properties, through references, where counting them beforehand does not look."""
+    either = {str(n): {"anyOf": [{"required": [f"{n}{letter}"]} for letter in "ab"]} for n in range(40)}
+    schema = {"$defs": either, "allOf": [{"properties": {"p": {"$ref": f"#/$defs/{name}"}}} for name in either]}
+    library, process = Library(tiny), psutil.Process()
+    library.generate("hi", regex="a")
+    threads, memory = process.num_threads(), process.memory_info().rss
+    with pytest.raises(RefusalError, match="too complex"):
+        library.generate("hi", json_schema=schema)
+    assert process.num_threads() <= threads and process.memory_info().rss < memory + 2**26
+    assert not process.children()
+    assert library.generate(
+        "hi", json_schema={"type": "array", "items": {"const": 1}, "minItems": 2.0, "maxItems": 2.0}
+    )
+
+
+def test_half_an_emoji_ends_no_conversation(tiny):
+    half, mended = ([{"role": "tool", "content": text}] for text in ("\ud83c \\ud83c 🙂", "\ufffd \\ud83c 🙂"))
+    assert Library(tiny).call("tokenize", messages=half) == Library(tiny).call("tokenize", messages=mended)
+
+
 def test_templates(tiny, changed):
     for template in [source for source, _ in RUINOUS_TEMPLATES] + ["{% if %}", "{{ " + "(" * 99999]:
         with pytest.raises(RefusalError, match="the chat template"):
@@ -60,6 +82,7 @@ def test_templates(tiny, changed):
         ("", lambda whole: whole[: len(whole) // 2], "cut short"),
         ("", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("", lambda whole: whole.replace(b"format_version\x12\x011", b"format_version\x12\x019"), "version 9 is newer"),
+        ("", lambda _: b"qwen-onnx adapter\n{}\n", "an adapter, and not a model"),
         (".data", lambda whole: whole[:-1], "cut short"),
         (".data", lambda whole: whole[:-1] + b"x", "from another export"),
         (".data", lambda whole: whole[:99] + bytes([whole[99] ^ 1]) + whole[100:], "stored hash"),

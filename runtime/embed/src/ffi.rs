@@ -102,7 +102,11 @@ unsafe fn parsed(pointer: *const c_char, label: &str) -> Result<Value> {
     }
     let source = unsafe { text(pointer, label) }?.trim_start_matches('\u{feff}');
     ensure!(source.len() <= MAX_JSON_BYTES, "{label}: {} bytes, and the limit is {MAX_JSON_BYTES}", source.len());
-    serde_json::from_str(source).map_err(|cause| error!("{label}: not valid JSON: {cause}"))
+    // A host that cuts text by UTF-16 units can leave half of an emoji, which it then sends with every later turn.
+    let escapes = pattern!(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))");
+    let mended = |found: &regex::Captures| if found.get(1).is_some() { r"\ufffd".into() } else { found[0].to_owned() };
+    serde_json::from_str(&escapes.replace_all(source, mended))
+        .map_err(|cause| error!("{label}: not valid JSON: {cause}"))
 }
 
 fn boxed<T>(value: T) -> *mut T {

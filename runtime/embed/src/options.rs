@@ -13,8 +13,18 @@ const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_LENGTH: usize = 256;
 const MAX_TOOLS: usize = 1024;
 const MAX_BIAS: f64 = 100.0;
-const PYTHON_ONLY: [&str; 8] =
-    ["speculate", "cuda_graph", "draft", "adapters", "adapter", "cache_dir", "cache_dir_bytes", "image_tokens"];
+const PYTHON_ONLY: [&str; 10] = [
+    "speculate",
+    "cuda_graph",
+    "draft",
+    "adapters",
+    "adapter",
+    "cache_dir",
+    "cache_dir_bytes",
+    "image_tokens",
+    "cache_salt",
+    "user",
+];
 
 /// An object whose fields are taken one by one, so that any that is left can be refused. Null means not given.
 pub struct Fields(Object);
@@ -148,6 +158,7 @@ pub struct Options {
     pub stop: Vec<String>,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
+    pub skip_special_tokens: Option<bool>,
     pub logprobs: Option<usize>,
     pub raw: bool,
     pub system: Option<String>,
@@ -185,6 +196,7 @@ impl Options {
                 .map(|id| token_id("stop_token_ids", id))
                 .collect::<Result<_>>()?,
             ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
+            skip_special_tokens: fields.flag("skip_special_tokens")?,
             logprobs: match fields.0.get("logprobs") {
                 Some(Value::Bool(_)) => fields.flag("logprobs")?.and_then(|wanted| wanted.then_some(0)),
                 _ => fields.count("logprobs", 0..=20)?,
@@ -278,6 +290,9 @@ fn sampling(fields: &mut Fields, defaults: &Object) -> Result<Sampling> {
     // Under a greedy default these filters would do nothing, so asking for one turns sampling on.
     if filtered && !defaults.get("temperature").is_some_and(is_true) {
         defaults.insert("temperature".into(), 1.into());
+    }
+    if given("temperature") == Some(0.0) {
+        defaults.remove("presence_penalty"); // this one is advice for sampling, and transformers has none
     }
     for (name, default) in defaults {
         let value = fields.value(&name).unwrap_or(default);

@@ -92,9 +92,9 @@ impl Reply {
         options.check_ids(metadata.sampled())?;
         let mut stop_ids: HashSet<u32> = options.stop_token_ids.iter().copied().collect();
         if !options.stop.is_empty() || options.thinking_budget.is_some() {
-            // Special tokens never reach the text, so a stop string that names one has to work by its id.
+            // By its id, a special token can also be held back until min_tokens.
             let vocabulary = encoder.vocabulary()?;
-            stop_ids.extend(options.stop.iter().filter_map(|text| vocabulary.hidden_id(text)));
+            stop_ids.extend(options.stop.iter().filter_map(|text| vocabulary.special_id(text)));
         }
         if !options.ignore_eos {
             stop_ids.extend(&metadata.stop_ids);

@@ -8,8 +8,10 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::backend::Shortlist;
+use crate::backend::{Output, Room, Runner, Shortlist, Span};
 use crate::engine::sampling::{Sampler, likeliest};
+use crate::engine::slots::Slots;
+use crate::engine::{Job, Mark};
 use crate::file::metadata::Metadata;
 use crate::file::one_node::as_one_node;
 use crate::file::protobuf::{Message, bytes_field};
@@ -231,4 +233,45 @@ fn tokens_come_as_often_as_the_filters_say() {
             );
         }
     }
+}
+
+#[test]
+fn a_negative_penalty_can_lift_a_token_from_outside_the_shortlist() {
+    for name in ["presence_penalty", "frequency_penalty"] {
+        let mut sampler = Sampler::new(&options(json!({name: -2})).unwrap(), &[]);
+        sampler.count(2);
+        let shortlist = Shortlist { best: vec![(0, 1.0), (1, 0.5)], bound: 0.0 };
+        let token = sampler.sample_shortlist(&shortlist, 3).unwrap_or_else(|| sampler.sample(&mut [1.0, 0.5, 0.0]));
+        assert_eq!(token, 2, "{name}");
+    }
+}
+
+struct Idle;
+
+impl Runner for Idle {
+    fn forward(&mut self, _: &Span) -> Result<Output> {
+        unreachable!()
+    }
+}
+
+#[test]
+fn a_reused_slot_resumes_from_no_snapshot_of_other_tokens() {
+    let mut slots = Slots::new(Room { slots: 1, pages: 8, context: 256 }, true);
+    let mut resumed = |tokens: &[u32], length, in_tool_loop| {
+        let seat = Arc::default();
+        let job = Job { tokens, first_row: tokens.len() - 1, mark: Mark { length, in_tool_loop }, seat: &seat };
+        let (slot, kept) = slots.claim(&job, &mut Idle).unwrap();
+        let mut end = kept;
+        while end < tokens.len() {
+            let span = slots.next_span(slot, &job, 256);
+            end = span.start + span.tokens.len();
+            slots.commit(slot, &job, end, span.states[1]);
+        }
+        kept
+    };
+    let parting_at = |place: usize| [vec![2; place], vec![3; 10]].concat();
+    assert_eq!(resumed(&[1; 20], 10, true), 0);
+    assert_eq!(resumed(&[2; 40], 30, false), 0);
+    assert_eq!(resumed(&parting_at(35), 30, false), 30);
+    assert_eq!(resumed(&parting_at(15), 20, false), 0); // the snapshot at 10 was of the first conversation
 }

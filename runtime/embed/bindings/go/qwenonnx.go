@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"errors"
 	"iter"
+	"reflect"
 	"strings"
 	"sync"
 	"unsafe"
@@ -142,6 +143,9 @@ func invoke[T any](name string, value any, function func(_, _ *C.char, _ **C.cha
 	encoded, err := json.Marshal(value)
 	if err != nil {
 		return result, err
+	}
+	if losesOrder(reflect.ValueOf(value), false) {
+		return result, ErrUnordered
 	}
 	if string(encoded) == "null" {
 		encoded = []byte("{}")

@@ -40,12 +40,17 @@ mod system {
         name.contains(&b'/').then(|| OsStr::from_bytes(name).into()) // a program found on PATH has a bare name
     }
 
+    /// The M5 has two kinds of fast core.
     #[cfg(target_os = "macos")]
     pub fn performance_cores() -> Option<usize> {
-        let (name, mut count, mut size) = (c"hw.perflevel0.physicalcpu", 0_i32, size_of::<i32>());
-        let status =
-            unsafe { libc::sysctlbyname(name.as_ptr(), (&raw mut count).cast(), &mut size, std::ptr::null_mut(), 0) };
-        (status == 0).then_some(count as usize)
+        let read = |level: usize, what: &str| {
+            let (name, mut value, mut size) = (format!("hw.perflevel{level}.{what}\0"), [0_u8; 64], 64);
+            let (name, into) = (name.as_ptr().cast(), value.as_mut_ptr().cast());
+            (unsafe { libc::sysctlbyname(name, into, &mut size, std::ptr::null_mut(), 0) } == 0).then_some(value)
+        };
+        let levels = (0..).map_while(|level| read(level, "name").zip(read(level, "physicalcpu")));
+        let fast = levels.filter(|(name, _)| !name.starts_with(b"Efficiency"));
+        Some(fast.map(|(_, count)| usize::from(u16::from_le_bytes([count[0], count[1]]))).sum())
     }
 
     /// Intel lists them apart. Arm gives each core a capacity, and its little ones have under 60% of the most.

@@ -72,10 +72,11 @@ impl Runtime {
             unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
         }
         let failed = |cause| {
-            error!(
-                "cannot load ONNX Runtime from {} ({cause}); put it beside this library, or give its path as onnxruntime",
-                path.display()
-            )
+            let remedy = match cfg!(windows) && path.is_file() {
+                true => "it needs the Microsoft Visual C++ runtime, so install its latest redistributable",
+                false => "put it beside this library, or give its path as onnxruntime",
+            };
+            error!("cannot load ONNX Runtime from {} ({cause}); {remedy}", path.display())
         };
         // SAFETY: the library stays loaded for as long as anything of it is used.
         let library = unsafe { Library::new(&path) }.map_err(failed)?;

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -10,7 +9,8 @@ use llguidance::{Matcher, ParserFactory};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::error::{DEEP_STACK, on_deep_stack};
+use super::trial::within_limits;
+use crate::error::{DEEP_STACK, catching};
 use crate::options::{Options, ToolChoice};
 use crate::text::grammar::reply_grammar;
 use crate::text::json::is_true;
@@ -20,13 +20,28 @@ use crate::text::vocabulary::Vocabulary;
 use crate::{Error, Result};
 
 const REMEMBERED_GRAMMARS: usize = 16;
-const MAX_COMPILE_TIME: Duration = Duration::from_secs(3);
 
-pub struct Constraint(Matcher);
+type Task = Box<dyn FnOnce(&mut Matcher) + Send>;
+
+/// A matcher recurses, so it lives on a thread with a deep stack. That ends when this is dropped.
+pub struct Constraint(mpsc::Sender<Task>);
 
 impl Constraint {
+    fn start(mut matcher: Matcher) -> Result<Self> {
+        let (sender, tasks) = mpsc::channel::<Task>();
+        let serve = move || tasks.into_iter().for_each(|task| task(&mut matcher));
+        let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn(serve);
+        thread.map(|_| Self(sender)).map_err(|cause| error!("cannot start a thread: {cause}"))
+    }
+
+    fn ask<T: Send + 'static>(&self, work: impl FnOnce(&mut Matcher) -> Result<T> + Send + 'static) -> Result<T> {
+        let (sender, answer) = mpsc::channel();
+        self.0.send(Box::new(move |matcher| drop(sender.send(catching(|| work(matcher)))))).ok();
+        answer.recv().expect("panics are caught")
+    }
+
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let allowed = on_deep_stack(|| self.0.compute_mask().map_err(|cause| refusal(&cause.to_string())))?;
+        let allowed = self.ask(|matcher| matcher.compute_mask().map_err(|cause| refusal(&cause.to_string())))?;
         for (id, logit) in logits.iter_mut().enumerate() {
             if id >= allowed.len() || !allowed.get(id) {
                 *logit = f32::NEG_INFINITY;
@@ -37,8 +52,10 @@ impl Constraint {
 
     /// Whether the output is now complete.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        on_deep_stack(|| self.0.consume_token(token).map_err(|cause| refusal(&cause.to_string())))?;
-        Ok(self.0.is_stopped())
+        self.ask(move |matcher| {
+            matcher.consume_token(token).map_err(|cause| refusal(&cause.to_string()))?;
+            Ok(matcher.is_stopped())
+        })
     }
 }
 
@@ -54,9 +71,9 @@ impl Grammars {
     pub fn compile(&self, encoder: &Encoder, options: &Options, thinking: bool) -> Result<Constraint> {
         let style = options.offers_tools().then(|| encoder.style().map(|style| style.calls)).transpose()?;
         let attempt = |options: &Options, loose: &[&Value]| {
-            self.matcher(encoder, reply_grammar(options, style.unwrap_or_default(), thinking, loose)?).map(Constraint)
+            self.matcher(encoder, reply_grammar(options, style.unwrap_or_default(), thinking, loose)?)
         };
-        attempt(options, &[]).or_else(|refusal| {
+        let matcher = attempt(options, &[]).or_else(|refusal| {
             let lenient: Vec<&Value> = options.callable_functions().filter(|each| !is_true(&each["strict"])).collect();
             if !options.offers_tools() || lenient.is_empty() {
                 return Err(refusal);
@@ -68,7 +85,8 @@ impl Grammars {
             };
             let failing: Vec<&Value> = lenient.iter().copied().filter(&mut fails_alone).collect();
             attempt(options, if failing.is_empty() { &lenient } else { &failing })
-        })
+        });
+        Constraint::start(matcher?)
     }
 
     fn matcher(&self, encoder: &Encoder, grammar: Value) -> Result<Matcher> {
@@ -78,16 +96,13 @@ impl Grammars {
         }
         let factory = self.factory.get_or_init(|| factory(encoder)).clone()?;
         let parsed: TopLevelGrammar = serde_json::from_value(grammar.clone()).expect("our own form");
-        let (sender, receiver) = mpsc::channel();
         let compile = move || {
-            let mut matcher = Matcher::new(factory.create_parser(parsed));
+            let mut matcher = Matcher::new(factory.create_parser(parsed.clone()));
             let first_mask = matcher.compute_mask(); // some of the work waits for it
-            sender.send(first_mask.map(|_| matcher).map_err(|cause| refusal(&cause.to_string()))).ok();
+            first_mask.map(|_| matcher).map_err(|cause| refusal(&cause.to_string()))
         };
-        let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn(compile);
-        thread.map_err(|cause| error!("cannot start a thread: {cause}"))?;
-        // Running out of time may be the machine's fault, so it is not remembered.
-        let outcome = receiver.recv_timeout(MAX_COMPILE_TIME).map_err(|_| refusal("too complex"))?;
+        // Running out of time or memory may be the machine's fault, so it is not remembered.
+        let outcome = within_limits(compile)?.ok_or_else(|| refusal("too complex"))?;
         let mut compiled = self.compiled.lock();
         compiled.truncate(REMEMBERED_GRAMMARS - 1);
         compiled.push_front((grammar, copy(&outcome)));
@@ -123,7 +138,7 @@ fn factory(encoder: &Encoder) -> Result<Arc<ParserFactory>> {
     let ends = encoder.metadata.stop_ids.iter().chain(encoder.turn_end_ids()).copied();
     let mut ends: Vec<u32> = ends.filter(|&id| (id as usize) < tokens.len()).collect();
     for (id, token) in &vocabulary.added {
-        let has_no_text = vocabulary.hidden.contains(id) || ends.contains(id);
+        let has_no_text = vocabulary.special.contains(id) || ends.contains(id);
         let prefix: &[u8] = if has_no_text { &[TokTrie::SPECIAL_TOKEN_MARKER] } else { &[] };
         tokens[*id as usize] = [prefix, token.content.as_bytes()].concat();
     }

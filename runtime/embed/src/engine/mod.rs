@@ -2,7 +2,8 @@
 
 pub mod constraint;
 pub mod sampling;
-mod slots;
+pub(crate) mod slots;
+mod trial;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -70,6 +70,8 @@ fn find_graph(path: &Path) -> Result<PathBuf> {
 fn describe(bytes: &[u8]) -> &'static str {
     if bytes.starts_with(b"version https://git-lfs") {
         "a Git LFS pointer, and not the file itself; run git lfs pull"
+    } else if bytes.starts_with(b"qwen-onnx adapter\n") {
+        "an adapter, and not a model; give the export that it was made for"
     } else if bytes.starts_with(b"GGUF") {
         "a model in llama.cpp's GGUF format; run export-onnx on the checkpoint that it was made from"
     } else {

@@ -35,10 +35,25 @@ const XML: Syntax = Syntax {
 
 pub fn json_rule(mut schema: Value, strict: bool) -> Result<String> {
     schema::check_size(&schema)?;
+    make_counts_whole(&mut schema, "");
     // One fixed layout: given free whitespace, a small model can write it for ever.
     schema["x-guidance"] =
         json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "lenient": !strict});
     Ok(format!("%json {}", as_json(&schema)))
+}
+
+/// JSON Schema takes 12.0 for 12, and many clients write every number so. The compiler does not.
+fn make_counts_whole(value: &mut Value, key: &str) {
+    match value {
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, item)| make_counts_whole(item, name)),
+        Value::Array(items) => items.iter_mut().for_each(|item| make_counts_whole(item, "")),
+        Value::Number(_) if pattern!("^(min|max)(Length|Items|Properties|Contains)$").is_match(key) => {
+            if let Some(count) = value.as_f64().filter(|count| *count >= 0.0 && count.fract() == 0.0) {
+                *value = (count as u64).into();
+            }
+        }
+        _ => {}
+    }
 }
 
 /// The first is named `rule`.

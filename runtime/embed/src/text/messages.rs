@@ -5,45 +5,72 @@ use sha2::{Digest, Sha256};
 
 use super::json::{Object, as_json, as_text, is_true, read_leniently};
 use super::parser::{CALL_END, CALL_START};
+use super::parts::{Content, is_given, read_content};
 use super::prompts::content_of;
 use crate::Result;
 use crate::file::metadata::CallForm;
 use crate::options::function_of;
 
+const REASONING_KEYS: [&str; 2] = ["reasoning_content", "reasoning"]; // templates read one or the other
 // For a model whose template has no tools. Without the example, one that was never trained on calls answers in words.
 const BEFORE_FUNCTIONS: &str = "You have these functions:";
 const AFTER_FUNCTIONS: &str = r#"If a function can answer the user, reply in JSON only, as in this example.
 user
-What time is it in Rome?
+What time is it in Unspecified?
 assistant
-{"name": "get_time", "parameters": {"city": "Rome"}}"#;
+{"name": "get_time", "parameters": {"city": "Unspecified"}}"#;
 const AFTER_RESULTS: &str = "Using this result, answer in words.";
 
-/// Its content is a string, its calls are whole, and what is null or empty is left out.
-pub fn checked_message(given: &Value, index: usize) -> Result<Value> {
+/// A content is a string, calls are whole, and what is null or empty is left out.
+pub fn checked_messages(given: &[Value]) -> Result<Vec<Value>> {
+    let asked = newest_question(given);
+    given.iter().zip(0..).map(|(each, index)| checked_message(each, index, Some(index) != asked)).collect()
+}
+
+/// What the user has just sent. A fault there is refused; any other would end the conversation.
+fn newest_question(messages: &[Value]) -> Option<usize> {
+    let has_role = |index: usize, role| messages[index]["role"] == role;
+    let mut turns = (0..messages.len()).rev().filter(|&n| !has_role(n, "system") && !has_role(n, "developer"));
+    let last = turns.next().and_then(|last| if has_role(last, "assistant") { turns.next() } else { Some(last) });
+    last.filter(|&n| has_role(n, "user") && (n == 0 || !has_role(n - 1, "tool")))
+}
+
+fn checked_content(given: &Value, role: &str, is_past: bool) -> Result<Content> {
+    for key in ["function_call", "audio", "images", "tools"] {
+        ensure!(!is_given(&given[key]), "{key} is not supported in a message");
+    }
+    let mut content = match &given["content"] {
+        Value::Null if ["assistant", "tool"].contains(&role) => Content::default(),
+        other => read_content(other, is_past && role != "system")?,
+    };
+    if content.text.is_empty() && !given["refusal"].is_null() {
+        content.text = given["refusal"].as_str().ok_or_else(|| error!("a refusal must be text"))?.into();
+    }
+    ensure!(content.reasoning.is_empty() || role == "assistant", "only an assistant's message can hold reasoning");
+    content.reasoning = reasoning_of(given)?.unwrap_or(content.reasoning);
+    Ok(content)
+}
+
+/// Under the names that DeepSeek, vLLM, ollama, OpenRouter and LiteLLM give it.
+fn reasoning_of(message: &Value) -> Result<Option<String>> {
+    let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(String::from);
+    let [first, second] = REASONING_KEYS.map(|key| text(&message[key]));
+    let agree = first.is_none() || second.is_none() || first == second;
+    ensure!(agree, "its reasoning and reasoning_content differ; give one of them");
+    let blocks = ["reasoning_details", "thinking_blocks"].iter().map(|&key| &message[key]).find(|list| is_true(list));
+    let listed = blocks.and_then(Value::as_array).into_iter().flatten();
+    let joined: String = listed.filter_map(|block| text(&block["text"]).or_else(|| text(&block["thinking"]))).collect();
+    Ok(first.or(second).or_else(|| text(&message["thinking"])).or_else(|| text(&joined.into())))
+}
+
+fn checked_message(given: &Value, index: usize, is_past: bool) -> Result<Value> {
     let role = match given["role"].as_str() {
         None => bail!("message {index} needs a role and a content"),
         Some("developer") => "system",
         Some(role @ ("system" | "user" | "assistant" | "tool")) => role,
         Some(role) => bail!("message {index} has role '{role:.40}'; use system, user, assistant or tool"),
     };
-    for key in ["function_call", "audio"] {
-        ensure!(!is_true(&given[key]), "message {index}: {key} is not supported");
-    }
-    let mut content = match &given["content"] {
-        Value::Null => ["assistant", "tool"].contains(&role).then(String::new),
-        Value::Array(parts) => {
-            let is_image = |part: &Value| as_text(&part["type"]).contains("image");
-            ensure!(!parts.iter().any(is_image), "message {index}: images are not supported by this library");
-            parts.iter().map(|part| part.get("text").or(part.get("refusal"))?.as_str()).collect()
-        }
-        other => other.as_str().map(String::from),
-    };
-    if content.as_deref() == Some("") && !given["refusal"].is_null() {
-        content = given["refusal"].as_str().map(String::from);
-    }
-    let content =
-        content.ok_or_else(|| error!("the content of message {index} must be text, or a list of text parts"))?;
+    let content = checked_content(given, role, is_past).map_err(|cause| error!("message {index}: {cause}"))?;
     let mut message = without_nulls(given);
     message.insert("role".into(), role.into());
     if let Some(calls) = message.shift_remove("tool_calls").filter(is_true) {
@@ -53,7 +80,12 @@ pub fn checked_message(given: &Value, index: usize) -> Result<Value> {
         let calls = calls.iter().zip(0..).map(|(call, number)| checked_call(call, index, number));
         message.insert("tool_calls".into(), calls.collect::<Result<_>>()?);
     }
-    message.insert("content".into(), content.into());
+    if !content.reasoning.is_empty() {
+        message.extend(REASONING_KEYS.map(|key| (key.into(), content.reasoning.as_str().into())));
+    }
+    let may_be_empty = |key: &str| ["name", "function_call", "audio"].contains(&key) || REASONING_KEYS.contains(&key);
+    message.retain(|key, value| !may_be_empty(key) || is_given(value));
+    message.insert("content".into(), content.text.into());
     Ok(message.into())
 }
 
@@ -130,7 +162,9 @@ fn without_nulls(value: &Value) -> Object {
 
 /// OpenAI's form, or a bare name and arguments as an event has them. The arguments become an object.
 fn checked_call(call: &Value, index: usize, number: usize) -> Result<Value> {
+    let custom = json!({"name": call["custom"]["name"], "arguments": {"input": call["custom"]["input"]}});
     let function = if is_true(&call["function"]) { &call["function"] } else { call };
+    let function = if call["type"] == "custom" && call["custom"].is_object() { &custom } else { function };
     ensure!(function["name"].is_string(), "tool call {number} of message {index} needs a function with a name");
     let mut arguments = function.get("arguments").unwrap_or(&function["parameters"]).clone();
     // Some clients encode them twice. What a model once got wrong is shown as it was.

@@ -13,5 +13,7 @@ pub mod vocabulary;
 
 mod call_grammar;
 mod messages;
+mod methods;
+mod parts;
 mod template;
 mod xml_arguments;

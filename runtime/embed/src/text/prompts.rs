@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use serde_json::{Value, json};
 
 use super::json::Object;
-use super::messages::{checked_message, checked_tool, in_form, with_described_tools};
-use super::parser::{MARKERS, Start, THINK_END, THINK_START};
+use super::messages::{checked_messages, checked_tool, in_form, with_described_tools};
+use super::parser::{Start, THINK_END, THINK_START};
 use super::template;
 use super::vocabulary::Vocabulary;
 use crate::Result;
@@ -119,7 +119,7 @@ impl Encoder {
         let mut variables = Value::Object(options.chat_template_kwargs.clone());
         if !options.allow_control_tokens {
             for message in &mut messages {
-                let allowed = if message["role"] == "assistant" { &MARKERS[..] } else { &[] };
+                let allowed = if message["role"] == "assistant" { &vocabulary.markers[..] } else { &[] };
                 let content = vocabulary.escape_text(content_of(message), allowed);
                 *message = vocabulary.escape(message);
                 message["content"] = content.into();
@@ -205,8 +205,7 @@ pub fn content_of(message: &Value) -> &str {
 
 fn conversation(given: &[Value], options: &Options) -> Result<Vec<Value>> {
     ensure!(given.len() <= MAX_MESSAGES, "there are {} messages, and the limit is {MAX_MESSAGES}", given.len());
-    let mut messages: Vec<_> =
-        given.iter().zip(0..).map(|(each, n)| checked_message(each, n)).collect::<Result<_>>()?;
+    let mut messages = checked_messages(given)?;
     if let Some(system) = &options.system {
         ensure!(messages[0]["role"] != "system", "the system message is given twice: as an option and in the messages");
         messages.insert(0, json!({"role": "system", "content": system}));

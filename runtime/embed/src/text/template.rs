@@ -14,7 +14,7 @@ pub fn render(source: &str, variables: &Object) -> Result<String> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid"));
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(super::methods::call);
     environment.add_filter("tojson", to_json);
     // Where minijinja's own differ from Python's.
     environment.add_filter("string", |state: &State, value: &Value| pay_for(state, value, 0).map(|()| printed(value)));

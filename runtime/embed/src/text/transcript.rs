@@ -1,5 +1,6 @@
 //! One reply, from token ids to events, up to any stop string.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::calls::{CallReader, functions_of};
@@ -13,9 +14,10 @@ const INCOMPLETE: char = '\u{fffd}';
 const CONTEXT: usize = 4; // tokens that hold at least one whole character
 const LONGEST_WINDOW: usize = 12;
 
-/// In a chat, stop strings apply to the content, except for those that name a marker.
+/// In a chat, stop strings apply to the content, except for those that name a marker or a special token.
 pub struct Transcript {
     stream: Option<TextStream>,
+    spelled_stops: SpelledStopFilter,
     text_stops: StopFilter,
     parser: Parser,
     content_stops: StopFilter,
@@ -29,9 +31,17 @@ impl Transcript {
             false => None,
         };
         let in_content = |text: &String| encoded.chat && !MARKERS.iter().any(|marker| text.contains(marker));
-        let (content_stops, text_stops) = options.stop.iter().cloned().partition(in_content);
+        let vocabulary = encoder.vocabulary().ok();
+        let hidden = vocabulary.map(|known| known.hidden(options.skip_special_tokens)).unwrap_or_default();
+        let is_spelled = |text: &String| text.contains("<|") || hidden.values().any(|name| text.contains(name));
+        let (stops, others): (_, Vec<_>) = options.stop.iter().cloned().partition(is_spelled);
+        let (content_stops, text_stops) = others.into_iter().partition(in_content);
         Ok(Self {
-            stream: encoder.vocabulary().ok().map(|vocabulary| TextStream::new(vocabulary.clone(), before)),
+            stream: vocabulary.map(|vocabulary| TextStream::new(vocabulary.clone(), hidden, before)),
+            spelled_stops: SpelledStopFilter {
+                filter: StopFilter { stops, ..StopFilter::default() },
+                is_shown: Vec::new(),
+            },
             text_stops: StopFilter { stops: text_stops, ..StopFilter::default() },
             parser: Parser::new(reader, encoded.start),
             content_stops: StopFilter { stops: content_stops, ..StopFilter::default() },
@@ -43,7 +53,7 @@ impl Transcript {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.text_stops.is_stopped || self.content_stops.is_stopped
+        self.spelled_stops.filter.is_stopped || self.text_stops.is_stopped || self.content_stops.is_stopped
     }
 
     /// Whether its tokens end between characters.
@@ -58,6 +68,9 @@ impl Transcript {
         if last {
             text += &stream.give(stream.decode());
         }
+        let name = token.and_then(|token| stream.hidden.get(&token)).map_or("", String::as_str);
+        let text = self.spelled_stops.push(&text, name, last, may_stop);
+        let last = last || self.spelled_stops.filter.is_stopped;
         let text = self.text_stops.push(&text, last, may_stop);
         let last = last || self.text_stops.is_stopped;
         let mut events = Vec::new();
@@ -79,20 +92,21 @@ impl Transcript {
 /// Pieces whose concatenation is what its tokens add to the decoding of those before them.
 struct TextStream {
     vocabulary: Arc<Vocabulary>,
+    hidden: HashMap<u32, String>,
     window: Vec<u32>, // some decoders treat a first token apart, so it never starts empty again
     given: String,    // of the window's text
     is_settled: bool,
 }
 
 impl TextStream {
-    fn new(vocabulary: Arc<Vocabulary>, before: &[u32]) -> Self {
-        let mut window: Vec<u32> = before.iter().copied().filter(|id| !vocabulary.hidden.contains(id)).collect();
+    fn new(vocabulary: Arc<Vocabulary>, hidden: HashMap<u32, String>, before: &[u32]) -> Self {
+        let mut window: Vec<u32> = before.iter().copied().filter(|id| !hidden.contains_key(id)).collect();
         window.drain(..window.len().saturating_sub(CONTEXT));
-        Self { given: vocabulary.decode(&window), vocabulary, window, is_settled: true }
+        Self { given: vocabulary.decode(&window), vocabulary, hidden, window, is_settled: true }
     }
 
     fn push(&mut self, token: u32) -> String {
-        let name = self.vocabulary.name_of(token).filter(|_| !self.vocabulary.hidden.contains(&token));
+        let name = self.vocabulary.name_of(token).filter(|_| !self.hidden.contains_key(&token));
         let Some(name) = name else { return String::new() };
         self.window.push(token);
         if name.len() == 6 && name.starts_with("<0x") {
@@ -152,5 +166,20 @@ impl StopFilter {
         self.held =
             text.split_off(found.unwrap_or(if last { text.len() } else { start_of_partial(&text, &self.stops) }));
         text
+    }
+}
+
+/// For stop strings that name special tokens. It sees those by their names, and lets only the other text through.
+struct SpelledStopFilter {
+    filter: StopFilter,
+    is_shown: Vec<bool>, // for each character that it holds
+}
+
+impl SpelledStopFilter {
+    fn push(&mut self, fresh: &str, hidden_name: &str, last: bool, may_stop: bool) -> String {
+        self.is_shown.extend(fresh.chars().map(|_| true).chain(hidden_name.chars().map(|_| false)));
+        let passed = self.filter.push(&[fresh, hidden_name].concat(), last, may_stop);
+        let flags = self.is_shown.drain(..passed.chars().count());
+        passed.chars().zip(flags).filter_map(|(letter, is_shown)| is_shown.then_some(letter)).collect()
     }
 }

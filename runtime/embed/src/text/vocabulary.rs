@@ -16,7 +16,9 @@ use crate::file::metadata::Metadata;
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     pub added: BTreeMap<u32, AddedToken>,
-    pub hidden: HashSet<u32>,      // these have no text in a reply
+    pub special: HashSet<u32>,
+    pub markers: Vec<String>,      // an answer may hold these
+    framing: HashSet<u32>,         // the special ones that frame a conversation, and carry no answer
     control: HashMap<String, u32>, // these give a conversation its structure; other added tokens are just words
     any_control: Regex,
     typed: String,
@@ -30,7 +32,8 @@ impl Vocabulary {
         let tokenizer: Tokenizer = metadata.tokenizer.parse().map_err(|cause| unreadable(&cause))?;
         let added: BTreeMap<_, _> = tokenizer.get_added_tokens_decoder().into_iter().collect();
         let templates = [&metadata.chat_template, &metadata.tool_chat_template, &metadata.input_template];
-        let (mut control, mut hidden) = (HashMap::new(), HashSet::new());
+        let (mut control, mut all_special, mut framing) = (HashMap::new(), HashSet::new(), HashSet::new());
+        let mut markers = Vec::from(MARKERS.map(String::from));
         for (&id, AddedToken { content, special, .. }) in &added {
             let is_marker = MARKERS.contains(&content.as_str());
             let is_tag =
@@ -39,7 +42,15 @@ impl Vocabulary {
                 control.insert(content.clone(), id);
             }
             if *special && !is_marker {
-                hidden.insert(id);
+                all_special.insert(id);
+                let is_named = metadata.stop_ids.contains(&id)
+                    || metadata.special_tokens.values().any(|name| name == content)
+                    || templates.iter().any(|template| template.contains(content));
+                if is_framing(content, is_named) {
+                    framing.insert(id);
+                } else {
+                    markers.push(content.clone());
+                }
             }
         }
         let mut names: Vec<&String> = control.keys().collect();
@@ -48,7 +59,18 @@ impl Vocabulary {
         let any_control = Regex::new(&names.join("|")).map_err(|cause| unreadable(&cause))?;
         let [typed, real] = [(); 2].map(|()| (10_u128.pow(30) + (rand::random::<u128>() >> 32)).to_string());
         let escaped = Regex::new(&format!("{typed}([0-9]{{8}})")).expect("a valid pattern");
-        Ok(Self { tokenizer, added, hidden, control, any_control, typed, real, escaped })
+        Ok(Self {
+            tokenizer,
+            added,
+            special: all_special,
+            markers,
+            framing,
+            control,
+            any_control,
+            typed,
+            real,
+            escaped,
+        })
     }
 
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
@@ -63,8 +85,14 @@ impl Vocabulary {
         self.tokenizer.id_to_token(id)
     }
 
-    pub fn hidden_id(&self, name: &str) -> Option<u32> {
-        self.control.get(name).copied().filter(|id| self.hidden.contains(id))
+    pub fn special_id(&self, name: &str) -> Option<u32> {
+        self.control.get(name).copied().filter(|id| self.special.contains(id))
+    }
+
+    /// The names of the tokens that have no text in a reply.
+    pub fn hidden(&self, skip_special_tokens: Option<bool>) -> HashMap<u32, String> {
+        let ids = skip_special_tokens.map_or(Some(&self.framing), |skip| skip.then_some(&self.special));
+        ids.into_iter().flatten().map(|id| (*id, self.added[id].content.clone())).collect()
     }
 
     /// The control token that the text begins with, unless that is a marker.
@@ -74,7 +102,7 @@ impl Vocabulary {
         found.map(|found| self.control[found.as_str()])
     }
 
-    pub fn escape_text(&self, text: &str, allowed: &[&str]) -> String {
+    pub fn escape_text(&self, text: &str, allowed: &[String]) -> String {
         self.renamed(text, &self.typed, allowed)
     }
 
@@ -104,9 +132,9 @@ impl Vocabulary {
         self.tokenize_renamed(&self.escaped.replace_all(&renamed, name)).map_err(untokenizable)
     }
 
-    fn renamed(&self, text: &str, prefix: &str, kept: &[&str]) -> String {
+    fn renamed(&self, text: &str, prefix: &str, kept: &[String]) -> String {
         let alias = |found: &Captures| match &found[0] {
-            name if kept.contains(&name) => name.into(),
+            name if kept.iter().any(|each| each == name) => name.into(),
             name => format!("{prefix}{:08}", self.control[name]),
         };
         self.any_control.replace_all(text, alias).into()
@@ -133,6 +161,11 @@ impl Vocabulary {
         let encoding = pieces.into_encoding(None, 0, OffsetType::None)?;
         Ok(encoding.get_ids().iter().map(|&id| *original.get(&Some(id)).unwrap_or(&id)).collect())
     }
+}
+
+fn is_framing(name: &str, is_named: bool) -> bool {
+    let usual = pattern!(r"pad\b|reserved|endoftext|_of_text|im_(start|end)|vision_|header_id|eo[mt]_id|python_tag");
+    (is_named || usual.is_match(name)) && !pattern!(r"^<\|(object_ref|box|quad)_(start|end)\|>$").is_match(name)
 }
 
 fn untokenizable(cause: tokenizers::Error) -> crate::Error {

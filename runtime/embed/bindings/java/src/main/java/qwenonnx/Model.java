@@ -30,6 +30,7 @@ public final class Model implements AutoCloseable {
   /** Checks the request. The model runs as the reply is read. */
   public Reply generate(Object request) {
     String json = JSON.toJson(request);
+    SchemaOrder.check(request, false);
     return new Reply(
         Api.checked(
             error -> handle.use(model -> Api.C.qwen_start(model, json, error), Model::closed)));
