@@ -93,6 +93,7 @@ def make_checkpoint(folder, family="qwen3", dtype=torch.float32, shard_size="1GB
         # Else its layers drown the embedding, and one changed choice of expert can take an export to the gate's limit.
         model.get_input_embeddings().weight.data *= 4
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    edit_json(folder / "generation_config.json", do_sample=False)  # or a family's published settings would apply
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

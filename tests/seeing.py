@@ -43,6 +43,7 @@ def make_seeing_checkpoint(folder, family):
         parameter.data.normal_(-2 if "A_log" in name else is_gain, 0.2 if parameter.dim() == 1 else spread)
     model.get_input_embeddings().weight.data *= 4
     model.save_pretrained(folder)
+    edit_json(folder / "generation_config.json", do_sample=False)
     transformers.Qwen2VLImageProcessorPil(**PROCESSOR).save_pretrained(folder)
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(VISION_TOKENS)

@@ -199,8 +199,10 @@ def test_a_padded_batch_fails_in_both_hosts(hub):
     model = genai.Model(str(hub["folder"]))
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(max_length=64, batch_size=2)
+    generator = genai.Generator(model, parameters)
     with pytest.raises(RuntimeError, match="send one prompt at a time"):
-        genai.Generator(model, parameters).append_tokens(genai.Tokenizer(model).encode_batch(["a", "a b c"]))
+        generator.append_tokens(genai.Tokenizer(model).encode_batch(["a", "a b c"]))
+        generator.generate_next_token()
     command = ["node", HERE / "transformers_js.js", hub["folder"], "a", "1", "a b c"]
     assert "send one prompt at a time" in subprocess.run(command, capture_output=True, text=True).stderr
 

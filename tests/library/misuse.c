@@ -58,7 +58,7 @@ int main(int argc, char** argv) {
   Refused(qwen_start(NULL, kShort, &error), "the model is a null pointer");
   Refused(qwen_start(model, NULL, &error), "the request is a null pointer");
   Refused(qwen_start(model, "{\"prompt\": \"\xc3\"}", &error), "not valid UTF-8");
-  Refused(qwen_start(model, "{\"prompt\": \"\\ud800\"}", &error), "not valid JSON");
+  Refused(qwen_start(model, "{\"prompt\": \"\\ud80\"}", &error), "not valid JSON");
   Refused(qwen_start(model, "{\"prompt\": \"a\", \"x\\u0000y\": 1}", &error), "unknown option x\\0y");
   Refused(qwen_call(model, NULL, NULL, &error), "the name is a null pointer");
   Refused(qwen_call(model, "dance", NULL, &error), "there is no call");

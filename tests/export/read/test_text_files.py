@@ -96,12 +96,14 @@ def test_vision_factors_are_refused_for_a_file_with_a_tower(seeing_source, seein
 
 def test_with_no_settings_a_family_gets_its_published_ones(checkpoint_of, checkpoint, tmp_path, caplog):
     folder, published = shutil.copytree(checkpoint_of("qwen3_5"), tmp_path / "a"), {"temperature": 1, "top_k": 20}
+    edit_json(folder / "generation_config.json", drop=["do_sample"])
     assert assets(folder).sampling == published | {"presence_penalty": 1.5}  # with the file that a trainer leaves
     (folder / "generation_config.json").unlink()
     assert (defaults := assets(folder).sampling) == published | {"presence_penalty": 1.5}
     assert "temperature 1, top_k 20, presence_penalty 1.5" in caplog.text
     assert Options.resolve(defaults, {"temperature": 0}).presence_penalty == 0  # so that greedy is transformers' greedy
     edit_json(folder / "generation_config.json", do_sample=False)
+    (checkpoint / "generation_config.json").unlink()
     assert assets(folder).sampling == assets(checkpoint).sampling == {"temperature": 0}
     (checkpoint / "chat_template.jinja").write_text(TEMPLATE + "{{ messages[0].reasoning_content }}")
     assert assets(checkpoint).sampling == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
