@@ -88,7 +88,7 @@ test-cuda:
 	$(MAKE) VENV=.venv-cuda .venv-cuda/.ready
 	.venv-cuda/bin/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
 	.venv-cuda/bin/pip install --quiet "onnxruntime-gpu[cuda,cudnn]==1.32.0"
-	.venv-cuda/bin/pytest tests/runtime/backend/test_gpu.py
+	.venv-cuda/bin/pytest tests/runtime/runners/test_gpu.py
 	.venv-cuda/bin/export-onnx $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) models/cuda.onnx --device cuda
 	.venv-cuda/bin/ort-bench models/cuda.onnx
 	.venv-cuda/bin/ort-bench models/cuda.onnx --no-cuda-graph

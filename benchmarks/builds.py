@@ -12,7 +12,7 @@ import statistics
 import time
 
 from qwen_runtime import Model
-from qwen_runtime.backend import library
+from qwen_runtime.runners.native import library
 
 PLAIN = {"temperature": 0, "repetition_penalty": 1, "speculate": False, "ignore_eos": True}
 PROMPT_TOKENS, STEPS = 128, 16

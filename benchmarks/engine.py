@@ -11,9 +11,12 @@ from pathlib import Path
 
 from contenders import THREADS, run
 from qwen_runtime import Model
-from qwen_runtime.backend.native_session import NativeSession
+from qwen_runtime.cache.base import Place
 from qwen_runtime.format.modelfile import read_metadata
 from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.runners.base import Kind, Span
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.native.runner import NativeRunner
 
 CODE = """def load_orders(path):
     orders = []
@@ -147,18 +150,20 @@ def pause(path, _):
 
 def cache(path, rounds):
     """The caches are filled with zeros: a step's time does not depend on their values."""
-    sessions = [NativeSession(path, read_metadata(path), kind, pages=257) for kind in ("int8", "fp16")]
+    loadings = [Loading(cache_type=kind, context=8193, slots=1) for kind in ("int8", "fp16")]
+    runners = [NativeRunner(path, read_metadata(path), loading) for loading in loadings]
 
-    def steps(session):
+    def steps(runner):
         time.sleep(0.1)  # lets the other session's threads stop spinning
-        before = session.busy_seconds
+        before = runner.session.busy_seconds
         for _ in range(8):
-            session.run([0], [(8192, 1, 1, 0)], range(257))
-        return (session.busy_seconds - before) / 8
+            runner.forward([Span(Kind.DECODE, Place(8192, [*range(257)]), [0], 1)])
+        return (runner.session.busy_seconds - before) / 8
 
-    for session in sessions:
-        session.pool.fill(0)
-    race("a step at 8,192 tokens, int8 cache against fp16", *(partial(steps, each) for each in sessions), rounds)
+    for runner in runners:
+        for page in range(257):
+            runner.store.write_page(page, 0)
+    race("a step at 8,192 tokens, int8 cache against fp16", *(partial(steps, each) for each in runners), rounds)
 
 
 if __name__ == "__main__":

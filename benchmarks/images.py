@@ -25,8 +25,8 @@ def ours(path, picture, kernels):
     import psutil
 
     from qwen_runtime import Model
-    from qwen_runtime.backend.tower import Tower
     from qwen_runtime.cli.bench import peak_memory
+    from qwen_runtime.parts.tower import Tower
 
     figures, run = {}, Tower.run
 

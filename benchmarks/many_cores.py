@@ -13,14 +13,19 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
-from qwen_runtime.backend.native_session import NativeSession, pages_for
-from qwen_runtime.backend.pacing import PREFILL_CHUNK
-from qwen_runtime.format.contract import KEY_PREFIX
+from qwen_runtime.cache.base import Place
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.base import Kind, Span
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.native import library
+from qwen_runtime.runners.native.runner import NativeRunner
+from qwen_runtime.runners.pacing import PREFILL_CHUNK
 
 
 @dataclass
@@ -46,17 +51,6 @@ class Costs:
     join: float  # from the end of the last task until the caller goes on
 
 
-class RecordingSession(NativeSession):
-    def __init__(self, record, *arguments, **options):
-        self._record = record
-        super().__init__(*arguments, **options)
-
-    def _session_options(self, shares_cores):
-        options = super()._session_options(shares_cores)
-        options.add_session_config_entry(KEY_PREFIX + "record", str(self._record))
-        return options
-
-
 def read_regions(path):
     for line in path.read_text().splitlines():
         operator, begin, end, *tasks, recorded = line.split()
@@ -65,21 +59,27 @@ def read_regions(path):
 
 def record(path, threads, steps, rounds):
     """For each named step, which is each span's start and tokens: every round's duration and regions."""
-    pages = max(sum(pages_for(start + count) for start, count in spans) for spans in steps.values())
-    states, intervals = 2 * max(map(len, steps.values())), {name: [] for name in steps}
+    intervals = {name: [] for name in steps}
+    context = max(start + count for spans in steps.values() for start, count in spans)
+    loading = Loading(cache_type="fp16", threads=threads, slots=max(map(len, steps.values())), context=context)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "record"
-        session = RecordingSession(file, path, read_metadata(path), "fp16", pages, states=states, threads=threads)
-        session.pool[:] = 0  # or all its pages would be the system's one page of zeros
-        for name, spans in steps.items():
-            ids = [random.randrange(session.metadata.vocab_size) for _, count in spans for _ in range(count)]
-            rows = [(start, count, 1, n * pages_for(start + count)) for n, (start, count) in enumerate(spans)]
-            state_table = [(2 * n + 1, 2 * n + 2) for n in range(len(spans))]
+        with patch.object(library, "register", partial(library.register, record=file)):
+            runner = NativeRunner(path, read_metadata(path), loading)
+        pages = runner.store.pages_for(context)
+        for page in range(runner.store.page_count):
+            runner.store.write_page(page, 0)  # or all would be the system's one page of zeros
+        for name, sizes in steps.items():
+            spans = []
+            for n, (start, count) in enumerate(sizes):
+                states = (2 * n + 1, 2 * n + 2) if runner.store.state_count else None
+                ids = random.choices(range(runner.metadata.vocab_size), k=count)
+                spans.append(Span(Kind.PROMPT, Place(start, [*range(n * pages, (n + 1) * pages)], states), ids, 1))
             for _ in range(1 + rounds):
                 begin = time.monotonic_ns()
-                session.run(ids, rows, range(pages), state_table)
+                runner.session.run(spans)
                 intervals[name].append((begin, time.monotonic_ns()))
-        del session  # which writes the file
+        del runner  # which writes the file
         regions = sorted(read_regions(file), key=lambda region: region.begin)
     return {
         name: [(end - begin, [r for r in regions if begin <= r.begin <= end]) for begin, end in own[1:]]

@@ -23,9 +23,6 @@ lint-library:
 	clang-format --dry-run --Werror $(CRATE)/include/*.h examples/c/*.c tests/library/*.c
 
 # Needs Rust, a C compiler, CMake and pkg-config.
-test-library: library build/ort-oldest build/ort-too-old
+test-library: library build/ort-oldest
 	$(CARGO) test --release $(MANIFEST)
 	$(PYTEST) --dist loadfile tests/library
-
-build/ort-too-old: | $(READY)
-	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==1.22.0

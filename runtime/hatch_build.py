@@ -95,6 +95,7 @@ class KernelsHook(BuildHookInterface):
             return
         place = _BACKEND / built.name
         if version == "editable":
+            (_HERE / _BACKEND).mkdir(exist_ok=True)
             (_HERE / place).unlink(missing_ok=True)  # a running process may have it mapped
             shutil.copy(built, _HERE / place)
         else:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from qwen_export.cli import main as export_main
 from qwen_export.verify.probe import feed
 from qwen_runtime import Model
-from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format import contract
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.stock.runner import StockRunner
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -159,9 +161,17 @@ def data_file(name):
     return Path(os.environ["QWEN_ONNX_TEST_DATA"]) / name
 
 
+def stock_runner(path, capacity=64, capture=False, **loading):
+    """With one slot. With `capture`, steps are bound as they are for a CUDA graph."""
+    runner = StockRunner(path, read_metadata(path), Loading(cuda_graph=capture, **loading))
+    runner.store.reserve(1, capacity)
+    if capture:
+        runner.session._replayer = ThreadPoolExecutor(1)
+    return runner
+
+
 def shared_cache_logits(path, chunks, capacity=64, **options):
-    session = StockSession(path, read_metadata(path), **options)
-    session.reserve(1, capacity)
+    session = stock_runner(path, capacity, **options).session
     starts = np.cumsum([0, *map(len, chunks)]).tolist()
     return np.concatenate(
         [

@@ -19,7 +19,7 @@ from checkpoints import edit_json, edit_tensors, export, make_checkpoint
 from qwen_export import staging
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
-from qwen_runtime.backend.pacing import Pacer
+from qwen_runtime.runners.pacing import Pacer
 from seeing import make_seeing_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -63,7 +63,7 @@ def trace_each_graph_once(request, monkeypatch, traced_graphs):
         monkeypatch.setattr(
             staging, "build_graph", lambda *given: ir.from_proto(once(lambda *a: ir.to_proto(build_graph(*a)), *given))
         )
-        monkeypatch.setattr(staging, "tower_entries", functools.partial(once, tower_entries))
+        monkeypatch.setattr(staging, "tower_entries", lambda *given: once(tower_entries, *given[:3], None))
 
 
 class SteadyPacer(Pacer):
@@ -74,7 +74,7 @@ class SteadyPacer(Pacer):
 @pytest.fixture(autouse=True)
 def steady_pace(monkeypatch):
     """A step's cost is counted, not timed, so that how busy the machine is cannot change a schedule."""
-    monkeypatch.setattr("qwen_runtime.backend.native.Pacer", SteadyPacer)
+    monkeypatch.setattr("qwen_runtime.runners.native.runner.Pacer", SteadyPacer)
 
 
 @pytest.fixture(scope="session")

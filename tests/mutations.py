@@ -11,9 +11,9 @@ from qwen_export.model.ops.native import NativeOps, Offsets
 from qwen_export.quantize import calibration, plan, rotation, rounding
 from qwen_export.read import checkpoint
 from qwen_export.write import datafile
-from qwen_runtime.backend.native_session import NativeSession
-from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.cache.snapshots import BLANK, Snapshots
+from qwen_runtime.runners.native.session import NativeSession
+from qwen_runtime.runners.stock.session import StockSession
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -222,8 +222,9 @@ def native_floats_misplaced(monkeypatch):
 
 
 def native_pages_crossed(monkeypatch):
-    def run(original, self, ids, spans, table, *rest, **named):
-        return original(self, ids, spans, table[::-1] if len(spans) > 1 else table, *rest, **named)
+    def run(original, self, spans, *rest):
+        places = [span.place._replace(pages=other.place.pages) for span, other in zip(spans, spans[::-1], strict=True)]
+        return original(self, [span._replace(place=place) for span, place in zip(spans, places, strict=True)], *rest)
 
     wrap(monkeypatch, NativeSession, "run", run)
 

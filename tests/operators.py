@@ -8,7 +8,7 @@ from onnx import helper
 from qwen_export.model.float_forms import FORMS, narrowest_holding
 from qwen_export.model.weights import Quantized
 from qwen_export.quantize.packing import pack, widen
-from qwen_runtime.backend import library
+from qwen_runtime.runners.native import library
 
 OUTPUT_TYPES = {
     "Rope": "ff",

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from operators import WeightFile, run
 from qwen_export.model import rope
-from qwen_runtime.backend.native_session import page_bytes, pages_for
+from qwen_runtime.runners.native.store import page_bytes
 
 
 class Layer:
@@ -21,7 +21,7 @@ class Layer:
         self.gates = heads if turned else 0
         self.gains = list(1 + 0.2 * torch.randn(2, size)) if normed else [None, None]
         self.qkv = [torch.randn(length, heads + 2 * kv_heads + self.gates, size) for length in lengths]
-        counts = [pages_for(length) for length in lengths]
+        counts = [-(-length // 32) for length in lengths]
         self.first_pages = np.cumsum([0, *counts]).tolist()
         self.table = torch.randperm(sum(counts), dtype=torch.int32)
         shape = SimpleNamespace(attention_layers=[0, 1], kv_heads=kv_heads, head_dim=size)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from checkpoints import TURN_END, byte_tokenizer
-from qwen_runtime.backend.base import Shortlist, Want, output_of
 from qwen_runtime.engine.engine import Engine
 from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.runners.base import Output, Shortlist, Want, rows_of
 
 
 class Step(NamedTuple):
@@ -53,12 +53,13 @@ def script(model, parts):
         [request] = [
             each.work for each in engine.scheduler.running if each.claim.pages[-1].number == span.place.pages[-1]
         ]
-        logits = np.zeros((span.rows, engine.runner.session.metadata.vocab_size), np.float32)
+        logits = np.zeros((span.rows, engine.runner.metadata.vocab_size), np.float32)
         for row in range(span.rows):
             position = span.place.start + len(span.tokens) - span.rows + row + 1 - request.prompt_tokens
             logits[row, answer[position] if 0 <= position < len(answer) else TURN_END] = 50
         lists = span.wants is Want.SHORTLIST and engine.runner.kernels == "native"
-        return output_of(logits, [Shortlist([int(row.argmax())], [50.0], 0.0) for row in logits] if lists else None)
+        shortlists = [Shortlist([int(row.argmax())], [50.0], 0.0) for row in logits]
+        return Output(rows_of(logits, shortlists if lists else None))
 
     engine.runner.forward = lambda spans: [output_for(span) for span in spans]
 
@@ -82,9 +83,9 @@ def assert_nothing_is_held(model):
     engine.sweep()
     cache, pool = engine.runner.cache, engine.runner.cache.pool
     if engine.runner.kernels == "native":
-        assert pool.available == engine.runner.session.page_count
+        assert pool.available == engine.runner.store.page_count
         assert sorted([*pool._free, *(page.number for page in pool._idle)]) == list(range(pool._touched))
     else:
         assert not any(slot.users for slot in pool._slots)
-    assert not any(keeper._live for keeper in cache._keepers)
+    assert not (cache._snapshots and cache._snapshots._live)
     assert not engine._loop._proposer._drafters

@@ -23,7 +23,7 @@ KEY = "sesame"
 SLOWED = """
 import sys, time
 from qwen_runtime.cli.serve import main
-from qwen_runtime.backend.native import NativeRunner
+from qwen_runtime.runners.native.runner import NativeRunner
 forward = NativeRunner.forward
 NativeRunner.forward = lambda *arguments: (time.sleep(0.02), forward(*arguments))[1]
 sys.exit(main())

@@ -47,6 +47,7 @@ def search(
     def measure(candidate: Recipe) -> float:
         (own := folder / f"attempt{len(within)}").mkdir()
         model, metadata = write(candidate, own)
+        bundle.save_graph(model, metadata, own / bundle.STAGED_GRAPH)  # with the cache type that the gate chose
         with Model(own / bundle.STAGED_GRAPH) as loaded:
             figures = score(from_all_logits(loaded.logits), text, reference_logits(checkpoint, text))
         widths, loss, tokens = widths_of(candidate, harms), figures["kl"], figures["tokens"]

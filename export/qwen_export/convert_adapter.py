@@ -16,13 +16,13 @@ from qwen_export.read.tensors import MTP, VISION
 from qwen_export.verify.adapter import check_logits, check_matrices
 from qwen_export.write import bundle
 from qwen_export.write.adapter_body import adapter_body, factor_type
-from qwen_runtime.backend.adapters import PRODUCTS
-from qwen_runtime.backend.choose import why_not_native
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.adapter_file import encode_adapter
 from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.integrity import weights_id
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.runners.native.one_node import PRODUCTS
+from qwen_runtime.runners.native.runner import NativeRunner
 
 
 def convert_adapter(
@@ -68,7 +68,7 @@ def _read_export(path: Path) -> Metadata:
         raise InputError(f"{path}: was made to {metadata.task}, and adapters load only on models that generate")
     if metadata.origin.get("adapter"):
         raise InputError(f"{path}: has an adapter merged in; export the base by itself")
-    if reason := why_not_native(path, metadata, "cpu"):
+    if reason := NativeRunner.why_not(path, metadata):
         raise InputError(f"{path}: adapters run only on the native kernels, but {reason}")
     return metadata
 

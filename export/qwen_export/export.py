@@ -16,27 +16,18 @@ from qwen_export.read.tensors import MTP, VISION
 from qwen_export.read.tower import TowerReader
 from qwen_export.recipe import Recipe
 from qwen_export.staging import write_sampler, write_staged
-from qwen_export.verify.compact import check_same_bits
-from qwen_export.verify.gate import Gate
-from qwen_export.verify.images import ImageGate
+from qwen_export.verify.checks import Proof
 from qwen_export.verify.limits import DEFAULT_MAX_KL
-from qwen_export.verify.mtp import check_mtp
-from qwen_export.verify.noise import exact_limits
-from qwen_export.verify.original import run_original
-from qwen_export.verify.prediction import check_prediction
-from qwen_export.verify.probe import probe_ids
-from qwen_export.verify.report import summary
 from qwen_export.verify.tower_widths import with_tower_widths
 from qwen_export.verify.trace import check_opens
 from qwen_export.write import bundle, compact, hub_layout
 from qwen_export.write.native_graph import why_stock_only
 from qwen_export.write.single_file import check_fits
 from qwen_runtime import __version__
-from qwen_runtime.backend import library
 from qwen_runtime.errors import InputError
 from qwen_runtime.for_export import around_a_question, style_entry
 from qwen_runtime.format.contract import Metadata, Task
-from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.native import library
 
 
 @dataclass(frozen=True)
@@ -98,45 +89,16 @@ def _stage(
 ) -> tuple[ir.Model, Metadata]:
     searching = recipe.precision == "auto"
     ids = samples.from_file(recipe.calibration_text, assets) if recipe.calibration_text else None
-    # First, so that a misread source is refused before minutes of calibration.
-    original = run_original(checkpoint, probe_ids(assets)) if job.verify else None
-    predicted = check_prediction(checkpoint, assets, original) if original and job.check_prediction else None
-    exact = exact_limits(checkpoint, original) if original else None
+    proof = Proof(checkpoint, assets, job.check_prediction, job.verbose) if job.verify else None
+    # The search has a better measure of the loss than the gate's short passage.
+    max_kl = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
 
     def write(recipe: Recipe, folder: Path) -> tuple[ir.Model, Metadata]:
-        # The search has a better measure of the loss than the gate's short passage.
-        limit = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
-        gate = Gate(checkpoint.config, recipe, limit, original, exact) if original and exact else None
-        image_gate = ImageGate(checkpoint, recipe, assets, limit) if gate and recipe.images else None
-        gates = [each for each in (gate, image_gate and image_gate.answer) if each]
+        gates, checks = proof.checks(recipe, max_kl) if proof else ([], [check_opens])
         model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gates)
-        if gate is None or recipe.activations == "bf16":  # the gate may run only a widened copy of that
-            check_opens(folder / bundle.STAGED_GRAPH, metadata)
-        if gate is not None:
-            say("verifying")
-            metadata = gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)
-            say(summary(metadata.verification))
-        if image_gate is not None:
-            figures = image_gate.check(folder / bundle.STAGED_GRAPH, metadata, job.verbose)
-            metadata = replace(metadata, verification=metadata.verification | {"images": figures})
-            say(
-                f"on a picture, the tower is within {figures['tower_error']:.1e}, "
-                f"and an answer's logits within {figures['answer_relative_error']:.1e}"
-            )
-        if original and exact and recipe.mtp:
-            figures = check_mtp(folder / bundle.STAGED_GRAPH, metadata, checkpoint, original, recipe, exact.worst)
-            metadata = replace(metadata, verification=metadata.verification | {"mtp": figures})
-            say(f"the MTP head's logits are within {figures['logits_error']:.1e} of the checkpoint's")
-        if predicted is not None:
-            metadata = replace(metadata, verification=metadata.verification | {"tokens_predicted": round(predicted, 2)})
-        if recipe.compact:
-            if gate is not None:
-                check_same_bits(folder / bundle.STAGED_GRAPH, folder / compact.GRAPH)
-                say("the compact file gives the same bits on the native kernels")
-            model, metadata = compact.take_over(folder, metadata, read_metadata(folder / compact.GRAPH))
-        if searching:  # which runs it with the cache type that the gate chose
-            bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)
-        return model, metadata
+        for check in checks:
+            metadata = check(folder / bundle.STAGED_GRAPH, metadata)
+        return compact.take_over(folder, metadata) if recipe.compact else (model, metadata)
 
     if searching or (recipe.calibrate and ids is None):
         sampler = write_sampler(checkpoint, assets, folder / "sampler")

@@ -39,17 +39,17 @@ class Recipe:
             raise InputError("bf16 runs only on CUDA; add --device cuda")
         if self.bits is None and self.activations != self.precision:
             raise InputError("--activations applies to int8 and int4 only")
-        if self.graph == "portable" and self.activations != "fp32":
+        if self.graph == "portable" and self.is_half:
             raise InputError("--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16")
         if self.calibrate and self.bits in (None, 8):
             raise InputError("--calibration applies to --precision int4, int5, int6 and auto only")
-        if self.precision in ("int5", "int6", "auto") and self.activations != "fp32":
+        if self.precision in ("int5", "int6", "auto") and self.is_half:
             raise InputError(f"--precision {self.precision} is for the CPU; on CUDA use int8 or int4")
         if self.precision == "auto" and not self.calibrate:
             raise InputError("--precision auto always calibrates; leave out --no-calibration")
         if self.compact and (self.single_file or self.layout == "hub"):
             raise InputError("--compact is for the native kernels alone; leave out --single-file and --layout hub")
-        if self.images and (self.activations != "fp32" or self.single_file or self.layout == "hub"):
+        if self.images and (self.is_half or self.single_file or self.layout == "hub"):
             raise InputError(
                 "--images is for the CPU, in two files; leave out cuda, fp16, --single-file and --layout hub"
             )
@@ -72,13 +72,20 @@ class Recipe:
         return self.precision == "fp32"
 
     @property
-    def fused_for_cpu(self) -> bool:
-        return self.graph == "fused" and self.activations == "fp32"
+    def is_half(self) -> bool:
+        """Whether the file's own graph computes in 16 bits, as GPUs do."""
+        return self.dtype != torch.float32
+
+    @property
+    def carried_graphs(self) -> list[str]:
+        """Those that the metadata holds beside the file's own, wherever the model's shape allows."""
+        wanted = {"native": self.graph == "fused" and not self.is_half, "mtp": self.mtp, "tower": self.images}
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     @property
     def int8_activations(self) -> bool:
         """Whether the matrix kernels round their inputs to 8 bits, as the CPU's fast ones do."""
-        return self.bits is not None and self.fused_for_cpu
+        return self.bits is not None and "native" in self.carried_graphs
 
     @property
     def rotated(self) -> bool:
@@ -122,9 +129,9 @@ class Recipe:
             raise InputError(
                 f"RoPE turns {config.rotary_dim} channels, and fused attention needs 16, 32, ...; use --graph portable"
             )
-        if config.delta_net and self.activations != "fp32":
+        if config.delta_net and self.is_half:
             raise InputError(f"{config.family}: DeltaNet layers are exported for the CPU only, in fp32, int8 or int4")
-        if config.experts and self.bits and self.activations != "fp32":
+        if config.experts and self.bits and self.is_half:
             raise InputError(
                 f"{config.family}: quantized experts are exported for the CPU only; on CUDA use bf16 or fp16"
             )

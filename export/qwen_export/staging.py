@@ -25,7 +25,7 @@ from qwen_export.verify.gate import Gate
 from qwen_export.write import bundle, compact
 from qwen_export.write.datafile import DataWriter
 from qwen_export.write.decoder_graph import build_graph
-from qwen_export.write.native_graph import native_graphs, why_stock_only
+from qwen_export.write.native_graph import AllStored, OffsetOf, mtp_entries, native_entries, why_stock_only
 from qwen_export.write.tower_graph import tower_entries
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.format.integrity import single_file_id
@@ -53,19 +53,21 @@ def write_staged(
     """Write a runnable export into the staging folder."""
     config = checkpoint.config if recipe.images else replace(checkpoint.config, vision=None)
     with ExitStack() as files:
-        writers = [
-            DataWriter(files.enter_context((folder / name).open("wb")), recipe, checkpoint.tied, name == compact.DATA)
-            for name in (bundle.STAGED_DATA, compact.DATA)[: 1 + recipe.compact]
-        ]
+        writers = {
+            name: DataWriter(
+                files.enter_context((folder / name).open("wb")), recipe, checkpoint.tied, name == compact.DATA
+            )
+            for name in ([bundle.STAGED_DATA, compact.DATA] if recipe.compact else [bundle.STAGED_DATA])
+        }
         for stage in chain(
             _decoder_stages(checkpoint, recipe, calibration_ids, gates), _other_stages(checkpoint, recipe)
         ):
-            for writer in writers:
+            for writer in writers.values():
                 writer.add(stage)
             del stage  # or it would live on while the next is read
-        (size, digest), *twin_ending = [writer.finish() for writer in writers]
+        endings = {name: writer.finish() for name, writer in writers.items()}
     say("building the graph")
-    stored = writers[0].stored
+    stored = writers[bundle.STAGED_DATA].stored
     decoder = {name: stage for name, stage in stored.items() if not name.startswith(("mtp.", "vision."))}
     model = build_graph(config, recipe, decoder, bundle.STAGED_DATA)
     metadata = replace(
@@ -85,14 +87,15 @@ def write_staged(
         with map_file(path) as buffer:
             offsets, (_, end) = initializer_offsets(buffer), graph_extent(buffer)
         metadata = replace(metadata, graph_end=end, data_id=single_file_id(path))
-        if not metadata.stock_only:
-            metadata = replace(metadata, **native_graphs(config, stored, lambda extent: offsets[extent.name]))
+        metadata = replace(metadata, **_carried_graphs(config, recipe, stored, lambda extent: offsets[extent.name]))
     else:
-        for twin, (twin_size, twin_id) in zip(writers[1:], twin_ending, strict=True):
-            graphs = _carried_graphs(config, recipe, twin)
-            compact.stage(folder, replace(metadata, data_bytes=twin_size, data_id=twin_id, **graphs))
-        graphs = _carried_graphs(config, recipe, writers[0])
-        metadata = replace(metadata, data_file=bundle.STAGED_DATA, data_bytes=size, data_id=digest, **graphs)
+        by_file = {}
+        for name, (size, digest) in endings.items():
+            graphs = _carried_graphs(config, recipe, writers[name].stored, lambda extent: extent.offset)
+            by_file[name] = replace(metadata, data_file=name, data_bytes=size, data_id=digest, **graphs)
+        if recipe.compact:
+            compact.stage(folder, by_file[compact.DATA])
+        metadata = by_file[bundle.STAGED_DATA]
     bundle.save_graph(model, metadata, path)
     return model, metadata
 
@@ -102,7 +105,7 @@ def _decoder_stages(
 ) -> Iterator[Stage]:
     config, converter = checkpoint.config, Converter(checkpoint, recipe, calibration_ids)
     label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
-    if recipe.activations != "fp32":  # CUDA graph capture cannot build the tables step by step
+    if recipe.is_half:  # CUDA graph capture cannot build the tables step by step
         yield Stage("rope", rope.whole_tables(config.rope, config.rotary_dim, config.max_positions))
     for stage in progress(checkpoint.stages(), label, config.layers + 2):
         transformed = converter.transform(stage)
@@ -123,9 +126,10 @@ def _other_stages(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[Stage]:
         yield from (round_tower(transform_tower(tower.stage(name), recipe), recipe) for name in tower.stage_names)
 
 
-def _carried_graphs(config: Config, recipe: Recipe, writer: DataWriter) -> dict[str, Any]:
-    """Those in the metadata, over one data file."""
-    native = (
-        {} if why_stock_only(config, recipe) else native_graphs(config, writer.stored, lambda extent: extent.offset)
-    )
-    return native | (tower_entries(config, recipe, writer.stored) if recipe.images else {})
+def _carried_graphs(config: Config, recipe: Recipe, stored: AllStored, offset_of: OffsetOf) -> dict[str, Any]:
+    """The metadata's entries for each graph that the recipe lists, over one file of weights."""
+    makers = {"native": native_entries, "mtp": mtp_entries, "tower": tower_entries}
+    entries: dict[str, Any] = {}
+    for name in recipe.carried_graphs:
+        entries |= makers[name](config, recipe, stored, offset_of)
+    return entries

@@ -8,8 +8,6 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from qwen_runtime.backend.base import Floats
-from qwen_runtime.backend.loading import Loading
 from qwen_runtime.engine.readings import AllLogits
 from qwen_runtime.engine.work import first_error
 from qwen_runtime.errors import InputError
@@ -19,6 +17,8 @@ from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.prepare.passages import Passage as Passage
 from qwen_runtime.prepare.passages import answers, read_corpus
+from qwen_runtime.runners.base import Floats
+from qwen_runtime.runners.loading import Loading
 from qwen_runtime.text import chat
 from qwen_runtime.text.prompts import PromptEncoder
 from qwen_runtime.text.sandbox import compile_template

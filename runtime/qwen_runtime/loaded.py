@@ -6,19 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qwen_runtime.backend.base import Adapter
-from qwen_runtime.backend.choose import open_runner
-from qwen_runtime.backend.drafters import Drafter
-from qwen_runtime.backend.loading import Loading
-from qwen_runtime.backend.tower import Tower
-from qwen_runtime.backend.watch import WeightsWatch
 from qwen_runtime.engine.constraint import Grammars
 from qwen_runtime.engine.engine import Engine
 from qwen_runtime.engine.head_drafts import HeadDrafts
 from qwen_runtime.engine.model_drafts import ModelDrafts
 from qwen_runtime.errors import InputError
-from qwen_runtime.format.contract import Task
+from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata, weights_path
+from qwen_runtime.parts.adapters import load_adapters
+from qwen_runtime.parts.drafter import Drafter
+from qwen_runtime.parts.tower import Tower
+from qwen_runtime.parts.viewer import Viewer
+from qwen_runtime.runners.base import Ability, Adapter
+from qwen_runtime.runners.choose import open_runner
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.system.watch import WeightsWatch
 from qwen_runtime.text.chat import read_template
 from qwen_runtime.text.images import ImageReader
 from qwen_runtime.text.prompts import PromptEncoder
@@ -61,33 +63,26 @@ class LoadedModel:
         self.metadata, self.sampled_ids = metadata, metadata.sampled_ids or metadata.vocab_size
         check_data_file(path, metadata)
         asked.check(metadata)
-        asked = replace(asked, weight_bytes=asked.weight_bytes or weights_path(path, metadata).stat().st_size)
-        drafter = Drafter(path, metadata, asked) if asked.draft or metadata.mtp_head_graph else None
-        watch = WeightsWatch(path, metadata)
-        with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes about as long to load as the weights
-            encoder = pool.submit(PromptEncoder, metadata)
-            try:
-                with watch:
-                    runner, self.context = open_runner(path, *(drafter.beside() if drafter else (metadata, asked)))
-            finally:
-                watch.rest()
-            proposer = None
-            if drafter and runner.kernels == "native":
-                proposer = (HeadDrafts if drafter.is_head else ModelDrafts)(runner, drafter)
-        self.encoder = encoder.result()
-        self.encoder.context = self.context
-        self.tower = (
-            Tower(path, metadata, runner.session.threads, runner.kernels == "native") if metadata.vision else None
-        )
-        self.encoder.images = ImageReader(metadata, asked.image_tokens, opens_paths) if metadata.vision else None
+        pool, self.adapters = load_adapters(asked.adapters or {}, path, metadata)
+        weight_bytes = asked.weight_bytes or weights_path(path, metadata).stat().st_size
+        asked = replace(asked, weight_bytes=weight_bytes, adapter_pool=pool)
+        with ThreadPoolExecutor(1) as beside:  # a large tokenizer takes about as long to load as the weights
+            encoder = beside.submit(PromptEncoder, metadata)
+            self.engine = _open_engine(path, metadata, asked)
+        runner, self.encoder = self.engine.runner, encoder.result()
+        self.context = self.encoder.context = runner.store.context
+        self.viewer = None
+        if metadata.vision:
+            tower = Tower(path, metadata, asked, native=Ability.NATIVE_TOWER in runner.abilities)
+            self.viewer = Viewer(tower, WeightsWatch(path, metadata))
+            self.encoder.images = ImageReader(metadata, asked.image_tokens, opens_paths)
         self.grammars = Grammars(metadata, self.encoder)
-        self.engine = Engine(runner, asked.slots, watch if runner.session.maps_weights else None, proposer)
         self.info = Info(
             kernels=runner.kernels,
             precision=metadata.precision,
             device=asked.device or metadata.device,
             context=self.context,
-            cache_type=runner.session.cache_type,
+            cache_type=runner.store.cache_type,
             task=str(metadata.task),
             vocab_size=metadata.vocab_size,
             hidden_size=metadata.hidden_size,
@@ -103,15 +98,34 @@ class LoadedModel:
         return view
 
     def adapter(self, name: str | None) -> Adapter | None:
-        loaded, name = self.engine.runner.adapters, self.default_adapter if name is None else name
+        loaded, name = self.adapters, self.default_adapter if name is None else name
         if name is not None and name not in loaded:
             raise InputError(
                 f"there is no adapter {name!r:.60}; this model has {', '.join(map(repr, loaded)) or 'none'}"
             )
         return None if name is None else loaded[name]
 
+    def close(self) -> None:
+        self.engine.close()
+        if self.viewer:
+            self.viewer.wait()
+
     def check_task(self, task: Task) -> None:
         self.engine.check_process()
         if (own := self.metadata.task) != task:
             remedy = "" if own != Task.GENERATE else f", or export a model with --task {task}"
             raise InputError(f"{self.path.name} cannot {task}. It {_USES[own]}{remedy}")
+
+
+def _open_engine(path: Path, metadata: Metadata, asked: Loading) -> Engine:
+    drafter = Drafter(path, metadata, asked) if asked.draft or metadata.mtp_head_graph else None
+    watch = WeightsWatch(path, metadata)
+    try:
+        with watch:
+            runner = open_runner(path, *(drafter.beside() if drafter else (metadata, asked)))
+    finally:
+        watch.rest()
+    proposer = None
+    if drafter and Ability.DRAFT in runner.abilities:
+        proposer = (HeadDrafts if drafter.is_head else ModelDrafts)(runner, drafter)
+    return Engine(runner, watch if runner.session.maps_weights else None, proposer)

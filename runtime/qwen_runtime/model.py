@@ -3,29 +3,28 @@
 import gc
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
 
-from qwen_runtime.backend.base import Floats
-from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.engine.driver import Driver
 from qwen_runtime.engine.engine import CLOSED
 from qwen_runtime.engine.readings import AllLogits
 from qwen_runtime.engine.transcript import Piece, deltas_in
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import Task
-from qwen_runtime.holding import return_freed_memory
 from qwen_runtime.hub.find import find_model
 from qwen_runtime.loaded import Info, LoadedModel
 from qwen_runtime.options import GenerateOptions
 from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.prepare.reading import make_embeddings, make_relevances, make_scorings, tokenize
 from qwen_runtime.result import Result, result_of
+from qwen_runtime.runners.base import Floats
+from qwen_runtime.runners.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.streams import AsyncStream, Stream
+from qwen_runtime.system.memory import return_freed_memory
 from qwen_runtime.text.prompts import Prompt
 from qwen_runtime.text.reply import Delta
 
@@ -67,15 +66,18 @@ class Model:
         cache_dir_bytes: int | None = None,
         image_tokens: int | None = None,
     ) -> None:
-        self._settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
         file, self._name = find_model(path)
         drafter = find_model(draft) if draft and isinstance(draft, str | os.PathLike) else None
-        asked = replace(Loading(**self._settings), draft=drafter.path if drafter else draft)
+        settings: dict[str, Any] = {"threads": threads, "device": device, "context": context, "slots": slots}
+        settings |= {"cuda_graph": cuda_graph, "kernels": kernels, "cache_type": cache_type, "cache_bytes": cache_bytes}
+        settings |= {"cache_dir_bytes": cache_dir_bytes, "image_tokens": image_tokens}
+        asked = Loading(**settings, draft=drafter.path if drafter else draft, adapters=adapters, cache_dir=cache_dir)
         self._open: LoadedModel | None = LoadedModel(file, asked, opens_paths=True)
-        # A pickle may be loaded in another folder.
-        self._settings["draft"] = drafter and drafter.name
-        self._settings["adapters"] = adapters and {name: Path(each).absolute() for name, each in adapters.items()}
-        self._settings["cache_dir"] = cache_dir and Path(cache_dir).expanduser().absolute()
+        self._settings: dict[str, Any] = settings | {  # for a pickle, which may be loaded in another folder
+            "draft": drafter and drafter.name,
+            "adapters": adapters and {name: Path(each).absolute() for name, each in adapters.items()},
+            "cache_dir": cache_dir and Path(cache_dir).expanduser().absolute(),
+        }
         self._info, self._driver = self._open.info, Driver()
 
     @property
@@ -160,7 +162,7 @@ class Model:
         """Give the memory back. Requests that are running fail."""
         loaded, self._open = self._open, None
         if loaded is not None:
-            loaded.engine.close()
+            loaded.close()
             del loaded
             gc.collect()
             return_freed_memory()

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from types import UnionType
-from typing import Any, TypedDict, get_args, get_origin
+from typing import Any, NamedTuple, TypedDict, get_args, get_origin
 
 from qwen_runtime.errors import InputError
 
@@ -20,7 +20,7 @@ _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 
 class GenerateOptions(TypedDict, total=False):
-    """The keyword arguments of Model.generate and its kin. None is the default; docs/generating.md has each.
+    """The keyword arguments of Model.generate and its kin. None is the default; docs/reference/options.md has each.
 
     For type checkers, which cannot derive it from Options.
     """
@@ -59,57 +59,52 @@ class GenerateOptions(TypedDict, total=False):
     user: str | None
 
 
-def _ranged(default: float | None, allowed: Callable[[float], bool], wanted: str) -> Any:
-    return field(default=default, metadata={"allowed": allowed, "wanted": wanted})
+class Range(NamedTuple):
+    least: float
+    most: float = math.inf
 
 
-def _count(default: int | None, least: int = 0) -> Any:
-    return _ranged(default, lambda n: n >= least, f"a whole number, {least} or more")
-
-
-def _between(default: float, least: float, most: float) -> Any:
-    return _ranged(default, lambda x: least <= x <= most, f"from {least} to {most}")
+def _option(default: Any, topic: str = "", help: str = "", within: Range | None = None) -> Any:
+    """One with a topic is a flag of ort-generate too."""
+    return field(default=default, metadata={"topic": topic, "help": help, "range": within})
 
 
 @dataclass(frozen=True)
 class Options:
-    """Each is checked against its annotation, and a number against its range."""
+    """The one table of options. Flags are made from it; tests hold the types above, the library and the docs to it."""
 
-    max_new_tokens: int = _count(DEFAULT_NEW_TOKENS, least=1)
-    temperature: float = _ranged(0.0, lambda t: t >= 0, "a number, 0 or more")
-    top_k: int = _ranged(0, lambda k: k >= -1, "a whole number; 0 and -1 are off")
-    top_p: float = _ranged(1.0, lambda p: 0 < p <= 1, "above 0 and at most 1")
-    min_p: float = _between(0.0, 0, 1)
-    repetition_penalty: float = _between(1.0, 1e-20, 1000)  # logits are divided by it, in float32
-    presence_penalty: float = _between(0.0, -2, 2)
-    frequency_penalty: float = _between(0.0, -2, 2)
-    seed: int | None = _count(None)
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False
-    skip_special_tokens: bool | None = None
-    speculate: bool = True
-    raw: bool = False
-    system: str | None = None
-    think: bool | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str | Mapping[str, Any] | None = None  # auto, none, required, or a tool or its name
-    parallel_tool_calls: bool = True
-    json_schema: Mapping[str, Any] | None = None
-    regex: str | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    allow_control_tokens: bool = False
-    adapter: str | None = None
-    cache_salt: str | None = None
-    user: str | None = None
-    logit_bias: Mapping[int, float] | None = None
-    min_tokens: int = _count(0)
-    stop_token_ids: Sequence[int] = ()
-    thinking_budget: int | None = _count(None)
-    # How many alternatives go with each.
-    logprobs: int | None = _ranged(
-        None, lambda n: 0 <= n <= MAX_ALTERNATIVES, f"from 0 to {MAX_ALTERNATIVES}, and whole"
-    )
+    raw: bool = _option(False, "prompt", "do not apply the chat template")
+    system: str | None = _option(None, "prompt", "the system message")
+    think: bool | None = _option(None, "prompt", "turn Qwen3's thinking on or off")
+    thinking_budget: int | None = _option(None, "prompt", "close the think block after this many tokens", Range(0))
+    chat_template_kwargs: Mapping[str, Any] | None = _option(None, "prompt", "more variables for the template")
+    allow_control_tokens: bool = _option(False, "prompt", "read <|im_end|> and the like in a message as real tokens")
+    continue_final_message: bool = _option(False)
+    temperature: float = _option(0.0, "sampling", "0 is greedy", Range(0))
+    top_k: int = _option(0, "sampling", "0 is off", Range(-1))
+    top_p: float = _option(1.0, "sampling", "1 is off", Range(math.ulp(0), 1))
+    min_p: float = _option(0.0, "sampling", "0 is off", Range(0, 1))
+    repetition_penalty: float = _option(1.0, "sampling", "1 is off", Range(1e-20, 1000))  # a divisor, in float32
+    presence_penalty: float = _option(0.0, "sampling", "0 is off", Range(-2, 2))
+    frequency_penalty: float = _option(0.0, "sampling", "0 is off", Range(-2, 2))
+    logit_bias: Mapping[int, float] | None = _option(None, "sampling", "by token id, from -100 to 100")
+    seed: int | None = _option(None, "sampling", "default: random", Range(0))
+    max_new_tokens: int = _option(DEFAULT_NEW_TOKENS, "output", f"default: {DEFAULT_NEW_TOKENS}", Range(1))
+    min_tokens: int = _option(0, "output", "do not stop before this many", Range(0))
+    stop: Sequence[str] = _option((), "output", "end before this text; may be repeated")
+    stop_token_ids: Sequence[int] = _option((), "output", "end at any of these")
+    ignore_eos: bool = _option(False, "output", "do not end at the model's stop ids")
+    skip_special_tokens: bool | None = _option(None, "output", "default: show only an answer's markers")
+    regex: str | None = _option(None, "output", "hold the answer to this regular expression")
+    speculate: bool = _option(True, "output", "guess tokens ahead, which changes no answer; default: on")
+    logprobs: int | None = _option(None, "output", "in JSON, with N alternatives each", Range(0, MAX_ALTERNATIVES))
+    json_schema: Mapping[str, Any] | None = _option(None)
+    tools: Sequence[Mapping[str, Any]] | None = _option(None)
+    tool_choice: str | Mapping[str, Any] | None = _option(None)  # auto, none, required, or a tool or its name
+    parallel_tool_calls: bool = _option(True)
+    adapter: str | None = _option(None)
+    cache_salt: str | None = _option(None)
+    user: str | None = _option(None)
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -196,18 +191,24 @@ def whole(value: Any) -> Any:
     return int(value) if _is_finite(value) and value == int(value) else value
 
 
-def _checked(option: Field[Any], value: Any) -> Any:
+def kinds_of(option: Field[Any]) -> tuple[Any, ...]:
     members = get_args(option.type) if isinstance(option.type, UnionType) else [option.type]
-    kinds: tuple[Any, ...] = tuple(get_origin(member) or member for member in members)
-    if not option.metadata:
+    return tuple(get_origin(member) or member for member in members)
+
+
+def _checked(option: Field[Any], value: Any) -> Any:
+    kinds, within = kinds_of(option), option.metadata["range"]
+    if within is None:
         if not isinstance(value, kinds):
             raise InputError(f"{option.name} cannot be of type {type(value).__name__}")
         return value
     if _is_finite(value):
         number = whole(value) if int in kinds else float(value)
-        if isinstance(number, kinds) and option.metadata["allowed"](number):
+        if isinstance(number, kinds) and within.least <= number <= within.most:
             return number
-    raise InputError(f"{option.name} must be {option.metadata['wanted']}, not {_shown(value)}")
+    bounds = f"{within.least:g} or more" if within.most == math.inf else f"from {within.least:g} to {within.most:g}"
+    bounds = bounds.replace(f"from {math.ulp(0):g} to", "above 0 and at most")
+    raise InputError(f"{option.name} must be a {'whole ' if int in kinds else ''}number, {bounds}, not {_shown(value)}")
 
 
 def _is_finite(value: Any) -> bool:

@@ -21,6 +21,8 @@ class Result:
     tool_calls: list[ToolCall]
     logprobs: list[float] | None = None  # of each of token_ids, if they were asked for
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest ids at each, best first
+    drafted_tokens: int = 0  # guesses that the model checked
+    accepted_tokens: int = 0  # those that were right, each of which saved a step
 
 
 def result_of(request: Request, count: int | None = None) -> Result:
@@ -43,4 +45,6 @@ def result_of(request: Request, count: int | None = None) -> Result:
         tool_calls=[delta.tool_call for delta in deltas if delta.tool_call],
         logprobs=[piece.logprob or 0.0 for piece in pieces] if scored else None,
         top_logprobs=[dict(piece.alternatives) for piece in pieces] if scored else None,
+        drafted_tokens=request.drafted_tokens,
+        accepted_tokens=request.accepted_tokens,
     )

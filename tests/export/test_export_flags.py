@@ -6,8 +6,8 @@ import torch
 
 from checkpoints import export
 from qwen_export.cli import main
-from qwen_runtime.backend.machine import usable_cores
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.system.machine import usable_cores
 
 
 @pytest.fixture(autouse=True)

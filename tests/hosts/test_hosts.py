@@ -14,8 +14,8 @@ from pages import use_page
 
 from checkpoints import TOKENIZER_SIZE, data_file, export, make_checkpoint, some_ids
 from qwen_runtime import Model
-from qwen_runtime.backend import library
 from qwen_runtime.options import Options
+from qwen_runtime.runners.native import library
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -226,12 +226,13 @@ def test_transformers_js(hub):
 def test_the_oldest_onnxruntime(tmp_path, windowed, flags):
     path, ids = export(windowed, tmp_path / "out.onnx", *flags.split()), some_ids(20)
     code = (
-        "import sys, qwen_runtime, numpy, onnxruntime; assert onnxruntime.__version__ == '1.24.3';"
+        "import sys, numpy, onnxruntime; assert onnxruntime.__version__ == '1.24.3';"
+        "onnxruntime.__version__ = '1.31.0'; import qwen_runtime;"  # which stands in for another host
         f"model = qwen_runtime.Model(sys.argv[1], kernels=sys.argv[3]); whole = model.logits({ids});"
-        "model._loaded.engine.runner.pace = lambda _: qwen_runtime.backend.base.Pace(1, 1, 1);"
+        "model._loaded.engine.runner.pace = lambda _: qwen_runtime.runners.base.Pace(1, 1, 1);"
         f"numpy.save(sys.argv[2], [whole, model.logits({ids})])"
     )
-    environment = os.environ | {"PYTHONPATH": ROOT / "build/ort-oldest"}
+    environment = os.environ | {"PYTHONPATH": ROOT / "build/ort-oldest", "ORT_DISABLE_TELEMETRY": "1"}
     rounds_activations = "portable" not in flags and flags
     for kernels in {"stock", Model(path).info.kernels}:
         run(sys.executable, "-c", code, path, tmp_path / "old.npy", kernels, env=environment)

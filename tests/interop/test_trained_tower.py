@@ -27,6 +27,6 @@ def test_at_int8_its_rows_stay_close_with_no_flag(tmp_path):
         with torch.no_grad():
             expected = oracle(source).model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
         for kernels in ("native", "stock"):
-            rows = Model(path, kernels=kernels)._loaded.tower.run(np.asarray(image))
+            rows = Model(path, kernels=kernels)._loaded.viewer.tower.run(np.asarray(image))
             print(error := np.linalg.norm(rows - turn(expected).numpy()) / np.linalg.norm(expected))
             assert error < 0.12

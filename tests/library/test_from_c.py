@@ -61,15 +61,10 @@ def test_without_the_kernels_it_runs_on_stock_ones(chat, folder, tiny):
     assert last["token_ids"] == Model(tiny, kernels="stock").generate("hi", max_new_tokens=9).token_ids
 
 
-def test_other_onnx_runtimes(chat, folder, tiny, export_of):
+def test_other_onnx_runtimes(chat, folder, tiny):
     request, runtime = '{"prompt": "hi", "max_new_tokens": 9}', folder / "libonnxruntime.so"
-    expected = succeed(chat, tiny, request)
     shutil.copy(next(ROOT.glob("build/ort-oldest/onnxruntime/capi/libonnxruntime.so.*")), runtime)
-    assert succeed(chat, tiny, request) == expected
-    (folder / "libqwen_kernels.so").unlink()
-    assert "too old to run a hybrid" in run(chat, export_of("qwen3_5", "--precision", "int8"), request).stderr
-    shutil.copy(next(ROOT.glob("build/ort-too-old/onnxruntime/capi/libonnxruntime.so.*")), runtime)
-    assert "ONNX Runtime 1.22.0 is too old" in run(chat, tiny, request).stderr
+    assert "ONNX Runtime 1.24.3 is too old" in run(chat, tiny, request).stderr
     runtime.unlink()
     assert "put it beside this library" in run(chat, tiny, request).stderr
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qwen_runtime.backend import library
+from qwen_runtime.runners.native import library
 
 
 @pytest.fixture(params=library.instruction_sets())

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from operators import WeightFile, run
 from qwen_export.model.weights import Quantized
-from qwen_runtime.backend import library
+from qwen_runtime.runners.native import library
 
 ROUNDING = 2.0**-24
 UNDERFLOW = 1e-20

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from qwen_runtime import Model
-from qwen_runtime.backend import library
+from qwen_runtime.runners.native import library
 
 QUESTION = "What is the capital of France?"
 GREEDY = {"temperature": 0, "max_new_tokens": 8}

@@ -1,4 +1,4 @@
-"""What an adapter, a tower and an MTP head give. The release that wrote them and today's runtime both run this."""
+"""What an adapter, a tower and an MTP head give. write_fixtures.py stores this for a release."""
 
 from unittest.mock import patch
 
@@ -33,7 +33,7 @@ def mtp_logits(path):
 
     def spy(spans):
         outputs = forward(spans)
-        rows.extend(row.logits().copy() for row in outputs[0])
+        rows.extend(row.logits().copy() for row in outputs[0].rows)
         return outputs
 
     with patch.object(head, "forward", spy), patch.object(Planner, "length", lambda *_: 1):

@@ -137,7 +137,7 @@ def test_typed_image_tokens_stay_text(path):
 @pytest.mark.parametrize("kind", [("qwen3_5", *INT8), ("qwen3_vl", *INT8), ("qwen3_5",), ("qwen3_vl",)], ids=" ".join)
 def test_the_cache_keys_on_content(seeing_export, tower_runs, kind):
     model, other = Model(seeing_export(*kind)), picture(96, 160, 1)
-    assert model._loaded.tower._session is None
+    assert model._loaded.viewer.tower._session is None
     model.generate([user(PNG, "What is this picture of?")], **GREEDY)
     before = model.tokenize([user(PNG)]).index(PAD)
     again = model.generate([user(saved(PICTURE, "BMP"), "Who took this picture?")], **GREEDY)

@@ -15,12 +15,12 @@ from checkpoints import TOKENIZER_SIZE, assert_close, edit_tensors, export, some
 from qwen_export import convert_adapter
 from qwen_export.cli import main
 from qwen_runtime import InputError, Model
-from qwen_runtime.backend.adapters import Adapters
-from qwen_runtime.backend.base import Kind, Span
-from qwen_runtime.backend.native_session import NativeSession
-from qwen_runtime.cache.base import Place
 from qwen_runtime.cli import generate
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.parts.adapters import load_adapters
+from qwen_runtime.runners.base import Kind, Span
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.native.runner import NativeRunner
 from scripted import finish, spy_on_steps, start
 from servers import in_process
 
@@ -62,16 +62,17 @@ def files(path, checkpoint_of, tmp_path_factory):
 def test_it_is_the_merged_model(export_of, checkpoint_of, tmp_path, family, only):
     path, base = export_of(family, *INT8), checkpoint_of(family)
     source = make_adapter(tmp_path / "source", base, only=only)
-    adapters = Adapters({"it": export(source, tmp_path / "out.adapter", "--for", path)}, path, read_metadata(path))
-    session = NativeSession(path, read_metadata(path), "fp32", 2, exact=True, extras=[adapters])
+    file = export(source, tmp_path / "out.adapter", "--for", path)
+    pool, adapters = load_adapters({"it": file}, path, read_metadata(path))
+    runner = NativeRunner(path, read_metadata(path), Loading(cache_type="fp32", exact=True, adapter_pool=pool))
+    place = runner.cache.place(runner.cache.open(IDS, len(IDS)))
 
     def error(adapter, expected):
-        span = Span(Kind.PROMPT, Place(0, []), IDS, len(IDS), adapter=adapter)
-        logits = session.run(IDS, [(0, len(IDS), len(IDS), 0)], [0, 1], [(0, 1)], whole_spans=[span])[0]
+        logits = runner.session.run([Span(Kind.PROMPT, place, IDS, len(IDS), adapter=adapter)])[0]
         return np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
     merged, rounding = merged_logits(source, base, tmp_path / "merged"), error(None, transformers_logits(base, IDS))
-    assert error(adapters.by_name["it"], merged) < 1.5 * rounding < 0.25 * error(None, merged)
+    assert error(adapters["it"], merged) < 1.5 * rounding < 0.25 * error(None, merged)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_next"])

@@ -9,9 +9,9 @@ import click
 from click.core import ParameterSource
 
 from qwen_export.verify.limits import DEFAULT_MAX_KL
-from qwen_runtime.backend.machine import usable_cores, using_cores
 from qwen_runtime.cli.common import PATH, Command, refuse_together, topic
 from qwen_runtime.format.contract import Task
+from qwen_runtime.system.machine import usable_cores, using_cores
 
 _source = topic("Source")
 _numbers = topic("Precision")

@@ -1,17 +1,24 @@
 """A coarse table's codes as changes to the fine table's, rounded. runtime/native/core/derived_codes.h has the form."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qwen_export.model.weights import Quantized, row_chunks
 
 _SHIFT, _LARGEST_RATIO, _LONGEST_GAP = 16, 16, 127
+_BRIDGE = bytes([2 * _LONGEST_GAP, 1])  # moves on as far as a byte can, raises that code, and lowers it again
 
 
 def derive(coarse: Quantized, used_bits: int, fine: Quantized) -> tuple[Tensor, Tensor]:
     """The changes, and where each row's end. Codes of 5 or 6 bits have been widened."""
-    chunks = [_changes(_differences(coarse[rows], used_bits, fine[rows])) for rows in row_chunks(coarse)]
-    return torch.cat([changes for changes, _ in chunks]), torch.cat([counts for _, counts in chunks]).cumsum(0).int()
+    changes, ends = bytearray(), []
+    for rows in row_chunks(coarse):
+        for differences in _differences(coarse[rows], used_bits, fine[rows]).numpy():
+            changes += _changes(differences)
+            ends.append(len(changes))
+    return torch.from_numpy(np.frombuffer(changes, np.uint8)), torch.tensor(ends, dtype=torch.int32)
 
 
 def _differences(coarse: Quantized, used_bits: int, fine: Quantized) -> Tensor:
@@ -23,16 +30,13 @@ def _differences(coarse: Quantized, used_bits: int, fine: Quantized) -> Tensor:
     return (coarse.codes - rounded).flatten(1)
 
 
-def _changes(differences: Tensor) -> tuple[Tensor, Tensor]:
-    """The bytes, and how many each row has. A gap that is too long is bridged by raising a code and lowering it."""
-    rows, columns = differences.nonzero().unbind(1)
-    sizes = differences[rows, columns]
-    is_first = rows.diff(prepend=torch.tensor([-1])) != 0
-    gaps = columns.where(is_first, columns.diff(prepend=torch.tensor([0])))
-    bridges = 2 * (gaps // _LONGEST_GAP)
-    counts = bridges + sizes.abs()
-    owner = torch.repeat_interleave(counts)
-    step = torch.arange(len(owner)) - (counts.cumsum(0) - counts + bridges)[owner]  # below 0 on a bridge
-    own = 2 * (gaps % _LONGEST_GAP)[owner] * (step == 0) + (sizes < 0)[owner]
-    changes = own.where(step >= 0, torch.where(step % 2 == 0, 2 * _LONGEST_GAP, 1))
-    return changes.to(torch.uint8), torch.bincount(rows[owner], minlength=len(differences))
+def _changes(differences: NDArray[np.int32]) -> bytearray:
+    """Of one row. Each byte moves on by half of its value. If it is odd it lowers that code, and if even raises it."""
+    changes, position, columns = bytearray(), 0, np.flatnonzero(differences)
+    for column, difference in zip(columns.tolist(), differences[columns].tolist(), strict=True):
+        bridges, gap = divmod(column - position, _LONGEST_GAP)
+        direction, position = 1 if difference < 0 else 0, column
+        changes += _BRIDGE * bridges
+        changes.append(2 * gap + direction)
+        changes.extend([direction] * (abs(difference) - 1))
+    return changes

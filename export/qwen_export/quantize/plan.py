@@ -51,4 +51,4 @@ class Converter:
             bits = TABLE_BITS if name == "table" or recipe.carried or recipe.precision == "auto" else recipe.bits
             weight = round_to_nearest(weight, bits, recipe.dtype)
         # Widening to float32 is exact, and is left to the writer, which does it piece by piece.
-        return weight.to(recipe.dtype) if isinstance(weight, Tensor) and recipe.activations != "fp32" else weight
+        return weight.to(recipe.dtype) if isinstance(weight, Tensor) and recipe.is_half else weight

@@ -1,5 +1,6 @@
 """Gather what travels in the file beside the graph: tokenizer, chat template, stop ids and sampling defaults."""
 
+import json
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from qwen_export.read.tokenizer_class import as_its_class_makes_it
 from qwen_runtime.errors import InputError
 from qwen_runtime.for_export import check_template, read_template, turn_end_ids
 from qwen_runtime.format.contract import Metadata, Task
-from qwen_runtime.format.textfile import read_json_text, read_text
+from qwen_runtime.format.textfile import read_text
 
 _log = logging.getLogger("qwen_export")
 
@@ -122,9 +123,9 @@ def _tokenizer(folder: Path, entries: JsonObject, family: str) -> Tokenizer | No
         _log.warning("%s is missing, so the export will take and give token ids only", path)
         return None
     refuse_lfs_pointer(path)
-    text = read_json_text(path)
+    data = path.read_bytes()
     try:
-        tokenizer = Tokenizer.from_str(text)
+        tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path}: not a tokenizer ({error}); download it again") from error
     _add_listed_tokens(tokenizer, entries)

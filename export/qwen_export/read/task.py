@@ -1,5 +1,6 @@
 """Whether a checkpoint generates, embeds or reranks, and what the file must say for the last two."""
 
+import json
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,7 +15,6 @@ from qwen_export.read.saved_modules import read_saved, saved_answer_ids, saved_t
 from qwen_export.read.tensors import HEAD, SCORE
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, Task
-from qwen_runtime.format.textfile import read_json_text
 
 _log = logging.getLogger("qwen_export")
 
@@ -89,7 +89,7 @@ def with_task(
 
 def _saved_tokenizer(folders: Sequence[Path]) -> Tokenizer | None:
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(read_json_text(first_present(folders, "tokenizer.json")))
+        tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(read_json(first_present(folders, "tokenizer.json"))))
     except Exception:  # reading the assets says what is wrong with it
         return None
     tokenizer.no_padding()

@@ -13,14 +13,13 @@ from qwen_export.verify import limits
 from qwen_export.verify.errors import refuse
 from qwen_export.verify.loss import loss_figures
 from qwen_export.verify.original import run_original
-from qwen_export.verify.probe import probe_ids
+from qwen_export.verify.probe import probe_ids, probe_loading
 from qwen_export.write.adapter_body import change_in
-from qwen_runtime.backend.adapters import Adapters
-from qwen_runtime.backend.base import Kind, Span, check_finite
-from qwen_runtime.backend.native import NativeRunner
-from qwen_runtime.backend.native_session import NativeSession, pages_for
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, Task
+from qwen_runtime.parts.adapters import load_adapters
+from qwen_runtime.runners.base import Kind, Span, check_finite
+from qwen_runtime.runners.native.runner import NativeRunner
 
 _FLOAT_NOISE = 1e-5  # of a matrix, from taking one rotated matrix from another
 _SAME_BASE = 2, 0.01  # the export's KL from its base may be this multiple of what its own gate measured, and this more
@@ -41,17 +40,15 @@ def check_matrices(body: bytes, dtype: torch.dtype, merged: Checkpoint, rotated:
 
 def check_logits(adapter: Path, path: Path, metadata: Metadata, merged: Checkpoint, max_kl: float) -> dict[str, float]:
     """With the adapter and without, in one step of the runtime."""
-    ids, adapters = probe_ids(metadata), Adapters({"it": adapter}, path, metadata)
-    pages = 2 * (pages_for(len(ids)) + 1)
-    session = NativeSession(
-        path, metadata, metadata.native_cache_type, pages, states=4, streamed=True, extras=[adapters]
-    )
-    runner, spans = NativeRunner(session, slots=2), []
-    for own in (None, adapters.by_name["it"]):
+    ids, (pool, adapters) = probe_ids(metadata), load_adapters({"it": adapter}, path, metadata)
+    runner, spans = NativeRunner(path, metadata, probe_loading(ids, adapter_pool=pool)), []
+    for own in (None, adapters["it"]):
         claim = runner.cache.open(ids, len(ids))
         assert claim is not None
         spans.append(Span(Kind.PROMPT, runner.cache.place(claim), ids, len(ids), adapter=own))
-    plain, adapted = (torch.stack([torch.from_numpy(row.logits()) for row in rows]) for rows in runner.forward(spans))
+    plain, adapted = (
+        torch.stack([torch.from_numpy(row.logits()) for row in each.rows]) for each in runner.forward(spans)
+    )
     check_finite(adapted.numpy())
     base, wanted = (run_original(each, ids).logits for each in (merged.without_adapter(), merged))
     figures = {

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen_export.model.weights import Quantized, row_chunks
-from qwen_runtime.backend.base import Floats
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import LOGITS
+from qwen_runtime.runners.base import Floats
 
 
 def refuse(reason: str) -> NoReturn:

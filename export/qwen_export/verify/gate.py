@@ -28,20 +28,19 @@ from qwen_export.verify.loss import distance, loss_figures
 from qwen_export.verify.native import trace_native
 from qwen_export.verify.noise import Limits, RoundingOps, kernel_limits
 from qwen_export.verify.original import Original
-from qwen_export.verify.probe import as_images, run_probe
+from qwen_export.verify.probe import as_images, probe_loading, run_probe
 from qwen_export.verify.ties import Comparison, TieNotingOps
 from qwen_export.verify.trace import trace
 from qwen_export.verify.vectors import make_vectors
-from qwen_runtime.backend import library
-from qwen_runtime.backend.base import Floats, Runner, check_finite
-from qwen_runtime.backend.cuda import cuda_installed
-from qwen_runtime.backend.native import NativeRunner
-from qwen_runtime.backend.native_session import NativeSession, pages_for
-from qwen_runtime.backend.sight import Placed
-from qwen_runtime.backend.stock import StockRunner
-from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.errors import NoGpuError
 from qwen_runtime.format.contract import LOGITS, Metadata, Task
+from qwen_runtime.runners.base import Floats, Runner, check_finite
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.native import library
+from qwen_runtime.runners.native.runner import NativeRunner
+from qwen_runtime.runners.sight import Placed
+from qwen_runtime.runners.stock.cuda import cuda_installed
+from qwen_runtime.runners.stock.runner import StockRunner
 
 Figures = dict[str, Any]
 
@@ -114,21 +113,18 @@ class Gate:
 
     def _check_native(self, path: Path, metadata: Metadata, verbose: bool) -> tuple[str, Figures]:
         """The cache type to use by default, and the figures."""
-        chunks = [self._ids[:-1], self._ids[-1:]]
-        traced = trace_native(path, metadata, chunks, "fp32", self._images)
+        traced = trace_native(path, metadata, self._ids, "fp32", self._images)
         figures: Figures = {
             "exact_error": self._check_stages(traced, "the torch definition in the native graph", verbose)
         }
         for narrow in ("fp16", "int8"):
-            logits = trace_native(path, metadata, chunks, narrow, self._images)[LOGITS]
+            logits = trace_native(path, metadata, self._ids, narrow, self._images)[LOGITS]
             kl = distance(loss_figures(metadata.task, torch.from_numpy(traced[LOGITS]), torch.from_numpy(logits)))
             figures[f"{narrow}_cache_kl"] = max(kl, 0.0) if math.isfinite(kl) else None
         half_kl = figures["fp16_cache_kl"]
         cache_type = "fp32" if self._exact or half_kl is None or half_kl > limits.HALF_CACHE_KL else "fp16"
-        session = NativeSession(
-            path, metadata, cache_type, pages=2 * (pages_for(len(self._ids)) + 1), states=4, streamed=True
-        )
-        positions, logits = run_probe(NativeRunner(session, slots=2), self._ids, self._images)
+        runner = NativeRunner(path, metadata, probe_loading(self._ids, cache_type=cache_type))
+        positions, logits = run_probe(runner, self._ids, self._images)
         figures |= self._check_kernels(positions, logits, "the native kernels")
         if not self._exact:
             figures |= self._check_loss(logits)
@@ -156,9 +152,10 @@ class Gate:
                     narrowest = self._recipe.bits or weight.bits
                     limit = limits.CALIBRATED_STEPS * 2 ** max(weight.bits - narrowest, 0)
                 if not steps <= limit:
+                    remedy = "; try more varied --calibration text" if self._recipe.calibrate else ""
                     refuse(
                         f"rounding moved {name} of {describe(rounded.name)} by {steps:.2g} steps of its grid "
-                        f"(limit {limit:g})" + ("; try more varied --calibration text" * self._recipe.calibrate)
+                        f"(limit {limit:g}){remedy}"
                     )
                 self._rounding_steps = max(self._rounding_steps, steps)
 
@@ -214,9 +211,10 @@ class Gate:
             )
         if not (loss := distance(figures)) <= self._max_kl:
             uncalibrated = self._recipe.bits in (4, 5, 6) and not (self._recipe.calibrate or self._recipe.carried)
+            first_remedy = "leave out --no-calibration, " if uncalibrated else ""
             refuse(
                 f"the file's KL from the original is {loss:.3g}, and the limit is {self._max_kl:g}; "
-                f"{'leave out --no-calibration, ' * uncalibrated}use a higher --precision, or raise --max-kl"
+                f"{first_remedy}use a higher --precision, or raise --max-kl"
             )
         return figures
 
@@ -235,9 +233,9 @@ def _open(path: Path, metadata: Metadata, streamed: bool) -> tuple[Runner | None
     """A runner on the file's own device or, failing that, on the CPU; none if the CPU cannot run it."""
     if metadata.device == "cuda" and cuda_installed():
         try:
-            return StockRunner(StockSession(path, metadata, device="cuda", capture=True), slots=2), "cuda"
+            return StockRunner(path, metadata, Loading(device="cuda", slots=2)), "cuda"
         except NoGpuError as error:
             say(str(error))
     if metadata.cache_type == "bfloat16":
         return None, None
-    return StockRunner(StockSession(path, metadata, streamed=streamed), slots=2), "cpu"
+    return StockRunner(path, metadata, Loading(slots=2, streamed=streamed)), "cpu"

@@ -22,12 +22,12 @@ from qwen_export.verify.probe import probe_ids
 from qwen_export.verify.tower_widths import HEIGHT, WIDTH, defined_rows, scene
 from qwen_export.verify.trace import use_exact_arithmetic
 from qwen_export.write.native_graph import encode
-from qwen_runtime.backend import library
-from qwen_runtime.backend import tower as runtime
-from qwen_runtime.backend.base import Floats
-from qwen_runtime.backend.machine import usable_cores
-from qwen_runtime.backend.sight import Placed
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.parts.tower import Tower
+from qwen_runtime.runners.base import Floats
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.native import library
+from qwen_runtime.runners.sight import Placed
 
 _TEXT_BEFORE, _TEXT_AFTER = 12, 20  # so that the probe's steps cut the picture, and go on after it
 
@@ -45,7 +45,7 @@ class ImageGate:
         self._rows: Floats = (turn(levels) if recipe.rotated else levels).flatten(1).numpy()
         _hold("the tower's definition", worst_error(self._defined(False), self._rows), limits.EXACT_TOLERANCE)
         # The decoder is given the original's rows, so that the tower's rounding hides nothing.
-        placed = Placed(_TEXT_BEFORE, HEIGHT, WIDTH, lambda: self._rows)
+        placed = Placed(_TEXT_BEFORE, HEIGHT, WIDTH, self._rows)
         self.answer = Gate(self._config, recipe, max_kl, original, exact_limits(checkpoint, original), [placed])
 
     def check(self, path: Path, metadata: Metadata, verbose: bool) -> Figures:
@@ -67,7 +67,7 @@ class ImageGate:
         return {name: float(f"{figure:.3g}") for name, figure in figures.items()}
 
     def _run(self, path: Path, metadata: Metadata, native: bool, exact: bool) -> Floats:
-        return runtime.Tower(path, metadata, usable_cores(), native, exact).run(self._pixels.numpy())
+        return Tower(path, metadata, Loading(exact=exact), native).run(self._pixels.numpy())
 
     def _defined(self, rounded: bool) -> Floats:
         return defined_rows(self._reader, self._recipe, Ops(self._config), self._pixels, rounded)

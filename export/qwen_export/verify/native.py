@@ -10,42 +10,56 @@ import onnx
 import onnx_ir as ir
 
 from qwen_export.model.ops.portable import LABEL_PREFIX
-from qwen_export.verify.probe import sight_at
+from qwen_export.verify.errors import describe, refuse
+from qwen_export.verify.probe import probe_ids, probe_loading, sight_at
 from qwen_export.write.native_graph import encode
-from qwen_runtime.backend.base import Floats, Kind, Span
-from qwen_runtime.backend.native_session import NativeSession, pages_for
-from qwen_runtime.backend.sight import Placed
-from qwen_runtime.cache.base import Place
 from qwen_runtime.format.contract import LOGITS, Metadata
+from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.base import Floats, Kind, Span
+from qwen_runtime.runners.native.runner import NativeRunner
+from qwen_runtime.runners.sight import Placed
+
+
+def run_exactly(
+    path: Path,
+    metadata: Metadata,
+    ids: list[int],
+    names: list[str],
+    cache_type: str = "fp32",
+    images: Sequence[Placed] = (),
+    hidden: Floats | None = None,
+) -> list[Floats]:
+    """Those outputs at every position, from a prompt and one step on top of it. Only the cache rounds."""
+    runner = NativeRunner(path, metadata, probe_loading(ids, cache_type=cache_type, exact=True))
+    claim, steps = runner.cache.open(ids, len(ids)), []
+    assert claim is not None
+    for start, end in [(0, len(ids) - 1), (len(ids) - 1, len(ids))]:
+        span = Span(Kind.PROMPT, runner.cache.place(claim), ids[start:end], end - start)
+        span = span._replace(
+            sight=sight_at(images, start, end - start), hidden=None if hidden is None else hidden[start:end]
+        )
+        steps.append(runner.session.run([span], names))
+        runner.cache.commit(claim, span.tokens)
+    return [np.concatenate(parts) for parts in zip(*steps, strict=True)]
 
 
 def trace_native(
-    path: Path, metadata: Metadata, chunks: list[list[int]], cache_type: str, images: Sequence[Placed] = ()
+    path: Path, metadata: Metadata, ids: list[int], cache_type: str, images: Sequence[Placed] = ()
 ) -> dict[str, Floats]:
-    """Each stage's output at every position. Products are exact, so the cache is all that rounds."""
+    """Each stage's output."""
     model = ir.from_proto(onnx.load_from_string(base64.b64decode(metadata.native_graph)))
     labelled = [value for node in model.graph for value in node.outputs if str(value.name).startswith(LABEL_PREFIX)]
     for value in labelled:
         value.dtype = ir.DataType.FLOAT
         model.graph.outputs.append(value)
     names = [*(str(value.name) for value in labelled), LOGITS]
-    pages = pages_for(sum(map(len, chunks)))
-    session = NativeSession(
-        path,
-        replace(metadata, native_graph=encode(model)),
-        cache_type,
-        pages,
-        states=len(chunks),
-        exact=True,
-        streamed=True,
-    )
-    steps, start = [], 0
-    for index, chunk in enumerate(chunks):
-        span = (start, len(chunk), len(chunk), 0)
-        whole = Span(Kind.PROMPT, Place(start, []), chunk, len(chunk), sight=sight_at(images, start, len(chunk)))
-        steps.append(session.run(chunk, [span], list(range(pages)), [(index, index + 1)], names, [whole]))
-        start += len(chunk)
-    return {
-        name.removeprefix(LABEL_PREFIX): np.concatenate([step[index] for step in steps])
-        for index, name in enumerate(names)
-    }
+    outputs = run_exactly(path, replace(metadata, native_graph=encode(model)), ids, names, cache_type, images)
+    return {name.removeprefix(LABEL_PREFIX): rows for name, rows in zip(names, outputs, strict=True)}
+
+
+def check_same_bits(ordinary: Path, compact: Path) -> None:
+    ids = probe_ids(read_metadata(ordinary))
+    expected, actual = (trace_native(path, read_metadata(path), ids, "fp32") for path in (ordinary, compact))
+    for stage, rows in expected.items():
+        if not np.array_equal(actual[stage], rows):
+            refuse(f"{describe(stage)} is the first at which the compact file differs from the ordinary one")

@@ -18,7 +18,7 @@ from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
 from qwen_export.verify.errors import against_embedding, overall_error, worst_error
 from qwen_export.verify.original import Original, run_original
-from qwen_runtime.backend.base import Floats
+from qwen_runtime.runners.base import Floats
 
 _LARGEST_INT8 = 127
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from qwen_export.model.config import Config, DeltaNet, Experts
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.task import answer_ids
-from qwen_runtime.backend.base import check_finite
 from qwen_runtime.format.contract import Task
+from qwen_runtime.runners.base import check_finite
 
 _HEAD_ROWS = 4096  # at a time, so that the table is never whole in float32
 

@@ -1,6 +1,7 @@
 """The tokens that the gate tries, and the steps in which it feeds them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,11 +9,12 @@ from tokenizers import Tokenizer
 
 from qwen_export.model.ops.base import Images
 from qwen_export.write import image_inputs
-from qwen_runtime.backend import sight
-from qwen_runtime.backend.base import Floats, Kind, Runner, Span
-from qwen_runtime.backend.sight import Placed
 from qwen_runtime.cache.base import Claim
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.runners import sight
+from qwen_runtime.runners.base import Floats, Kind, Runner, Span
+from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.sight import Placed
 
 _CACHED_STEPS = 8
 _PROBE_TOKENS = 128
@@ -31,6 +33,11 @@ def probe_ids(metadata: Metadata) -> list[int]:
     if len(ids) < 16:
         ids = np.random.default_rng(0).integers(metadata.vocab_size, size=count).tolist()
     return [token % metadata.vocab_size for token in ids[:count]]
+
+
+def probe_loading(ids: list[int], **settings: Any) -> Loading:
+    """For a runner with room for two such sequences."""
+    return Loading(slots=2, context=len(ids), streamed=True, **settings)
 
 
 def sight_at(images: Sequence[Placed], start: int, count: int) -> sight.Sight | None:
@@ -62,7 +69,7 @@ def feed(runner: Runner, chunks: dict[Claim, list[int]], images: Sequence[Placed
     outputs = runner.forward(spans) if spans else []
     for claim, tokens in chunks.items():
         runner.cache.commit(claim, tokens)
-    return [np.array([row.logits() for row in output]) for output in outputs]
+    return [np.array([row.logits() for row in output.rows]) for output in outputs]
 
 
 def run_probe(runner: Runner, ids: list[int], images: Sequence[Placed] = ()) -> tuple[list[int], Floats]:

@@ -12,10 +12,10 @@ from qwen_export.model.ops.base import Ops, Residual
 from qwen_export.model.staged import StagedRun
 from qwen_export.progress import progress
 from qwen_export.read.checkpoint import Checkpoint
-from qwen_runtime.backend.base import Floats
 from qwen_runtime.errors import InputError
 from qwen_runtime.for_export import Passage
 from qwen_runtime.format.contract import Metadata, Task
+from qwen_runtime.runners.base import Floats
 
 
 def divergence(original: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from qwen_export.model.config import Config, Experts
 from qwen_export.model.ops.base import Ops, Weights
 from qwen_export.verify.errors import errors_by_position
-from qwen_runtime.backend.base import Floats
+from qwen_runtime.runners.base import Floats
 
 
 class TieNotingOps(Ops):

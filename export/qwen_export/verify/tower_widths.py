@@ -18,7 +18,7 @@ from qwen_export.recipe import Recipe
 from qwen_export.verify import limits
 from qwen_export.verify.errors import overall_error
 from qwen_export.verify.noise import RoundingOps
-from qwen_runtime.backend.base import Floats
+from qwen_runtime.runners.base import Floats
 
 HEIGHT, WIDTH = 4, 7  # of the pictures, in tokens
 _STEPS = 4

@@ -12,11 +12,11 @@ import onnxruntime as ort
 
 from qwen_export.model.ops.portable import LABEL_PREFIX
 from qwen_export.verify.probe import sight_at
-from qwen_runtime.backend.base import Floats
-from qwen_runtime.backend.machine import usable_cores
-from qwen_runtime.backend.sight import Placed, sight_feeds
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format import contract
+from qwen_runtime.runners.base import Floats
+from qwen_runtime.runners.sight import Placed, sight_feeds
+from qwen_runtime.system.machine import usable_cores
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -68,7 +68,7 @@ def trace(
     }
 
 
-def check_opens(path: Path, metadata: contract.Metadata) -> None:
+def check_opens(path: Path, metadata: contract.Metadata) -> contract.Metadata:
     """ONNX Runtime checks a graph's types before it looks for kernels, so that much needs no GPU."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -79,6 +79,7 @@ def check_opens(path: Path, metadata: contract.Metadata) -> None:
     except Exception as error:
         if metadata.device == "cpu" or "NOT_IMPLEMENTED" not in str(error):
             raise QwenOnnxError(f"ONNX Runtime cannot load the graph: {error}. Nothing was written") from error
+    return metadata
 
 
 def use_exact_arithmetic(graph: ir.Graph) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from qwen_export.verify.probe import feed
-from qwen_runtime.backend.base import Runner
 from qwen_runtime.for_export import chat_prompt
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.runners.base import Runner
 
 _CONVERSATIONS = [
     [{"role": "user", "content": "What is the capital of France?"}],

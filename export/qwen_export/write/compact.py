@@ -13,32 +13,24 @@ from qwen_export.write import bundle
 from qwen_export.write.graph import IR_VERSION, OPSET
 from qwen_runtime.format import contract
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.modelfile import read_metadata
 
 DATA, GRAPH = "compact", "compact.onnx"
 REFUSAL = "CompactFileNeedsTheNativeKernels"
-_OWN_ENTRIES = (
-    "compact",
-    "data_bytes",
-    "data_id",
-    "native_graph",
-    "mtp_model_graph",
-    "mtp_head_graph",
-    "tower_graph",
-    "native_tower_graph",
-)
 
 
 def stage(folder: Path, metadata: Metadata) -> None:
     """`metadata` has the compact data's size, id and native graph."""
-    bundle.save_graph(_refusal(), replace(metadata, compact=True, data_file=DATA), folder / GRAPH)
+    bundle.save_graph(_refusal(), replace(metadata, compact=True), folder / GRAPH)
 
 
-def take_over(folder: Path, ordinary: Metadata, compact: Metadata) -> tuple[ir.Model, Metadata]:
-    model, metadata = _refusal(), replace(ordinary, **{name: getattr(compact, name) for name in _OWN_ENTRIES})
+def take_over(folder: Path, checked: Metadata) -> tuple[ir.Model, Metadata]:
+    """With all that the checks found of the ordinary file."""
+    found = {name: getattr(checked, name) for name in ("verification", "test_vectors", "native_cache_type")}
+    metadata = replace(read_metadata(folder / GRAPH), data_file=bundle.STAGED_DATA, **found)
     bundle.close_dropped_sessions()
     os.replace(folder / DATA, folder / bundle.STAGED_DATA)
-    bundle.save_graph(model, metadata, folder / bundle.STAGED_GRAPH)
-    return model, metadata
+    return _refusal(), metadata
 
 
 def _refusal() -> ir.Model:

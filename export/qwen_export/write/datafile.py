@@ -108,8 +108,8 @@ class DataWriter:
         """Stock kernels would widen 16 bits at load, slowly and in more memory. So only a compact file has those."""
         recipe, transposed = self._recipe, tensor.dim() == 2 and not key.endswith("table")
         is_whole = recipe.exact or name.startswith("vision.blocks.")
-        is_native_matrix = is_whole and recipe.fused_for_cpu and tensor.dim() > 1 and key not in _NOT_MULTIPLIED
-        holding = narrowest_holding(tensor) if is_native_matrix else None
+        is_native_matrix = is_whole and tensor.dim() > 1 and key not in _NOT_MULTIPLIED
+        holding = narrowest_holding(tensor) if is_native_matrix and "native" in recipe.carried_graphs else None
         dtype = holding.dtype if holding and self._compact else recipe.dtype
         extent = self._write(name, tensor.T if transposed else tensor, dtype)
         return replace(extent, transposed=transposed, holding=holding)

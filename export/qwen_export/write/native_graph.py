@@ -23,11 +23,12 @@ from qwen_runtime.format.contract import Task
 _LARGEST_HEAD = 512
 
 AllStored = Mapping[str, Mapping[str, Stored]]
+OffsetOf = Callable[[Extent], int]
 
 
 def why_stock_only(config: Config, recipe: Recipe) -> str:
     """Empty if the native kernels can run this export."""
-    if not recipe.fused_for_cpu:
+    if "native" not in recipe.carried_graphs:
         return "they run exports for the CPU with the fused graph, in fp32 or an integer --precision"
     net, experts = config.delta_net, config.experts
     widths = [config.hidden_size, *([net.key_dim, net.value_dim] if net else [])]
@@ -38,14 +39,16 @@ def why_stock_only(config: Config, recipe: Recipe) -> str:
     return f"they take heads of up to {_LARGEST_HEAD} channels" if config.head_dim > _LARGEST_HEAD else ""
 
 
-def native_graphs(config: Config, stored: AllStored, offset_of: Callable[[Extent], int]) -> dict[str, Any]:
-    """Under the names of their entries in the metadata."""
-    graphs = {"native_graph": _Recording(config, stored, offset_of).model()}
-    if mtp.JOIN in stored:
-        graphs["mtp_model_graph"] = _Recording(config, stored, offset_of).model_with_hidden()
-        cut = {name: _drafted_rows(table) for name, table in stored["head"].items() if name.endswith("table")}
-        graphs["mtp_head_graph"] = _Recording(mtp.head_config(config), {**stored, "head": cut}, offset_of).mtp_head()
-    return graphs
+def native_entries(config: Config, recipe: Recipe, stored: AllStored, offset_of: OffsetOf) -> dict[str, Any]:
+    return {} if why_stock_only(config, recipe) else {"native_graph": _Recording(config, stored, offset_of).model()}
+
+
+def mtp_entries(config: Config, _: Recipe, stored: AllStored, offset_of: OffsetOf) -> dict[str, Any]:
+    cut = {name: _drafted_rows(table) for name, table in stored["head"].items() if name.endswith("table")}
+    return {
+        "mtp_model_graph": _Recording(config, stored, offset_of).model_with_hidden(),
+        "mtp_head_graph": _Recording(mtp.head_config(config), {**stored, "head": cut}, offset_of).mtp_head(),
+    }
 
 
 def _drafted_rows(table: Stored) -> Stored:
@@ -54,7 +57,7 @@ def _drafted_rows(table: Stored) -> Stored:
 
 
 class _Recording:
-    def __init__(self, config: Config, stored: AllStored, offset_of: Callable[[Extent], int]) -> None:
+    def __init__(self, config: Config, stored: AllStored, offset_of: OffsetOf) -> None:
         ops = self._ops = NativeOps(config)
         self._qwen, types = Qwen(config, ops), ir.DataType
 

@@ -47,6 +47,6 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
         tables += matrix(config.vocab_size, hidden, 4 if coarse_bits == 4 else 8)
     if recipe.rotated:  # the final gain becomes a matrix
         tables += hidden * hidden * width
-    if recipe.activations != "fp32":  # RoPE's tables are stored
+    if recipe.is_half:  # RoPE's tables are stored
         tables += config.max_positions * config.head_dim * width
     return int(layers + config.layers * _GRAPH_BYTES_PER_LAYER + tables + len(metadata.tokenizer.encode()))

@@ -12,11 +12,11 @@ from qwen_export.model.ops.mixed import MixedOps
 from qwen_export.model.tower import Tower
 from qwen_export.recipe import Recipe
 from qwen_export.write.graph import StandIns, graph_ops, trace_graph
-from qwen_export.write.native_graph import AllStored, encode, why_stock_only
+from qwen_export.write.native_graph import AllStored, OffsetOf, encode, why_stock_only
 from qwen_runtime.format.contract import IMAGE_ROWS, PIXELS, TOWER_DATA, WEIGHTS
 
 
-def tower_entries(config: Config, recipe: Recipe, stored: AllStored) -> dict[str, Any]:
+def tower_entries(config: Config, recipe: Recipe, stored: AllStored, _: OffsetOf) -> dict[str, Any]:
     """Under their names in the metadata."""
     assert config.vision is not None
     vision, own = config.vision, {name: stage for name, stage in stored.items() if name.startswith("vision.")}
@@ -37,7 +37,7 @@ def _graph(tower: Tower, stored: AllStored) -> str:
         (torch.zeros(5, side, 7, side, 3, dtype=torch.uint8), file),
         ({0: free, 2: free}, [None] * len(file)),
     )
-    model = trace_graph(module, examples, dims, [PIXELS, WEIGHTS][: 1 + len(file)], [IMAGE_ROWS], TOWER_DATA)
+    model = trace_graph(module, examples, dims, [PIXELS, WEIGHTS] if file else [PIXELS], [IMAGE_ROWS], TOWER_DATA)
     for value, shape in zip(model.graph.inputs, [("rows", side, "columns", side, 3), ("bytes",)], strict=False):
         value.shape = ir.Shape(shape)
     model.graph.outputs[0].shape = ir.Shape(["image_tokens", vision.levels * tower.ops.config.hidden_size])

@@ -1,4 +1,4 @@
-// The two optional inputs by which a product takes adapters. backend/adapters.py gives a graph these.
+// The two optional inputs by which a product takes adapters. runners/native/one_node.py gives a graph these.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
 // A whole graph of the other operators, as one node. The weights push all else out of the caches, so ONNX Runtime's
-// work for each node is slow, and it is all serial. backend/one_node.py turns a native graph into this form.
+// work for each node is slow, and it is all serial. runners/native/one_node.py turns a native graph into this form.
 //
 // Values are numbered as they come: the inputs, then each node's outputs. The attributes are:
 //

@@ -1,1 +1,1 @@
-"""What is kept of each sequence, where, and for how long. Touches no session and no tensors."""
+"""What is kept of each sequence, where, and for how long. It reaches memory only through a store."""

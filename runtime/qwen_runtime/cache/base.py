@@ -94,37 +94,3 @@ class Pool(ABC):
 
     @abstractmethod
     def recover(self) -> None: ...
-
-
-class Keeper(ABC):
-    """Looks after one kind of state that sequences have beside their keys and values."""
-
-    @property
-    @abstractmethod
-    def is_full(self) -> bool: ...
-
-    @abstractmethod
-    def resumable(self, claim: Claim, tokens: list[int], most: int) -> int:
-        """The longest start of these tokens that it can go on from."""
-
-    @abstractmethod
-    def open(self, claim: Claim, tokens: list[int], found: int) -> None:
-        """The claim has what was resumable. The pool had `found` of the tokens."""
-
-    @abstractmethod
-    def place(self, claim: Claim, place: Place) -> Place:
-        """The same, with its own field filled in."""
-
-    def cut(self, claim: Claim, count: int) -> bool:
-        """Undo this many guesses at the end of its last span, before that is committed. False if it cannot."""
-        return False
-
-    @abstractmethod
-    def commit(self, claim: Claim) -> None:
-        """The claim's tokens now end with its last span."""
-
-    @abstractmethod
-    def close(self, claim: Claim, keep: int) -> None: ...
-
-    @abstractmethod
-    def recover(self) -> None: ...

@@ -58,11 +58,14 @@ class Entries:
             return False
         return is_right
 
-    def keep(self, name: str, parts: Sequence[NDArray[Any]], used_at: int) -> bool:
-        """Write it, unless it is there. `used_at` is in nanoseconds, and the earliest go first."""
+    def touch(self, name: str, used_at: int) -> bool:
+        """False if it is not there. `used_at` is in nanoseconds, and the earliest go first."""
         with suppress(OSError):
             os.utime(self._folder / name, ns=(used_at, used_at))
             return True
+        return False
+
+    def keep(self, name: str, parts: Sequence[NDArray[Any]], used_at: int) -> bool:
         size = sum(part.nbytes for part in parts) + _HASH_BYTES
         try:
             if self._make_room(size, used_at):

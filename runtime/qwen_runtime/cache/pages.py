@@ -6,24 +6,18 @@ that begins with those can share it once it is full. One that nobody uses stays 
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
 
 from qwen_runtime.cache.base import Claim, Key, Page, Pool, common_prefix
+from qwen_runtime.cache.store import PageStore
 
 _SHORT_SEQUENCE = 512
 
 
-class PageStore(Protocol):
-    page_tokens: int
-    page_count: int
-
-    def copy_page(self, source: int, target: int) -> None: ...
-
-
 class PagePool(Pool):
-    def __init__(self, store: PageStore, slots: int) -> None:
-        self._store, self._slots, self._page_tokens = store, slots, store.page_tokens
-        self._wanted = slots * self._pages_for(_SHORT_SEQUENCE)  # past this, idle pages go before untouched ones
+    def __init__(self, store: PageStore) -> None:
+        self._store, self._slots, self._page_tokens = store, store.budget.slots, store.page_tokens
+        # Past this many, idle pages go before untouched ones.
+        self._wanted = store.page_count if store.budget.given else self._slots * store.pages_for(_SHORT_SEQUENCE)
         self._touched = self._claims = 0
         self._offered: dict[Key, list[Page]] = {}  # by what they come after
         self._idle: OrderedDict[Page, None] = OrderedDict()  # least recently used first
@@ -45,7 +39,7 @@ class PagePool(Pool):
         whole, rest = divmod(length, self._page_tokens)
         in_use = sum(page.users > 0 for page in pages[:whole])
         # A page is left for each sequence that runs already, or this one would be put back at once.
-        if self._pages_for(len(tokens)) - in_use + self._claims > self.available:
+        if self._store.pages_for(len(tokens)) - in_use + self._claims > self.available:
             return None
         self._claims += 1
         self._expect(len(tokens))
@@ -56,7 +50,7 @@ class PagePool(Pool):
         return found
 
     def grow(self, claim: Claim, length: int) -> bool:
-        if (missing := self._pages_for(length) - len(claim.pages)) > self.available:
+        if (missing := self._store.pages_for(length) - len(claim.pages)) > self.available:
             return False
         if missing > 0:
             self._expect(length)
@@ -101,12 +95,9 @@ class PagePool(Pool):
         self._free = [number for number in range(self._touched) if number not in pages]
         self._claims = 0
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_tokens)
-
     def _expect(self, length: int) -> None:
         """Until its size is settled, the pool remembers a conversation for each slot, as long as the longest yet."""
-        self._wanted = max(self._wanted, self._slots * (self._pages_for(length) + 1))
+        self._wanted = max(self._wanted, self._slots * (self._store.pages_for(length) + 1))
 
     def _match(self, key: Key, tokens: list[int]) -> tuple[list[Page], int]:
         """The pages of the longest cached prefix, and its length. The last page may go on with other tokens."""
@@ -124,7 +115,7 @@ class PagePool(Pool):
         if source.users == 0 and len(source.tokens) == count:
             return self._hold(source)
         page = self._take()  # which may evict the source, but leaves its bytes
-        self._store.copy_page(source.number, page.number)
+        self._store.copy(source.number, page.number, count)
         self._offer(page, source.after, source.tokens[:count])
         return page
 

@@ -1,34 +1,15 @@
-"""A pool for kernels that need a sequence in one piece: a page is a whole slot, and all have one capacity."""
+"""A pool that gives each sequence a slot, and grows the slots' number and capacity as they are needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Protocol
 
 from qwen_runtime.cache.base import Claim, Page, Pool, common_prefix
+from qwen_runtime.cache.store import SlotStore
 from qwen_runtime.errors import InputError
 
 _CAPACITY_STEP = 256
-
-
-class SlotStore(Protocol):
-    can_copy: bool
-    max_capacity: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Its slots, and the tokens that each can hold."""
-
-    def reserve(self, slots: int, capacity: int) -> None:
-        """Keeps as much of what it holds as fits. InputError means that there is no memory."""
-
-    def resumable(self, found: int, prompt_tokens: int) -> int:
-        """How many of the tokens that were found its kernels can start after."""
-
-    def copy_prefix(self, source: int, target: int, length: int) -> None: ...
-
-    def trim(self, slot: int, length: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -39,9 +20,9 @@ class _Slot(Page):
 
 
 class SlotPool(Pool):
-    def __init__(self, store: SlotStore, max_slots: int, capacity: int | None = None) -> None:
+    def __init__(self, store: SlotStore) -> None:
         self.shares_running_prefixes = store.can_copy
-        self._store, self._max_slots, self._least_capacity = store, max_slots, capacity or 0
+        self._store, self._max_slots, self._least_capacity = store, store.budget.slots, store.budget.context or 0
         self._slots: list[_Slot] = []
         self._clock = count(1)
 
@@ -68,7 +49,7 @@ class SlotPool(Pool):
         length = resumable(self._store.resumable(found, len(tokens)))
         slot.tokens = []
         if source is not slot:
-            self._store.copy_prefix(source.number, slot.number, length)
+            self._store.copy(source.number, slot.number, length)
         slot.after, slot.tokens, slot.users = claim.salt, tokens[:length], 1
         slot.max_length, slot.lasting = claim.max_length, max(claim.marks, default=len(tokens))
         claim.tokens, claim.pages = tokens[:length], [slot]
@@ -130,7 +111,7 @@ class SlotPool(Pool):
     def _capacity_for(self, length: int) -> int:
         if length <= self._least_capacity:
             return self._least_capacity
-        return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self._store.max_capacity)
+        return min(-(-length // _CAPACITY_STEP) * _CAPACITY_STEP, self._store.context)
 
     def _reshape(self, slots: int, capacity: int) -> None:
         self._store.reserve(slots, capacity)

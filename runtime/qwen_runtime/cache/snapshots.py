@@ -1,21 +1,17 @@
 """Which buffer holds which recurrent state.
 
 A state cannot be cut back, so a step never changes one: it reads a buffer and writes another. Whatever was read can
-then stay as a snapshot at no cost, and a step that is not kept just leaves the old one current. The native kernels
-hold guesses in a tail beside the state, which is shortened to drop wrong ones.
+then stay as a snapshot at no cost, and a step that is not kept just leaves the old one current.
 """
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from qwen_runtime.cache.base import Claim, Keeper, Key, Place, chain
+from qwen_runtime.cache.base import Claim, Key, chain
+from qwen_runtime.cache.budget import STATES_PER_SEQUENCE
+from qwen_runtime.cache.store import Store
 
 BLANK = 0  # the buffer of zeros that every sequence starts from; it is never written
-PER_SEQUENCE = 2
-PER_SLOT = 4  # with a snapshot of a conversation's prompt, and one of its answer
 _WORTH_A_PASS = 16  # tokens
 _LONGEST_GAP = 1024  # tokens of a prompt between snapshots
 
@@ -33,19 +29,18 @@ class _Live:
     made: list[Key] = field(default_factory=list)  # the snapshots that it has left
 
 
-class Snapshots(Keeper):
-    def __init__(self, size: int, tail_counts: NDArray[np.float32] | None = None) -> None:
-        """Buffers 1 to `size` are its own."""
-        self._tail_counts = tail_counts
-        self._buffers = frozenset(range(1, size + 1))
+class Snapshots:
+    def __init__(self, store: Store) -> None:
+        self._store, self._buffers = store, frozenset(range(1, store.state_count + 1))
         self._offered: dict[Key, _Snapshot] = {}  # least recently used first
         self._live: dict[Claim, _Live] = {}
 
     @property
     def is_full(self) -> bool:
-        return PER_SEQUENCE * (len(self._live) + 1) > len(self._buffers)
+        return STATES_PER_SEQUENCE * (len(self._live) + 1) > len(self._buffers)
 
     def resumable(self, claim: Claim, tokens: list[int], most: int) -> int:
+        """The longest start of these tokens that it can go on from."""
         key = self._nearest(claim, tokens, most)
         return self._offered[key].length if key else 0
 
@@ -53,25 +48,24 @@ class Snapshots(Keeper):
         """Its prompt will pause at its marks, now and then, and where another has been seen to part from it."""
         start, end = len(claim.tokens), max(claim.marks, default=len(tokens))
         resumed = self._nearest(claim, tokens, start)
-        marked = [key for mark in claim.marks if mark <= start and (key := self._nearest(claim, tokens, mark))]
+        marked = [self._nearest(claim, tokens, mark) for mark in claim.marks if mark <= start]
         self._live[claim] = _Live(self._offered[resumed].buffer if resumed else BLANK, marked)
         self._refresh([resumed, *marked])
         parting = [found] if start + _WORTH_A_PASS <= found <= end - _WORTH_A_PASS else []
         pauses = {*range(_LONGEST_GAP, end, _LONGEST_GAP), *parting, *claim.marks}
         claim.pauses = sorted(pause for pause in pauses if pause > start)
 
-    def place(self, claim: Claim, place: Place) -> Place:
+    def place(self, claim: Claim) -> tuple[int, int]:
         live = self._live[claim]
         live.written = live.written or self._take()
-        return place._replace(states=(live.current, live.written))
+        return live.current, live.written
 
     def current(self, claim: Claim) -> int:
         return self._live[claim].current
 
     def cut(self, claim: Claim, count: int) -> bool:
-        if self._tail_counts is not None:
-            self._tail_counts[self._live[claim].written] -= count
-        return self._tail_counts is not None
+        """Undo this many guesses at the end of its last span, before that is committed. False if it cannot."""
+        return self._store.undo_guesses(self._live[claim].written, count)
 
     def commit(self, claim: Claim) -> None:
         live = self._live[claim]
@@ -113,7 +107,10 @@ class Snapshots(Keeper):
                 self._offered[key] = self._offered.pop(key)
 
     def _take(self) -> int:
-        """A buffer that no open sequence needs. The snapshots that those have marked are the last to go."""
+        """A buffer that no open sequence needs.
+
+        Their marked snapshots go last, since a template may rewrite a whole tool loop from its question on.
+        """
         lives = self._live.values()
         spare = self._buffers - {live.current for live in lives} - {live.written for live in lives}
         if free := spare - {each.buffer for each in self._offered.values()}:

@@ -1,6 +1,6 @@
 """The lines of a batch, from a file or from a pipe that may stay open."""
 
-import codecs
+import io
 import json
 import math
 import threading
@@ -9,12 +9,9 @@ from pathlib import Path
 from queue import Queue
 from typing import Any, NamedTuple
 
-from qwen_runtime.format.textfile import open_json
+from qwen_runtime.errors import InputError
 
 Record = dict[str, Any]
-
-_SPOIL = "qwen_onnx.spoil"  # bad bytes of any encoding become a lone surrogate, which fails their line and no other
-codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))
 
 
 class Line(NamedTuple):
@@ -25,15 +22,20 @@ class Line(NamedTuple):
 
 def read_lines(path: Path, limit: int) -> Iterator[Line]:
     """All but the blank ones. No more than `limit` characters of one are held."""
-    with open_json(path, errors=_SPOIL) as file:
-        for number, text in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-            rest = text
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(limit)
-            if len(text.removesuffix("\n")) > limit:
-                yield Line(number, {}, f"the line is longer than {limit} characters")
-            elif (text := text.removeprefix("\ufeff")).strip():  # joined files each bring their mark
-                yield _parse(number, text)
+    with path.open("rb") as raw:
+        # A bad byte of UTF-8 becomes a lone surrogate, which fails its line and no other.
+        file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
+        try:
+            for number, text in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+                rest = text
+                while rest and not rest.endswith("\n"):
+                    rest = file.readline(limit)
+                if len(text.removesuffix("\n")) > limit:
+                    yield Line(number, {}, f"the line is longer than {limit} characters")
+                elif (text := text.removeprefix("\ufeff")).strip():  # joined files each bring their mark
+                    yield _parse(number, text)
+        except UnicodeError as error:
+            raise InputError(f"{path}: damaged UTF-16 text ({error}); save it as UTF-8") from error
 
 
 class PipeLines(Iterator[Line]):

@@ -14,12 +14,12 @@ import click
 import numpy as np
 import psutil
 
-from qwen_runtime.backend.base import Kind, Runner, Span
-from qwen_runtime.backend.loading import Loading
 from qwen_runtime.cli.common import Command, integers, loads_model, model_option, topic
 from qwen_runtime.errors import InputError
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.prepare.generation import make_request
+from qwen_runtime.runners.base import Kind, Runner, Span
+from qwen_runtime.runners.loading import Loading
 
 _PROFILED_STEPS = 8
 

@@ -2,25 +2,23 @@
 
 import functools
 import io
-import json
 import logging
 import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
 from qwen_runtime import __version__
-from qwen_runtime.backend.loading import KERNELS
 from qwen_runtime.cli.exporting import export_once
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import CACHE_TYPES
 from qwen_runtime.hub.find import find_model
 from qwen_runtime.hub.ids import Given
+from qwen_runtime.runners.choose import DEVICES, KERNELS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -110,16 +108,9 @@ def integers(text: str) -> list[int]:
         raise click.BadParameter(f"{text!r:.60} is not a list of whole numbers") from error
 
 
-def json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(text), dict):
-            return parsed
-    raise click.BadParameter(f"{text!r:.60} is not a JSON object")
-
-
 model_option = topic("Model")
 _LOADING_OPTIONS = [
-    model_option("--device", type=click.Choice(["cpu", "cuda"]), help="default: the one that it was exported for"),
+    model_option("--device", type=click.Choice(DEVICES), help="default: the one that it was exported for"),
     model_option("--threads", type=int, metavar="N", help="default: the cores that this process may use"),
     model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture the decode step on CUDA; default: on"),
     model_option(

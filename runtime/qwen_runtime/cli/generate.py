@@ -12,7 +12,6 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from qwen_runtime.backend.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.cli import provenance
 from qwen_runtime.cli.batch import run_batch
 from qwen_runtime.cli.chat import question, run_chat
@@ -22,22 +21,23 @@ from qwen_runtime.cli.common import (
     Command,
     fetch_model,
     integers,
-    json_object,
     model_option,
     refuse_together,
     serving_options,
     topic,
 )
+from qwen_runtime.cli.option_flags import option_flags
 from qwen_runtime.cli.progress import pieces_with_progress
 from qwen_runtime.cli.resume import earlier_results
 from qwen_runtime.engine.grammar import MAX_GRAMMAR_CHARACTERS
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
-from qwen_runtime.format.textfile import read_json_text, read_text
+from qwen_runtime.format.textfile import read_text
 from qwen_runtime.loaded import Info, LoadedModel
-from qwen_runtime.options import DEFAULT_NEW_TOKENS, Options
+from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
 from qwen_runtime.result import Result, result_of
+from qwen_runtime.runners.loading import DEFAULT_SLOTS, Loading
 from qwen_runtime.text.prompts import MAX_PROMPT_CHARACTERS, Prompt
 
 _prompt = topic("Prompt (default: standard input, or a chat at a terminal)")
@@ -56,32 +56,9 @@ _output = topic("Output")
 @_prompt("--image", "images", type=PATH, multiple=True, metavar="FILE", help="goes before the prompt; may be repeated")
 @_prompt("--batch", type=PATH, metavar="FILE", help="JSON Lines of requests, for any task; prints a result a line")
 @_prompt("--resume", is_flag=True, help="with --batch and >> FILE: skip the lines whose results are in that file")
-@_prompt("--raw", is_flag=True, help="do not apply the chat template")
-@_prompt("--system", metavar="TEXT", help="the system message")
-@_prompt("--think/--no-think", default=None, help="turn Qwen3's thinking on or off")
-@_prompt("--thinking-budget", type=int, metavar="N", help="close the think block after this many tokens")
 @_prompt("--chat-template", type=PATH, metavar="FILE", help="Jinja, in place of the export's")
-@_prompt("--chat-template-kwargs", type=json_object, metavar="JSON", help="more variables for the template")
-@_prompt("--allow-control-tokens", is_flag=True, help="read <|im_end|> and the like in a message as real tokens")
-@_sampling("--temperature", type=float, metavar="T", help="0 is greedy")
-@_sampling("--top-k", type=int, metavar="K", help="0 is off")
-@_sampling("--top-p", type=float, metavar="P", help="1 is off")
-@_sampling("--min-p", type=float, metavar="P", help="0 is off")
-@_sampling("--repetition-penalty", type=float, metavar="R", help="1 is off")
-@_sampling("--presence-penalty", type=float, metavar="P", help="0 is off")
-@_sampling("--frequency-penalty", type=float, metavar="P", help="0 is off")
-@_sampling("--logit-bias", type=json_object, metavar="JSON", help="by token id, from -100 to 100")
-@_sampling("--seed", type=int, metavar="S")
-@_output("--max-new-tokens", type=int, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
-@_output("--min-tokens", type=int, metavar="N", help="do not stop before this many")
-@_output("--stop-token-ids", type=integers, metavar="1,2,3", help="end at any of these")
-@_output("--stop", multiple=True, metavar="TEXT", help="end before this text; may be repeated")
-@_output("--ignore-eos", is_flag=True, help="do not end at the model's stop ids")
-@_output("--skip-special-tokens/--no-skip-special-tokens", default=None, help="default: show only an answer's markers")
+@option_flags({"prompt": _prompt, "sampling": _sampling, "output": _output})
 @_output("--json-schema", "schema_file", type=PATH, metavar="FILE", help="hold the answer to this JSON schema")
-@_output("--regex", metavar="PATTERN", help="hold the answer to this regular expression")
-@_output("--speculate/--no-speculate", default=None, help="guess tokens ahead, which changes no answer; default: on")
-@_output("--logprobs", type=int, metavar="N", help="for --json and --batch: with N alternatives each")
 @_output("--json", "as_json", is_flag=True, help="print the result as one JSON object")
 def _command(
     model: str,
@@ -188,10 +165,12 @@ def _mention_unread_input(*files: Path | None) -> None:
 
 
 def _read_schema(path: Path) -> Any:
+    with path.open("rb") as file:
+        data = file.read(4 * MAX_GRAMMAR_CHARACTERS + 1)
+    if len(data) > 4 * MAX_GRAMMAR_CHARACTERS:
+        raise InputError(f"{path}: longer than the limit of {MAX_GRAMMAR_CHARACTERS} characters")
     try:
-        schema = json.loads(read_json_text(path, MAX_GRAMMAR_CHARACTERS))
-    except InputError:
-        raise
+        schema = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(schema, dict):
@@ -211,7 +190,8 @@ def _read_prompt(path: Path | None) -> str:
 def _statistics(result: Result, info: Info) -> str:
     count = len(result.token_ids)
     rate = f" at {(count - 1) / result.decode_seconds:.1f} a second" if count > 1 else ""
+    guesses = f"{result.accepted_tokens} of {result.drafted_tokens} guesses accepted; " if result.drafted_tokens else ""
     return (
         f"[{result.prompt_tokens} prompt tokens in {result.prefill_seconds:.2f} s; "
-        f"{count} new tokens{rate}; {info.kernels} kernels; finish: {result.finish_reason}]"
+        f"{count} new tokens{rate}; {guesses}{info.kernels} kernels; finish: {result.finish_reason}]"
     )

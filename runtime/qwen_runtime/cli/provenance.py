@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qwen_runtime.backend.loading import Loading
 from qwen_runtime.cli.batch_input import Line
 from qwen_runtime.format.integrity import weights_id
 from qwen_runtime.loaded import LoadedModel
+from qwen_runtime.runners.loading import Loading
 
 Provenance = dict[str, str]
 
@@ -22,7 +22,7 @@ def of_batch(model: LoadedModel, loading: Loading, options: Mapping[str, Any]) -
     entries = replace(model.metadata, data_file="", verification={}).to_entries()  # its files may be renamed
     flags = {name: value for name, value in options.items() if name != "speculate"}
     flags |= {name: getattr(loading, name) for name in _SHAPING}
-    flags["adapter"] = {name: each.salt.hex() for name, each in model.engine.runner.adapters.items()} or None
+    flags["adapter"] = {name: each.salt.hex() for name, each in model.adapters.items()} or None
     given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}
     return {
         name: _hash(value)

@@ -9,12 +9,12 @@ from contextlib import suppress
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from qwen_runtime.backend.base import Floats
 from qwen_runtime.engine import trial
 from qwen_runtime.engine.grammar import reply_grammar
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.options import Options
+from qwen_runtime.runners.base import Floats
 from qwen_runtime.text.parser import MARKERS
 from qwen_runtime.text.prompts import PromptEncoder
 from qwen_runtime.text.style import Style

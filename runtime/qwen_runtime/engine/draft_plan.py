@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qwen_runtime.backend.pacing import Rate
+from qwen_runtime.runners.pacing import Rate
 
 LONGEST_DRAFT = 8
 _MEMORY = 48  # guesses

@@ -5,8 +5,6 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from qwen_runtime.backend.base import Runner
-from qwen_runtime.backend.watch import WeightsWatch
 from qwen_runtime.engine.lookup import PromptLookup
 from qwen_runtime.engine.loop import Loop
 from qwen_runtime.engine.proposer import Proposer
@@ -16,16 +14,16 @@ from qwen_runtime.engine.transcript import Piece
 from qwen_runtime.engine.turns import Turns
 from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.runners.base import Runner
+from qwen_runtime.system.watch import WeightsWatch
 
 CLOSED = "this model is closed; load it again"
 
 
 class Engine:
-    def __init__(
-        self, runner: Runner, max_slots: int, watch: WeightsWatch | None = None, proposer: Proposer | None = None
-    ) -> None:
+    def __init__(self, runner: Runner, watch: WeightsWatch | None = None, proposer: Proposer | None = None) -> None:
         self.runner, self.watch = runner, watch
-        self.scheduler = Scheduler(runner.cache, max_slots)
+        self.scheduler = Scheduler(runner.cache, runner.store.budget.slots)
         self._proposer = proposer or PromptLookup()
         self._loop = Loop(runner, self.scheduler, self._proposer, watch or nullcontext())
         self._turns, self._process, self._closed = Turns(), os.getpid(), False

@@ -2,6 +2,7 @@
 
 from qwen_runtime.engine.proposer import Proposer
 from qwen_runtime.engine.work import Work
+from qwen_runtime.runners.base import Floats
 
 _NGRAMS = (4, 2)
 _LONGEST_MATCH = 16
@@ -13,17 +14,17 @@ class PromptLookup(Proposer):
     def __init__(self) -> None:
         self._drafters: dict[Work, Drafter] = {}
 
-    def open(self, work: Work) -> None:
-        self._drafters[work] = Drafter(work.tokens[:-1])
-        self.commit(work)
-
     def propose(self, works: list[Work], cost: float) -> list[list[int]]:
+        for work in works:
+            if work not in self._drafters:
+                self._drafters[work] = Drafter(work.tokens[:-1])
+                self.commit(work, 0, None)
         return [self._drafters[work].propose(cost) for work in works]
 
-    def commit(self, work: Work) -> None:
-        drafter = self._drafters[work]
-        for token in work.tokens[len(drafter.tokens) :]:
-            drafter.observe(token)
+    def commit(self, work: Work, start: int, hidden: Floats | None) -> None:
+        if drafter := self._drafters.get(work):
+            for token in work.tokens[len(drafter.tokens) :]:
+                drafter.observe(token)
 
     def close(self, work: Work) -> None:
         self._drafters.pop(work, None)
@@ -55,7 +56,8 @@ class Drafter:
                 if position >= size:
                     self._after[tuple(tokens[position - size : position])] = position
         self._indexed = end
-        sources += [found for size in _NGRAMS if (found := self._after.get(tuple(tokens[-size:])))]
+        endings = [tuple(tokens[-size:]) for size in _NGRAMS]
+        sources += [self._after[ending] for ending in endings if ending in self._after]
         self._source = max(sources, key=self._match_before, default=0)
         self._match = self._match_before(self._source)
 

@@ -1,14 +1,17 @@
 """The one generation loop: schedule, propose, forward, sample, commit."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import NamedTuple
 
-from qwen_runtime.backend.base import Kind, Output, Pace, Runner, Span
 from qwen_runtime.engine.proposer import Proposer
 from qwen_runtime.engine.scheduler import Running, Scheduler
 from qwen_runtime.engine.work import Work
+from qwen_runtime.runners.base import Kind, Output, Pace, Runner, Span
+
+_IDLE_SECONDS = 0.004  # between looks at the tower, if all that runs is waiting for it
 
 
 class _Feed(NamedTuple):
@@ -29,7 +32,6 @@ class Loop:
         self._runner, self._cache, self._scheduler = runner, runner.cache, scheduler
         self._proposer, self._using_weights = proposer, using_weights
         self._proposing: set[Work] = set()
-        self._listened_to: set[Work] = set()
         self._is_torn = False
 
     def step(self) -> None:
@@ -54,18 +56,17 @@ class Loop:
     def _step(self) -> None:
         self._scheduler.schedule()
         feeds = self._feeds()
-        self._is_torn = False  # a forward pass changes nothing that is relied on, so it can just be run again
-        outputs = self._forward(feeds) if feeds else {}
-        self._is_torn = True
-        for feed in feeds:
-            if feed.running in outputs:
-                self._commit(feed, outputs[feed.running])
+        if feeds:
+            self._run(feeds)
+        elif self._scheduler.running:
+            time.sleep(_IDLE_SECONDS)
         self._release()
         self.steps += 1
 
     def _feeds(self) -> list[_Feed]:
-        decoding = [each for each in self._scheduler.running if not each.is_reading]
+        decoding = self._scheduler.decoding()
         pace = self._runner.pace(len(decoding))
+        self._proposing.update(each.work for each in self._scheduler.running if each.work.speculates)
         drafts = self._propose(decoding, pace)
         feeds = []
         for each in decoding:
@@ -78,17 +79,15 @@ class Loop:
     def _feed(self, running: Running, kind: Kind, sure: list[int], draft: list[int]) -> _Feed:
         work, place, tokens = running.work, self._cache.place(running.claim), sure + draft
         rows = max(0, place.start + len(tokens) - work.next_row)
-        if listener := self._proposer.listener(work) if work.speculates else None:
-            self._listened_to.add(work)
-        return _Feed(running, Span(kind, place, tokens, rows, work.wants, work.adapter, hidden_to=listener), draft)
+        sight = work.images.sight(place.start, len(tokens)) if work.images else None
+        wants_hidden = work.speculates and self._proposer.wants_hidden
+        return _Feed(
+            running, Span(kind, place, tokens, rows, work.wants, work.adapter, sight, None, wants_hidden), draft
+        )
 
     def _propose(self, decoding: list[Running], pace: Pace) -> dict[Running, list[int]]:
         """Not for a recurrent state on stock kernels that is catching up after a wrong draft, or it might never."""
         asked = [each for each in decoding if each.work.speculates and len(each.missing) == 1]
-        for each in asked:
-            if each.work not in self._proposing:
-                self._proposing.add(each.work)
-                self._proposer.open(each.work)
         drafts = {}
         for each, guesses in zip(
             asked, self._proposer.propose([each.work for each in asked], pace.draft_cost), strict=True
@@ -100,40 +99,36 @@ class Loop:
                 drafts[each] = draft
         return drafts
 
-    def _forward(self, feeds: list[_Feed]) -> dict[Running, Output]:
-        """Those that have failed get no output."""
+    def _run(self, feeds: list[_Feed]) -> None:
+        self._is_torn = False  # a forward pass changes nothing that is relied on, so it can just be run again
         try:
             with self._using_weights:
-                spans = {feed.running: span for feed in feeds if (span := self._completed(feed))}
-                return dict(zip(spans, self._runner.forward(list(spans.values())) if spans else [], strict=True))
+                outputs = self._runner.forward([feed.span for feed in feeds])
         except Exception as error:
-            for feed in feeds:
-                feed.running.work.fail(error)
-            return {}
-
-    def _completed(self, feed: _Feed) -> Span | None:
-        try:
-            return feed.running.work.completed(feed.span)
-        except Exception as error:  # one request's image must not end the others
-            feed.running.work.fail(error)
-            return None
+            if len(feeds) == 1:
+                feeds[0].running.work.fail(error)
+            else:  # one at a time, to find whose failure it is
+                for feed in feeds:
+                    self._run([feed])
+            self._is_torn = True
+            return
+        self._is_torn = True
+        for feed, output in zip(feeds, outputs, strict=True):
+            self._commit(feed, output)
 
     def _commit(self, feed: _Feed, output: Output) -> None:
-        work, claim = feed.running.work, feed.running.claim
+        work, claim, start = feed.running.work, feed.running.claim, feed.span.place.start
         try:
-            accepted = work.take(output, feed.draft)
+            accepted = work.take(output.rows, feed.draft)
         except Exception as error:
             return work.fail(error)
-        self._cache.commit(
-            claim, work.keys(feed.span.tokens, feed.span.place.start), unwanted=len(feed.draft) - accepted
-        )
+        self._cache.commit(claim, work.keys(feed.span.tokens, start), unwanted=len(feed.draft) - accepted)
         work.computed_tokens = len(claim.tokens)
-        if work in self._proposing:
-            self._proposer.commit(work)
+        if work.speculates:
+            self._proposer.commit(work, start, output.hidden)
 
     def _release(self) -> None:
         self._scheduler.release_finished()
-        for work in (self._proposing | self._listened_to) - {each.work for each in self._scheduler.running}:
+        for work in self._proposing - {each.work for each in self._scheduler.running}:
             self._proposer.close(work)
             self._proposing.discard(work)
-            self._listened_to.discard(work)

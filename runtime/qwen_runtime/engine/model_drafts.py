@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from qwen_runtime.backend.base import Kind, Runner, Shortlist, Span, Want
-from qwen_runtime.backend.drafters import Drafter
-from qwen_runtime.backend.pacing import PREFILL_CHUNK
 from qwen_runtime.cache.base import Claim
 from qwen_runtime.engine.draft_plan import LONGEST_DRAFT, Odds, Planner
 from qwen_runtime.engine.lookup import PromptLookup
 from qwen_runtime.engine.proposer import Proposer
 from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.parts.drafter import Drafter
+from qwen_runtime.runners.base import Floats, Kind, Runner, Shortlist, Span, Want
+from qwen_runtime.runners.pacing import PREFILL_CHUNK
 
 _PLAIN_EVERY = 64  # rounds, one has no drafts, since all costs are judged against such a step
 
@@ -30,18 +30,19 @@ class Follower:
     claim: Claim | None = None
     guesses: list[int] = field(default_factory=list)
     guessed_at: int = 0  # the work's length then
+    # For an MTP head: the model's hidden states by position, and its own after its latest guess.
+    unread: dict[int, Floats] = field(default_factory=dict)
+    own_hidden: Floats | None = None
 
 
 class ModelDrafts(Proposer):
     def __init__(self, target: Runner, drafter: Drafter) -> None:
-        self.runner, self._context = drafter.open()
+        self.runner = drafter.open()
+        self._context = self.runner.store.context
         self._target, self._watch, self._cache = target, drafter.watch, self.runner.cache
         self._lookup, self._planner, self.odds = PromptLookup(), Planner(), Odds()
         self._followers: dict[Work, Follower] = {}
         self._rounds, self._has_failed = 0, False
-
-    def open(self, work: Work) -> None:
-        self._lookup.open(work)
 
     def propose(self, works: list[Work], cost: float) -> list[list[int]]:
         if not works or self._has_failed:
@@ -61,8 +62,8 @@ class ModelDrafts(Proposer):
         self._guarded(lambda: self._guess(wanted))
         return [each.guesses[: lengths[each]] or copied for each, copied in zip(followers, drafts, strict=True)]
 
-    def commit(self, work: Work) -> None:
-        self._lookup.commit(work)
+    def commit(self, work: Work, start: int, hidden: Floats | None) -> None:
+        self._lookup.commit(work, start, hidden)
         if follower := self._followers.get(work):
             for guess, token in zip(follower.guesses, work.tokens[follower.guessed_at :], strict=False):
                 for odds in (follower.odds, self.odds):
@@ -156,13 +157,16 @@ class ModelDrafts(Proposer):
         return Span(Kind.DECODE, place, guesses[:] or self._tokens(follower.work)[place.start :], 1, Want.SHORTLIST)
 
     def _forward(self, spans: dict[Follower, Span]) -> list[Shortlist]:
-        known = range(self.runner.session.metadata.vocab_size)  # the model's may be padded further
+        known = range(self.runner.metadata.vocab_size)  # the model's may be padded further
         readable = [
             self._completed(each, span)._replace(tokens=[token if token in known else 0 for token in span.tokens])
             for each, span in spans.items()
         ]
         with self._watch:
-            shortlists = [row.shortlist for output in self.runner.forward(readable) for row in output if row.shortlist]
+            outputs = self.runner.forward(readable)
+        for each, output in zip(spans, outputs, strict=True):
+            each.own_hidden = output.hidden
+        shortlists = [row.shortlist for output in outputs for row in output.rows if row.shortlist]
         if any(math.isnan(shortlist.bound) for shortlist in shortlists):
             raise QwenOnnxError("it gave non-finite logits")
         return shortlists

@@ -1,16 +1,15 @@
 """Where drafts come from. A draft can save steps, and cannot change an answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
-from qwen_runtime.backend.base import Floats
 from qwen_runtime.engine.work import Work
+from qwen_runtime.runners.base import Floats
 
 
 class Proposer(ABC):
-    def listener(self, work: Work) -> Callable[[int, Floats], None] | None:
-        """For the hidden states of its next span, in its prompt too. It is then closed, even if never opened."""
-        return None
+    """It learns of a work from the first call that names it."""
+
+    wants_hidden = False
 
     def rest(self) -> None:
         """No work is running, so let go of any file."""
@@ -21,17 +20,13 @@ class Proposer(ABC):
         return None
 
     @abstractmethod
-    def open(self, work: Work) -> None:
-        """Its prompt has been read. A work that was put back, or whose step was interrupted, is opened again."""
-
-    @abstractmethod
     def propose(self, works: list[Work], cost: float) -> list[list[int]]:
         """For each, guesses at its next tokens, for as long as the chance that all are right is above `cost`."""
 
     @abstractmethod
-    def commit(self, work: Work) -> None:
-        """It has new tokens."""
+    def commit(self, work: Work, start: int, hidden: Floats | None) -> None:
+        """A span of it has run, of its prompt too. `hidden` has the states from `start` on, if they are wanted."""
 
     @abstractmethod
     def close(self, work: Work) -> None:
-        """Must bear being called twice, or after an `open` that was cut short."""
+        """Must bear being called twice. A work that was put back, or whose step was interrupted, comes again."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qwen_runtime.backend.base import Floats, Output, check_finite
 from qwen_runtime.engine.sampling import Alternatives, likeliest, log_softmax
 from qwen_runtime.engine.work import Work
+from qwen_runtime.runners.base import Floats, Row, check_finite
 
 
 class Reading(Work):
@@ -24,8 +24,8 @@ class Reading(Work):
     def next_row(self) -> int:
         return self._next_row
 
-    def take(self, output: Output, draft: list[int]) -> int:
-        for row in output:
+    def take(self, rows: list[Row], draft: list[int]) -> int:
+        for row in rows:
             check_finite(logits := row.logits())
             self._read(logits, self._next_row - self._first)
             self._next_row += 1

@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from qwen_runtime.backend.base import Floats, Output, Row, Shortlist, Want, check_finite
 from qwen_runtime.engine.constraint import Constraint
 from qwen_runtime.engine.sampling import Sampler, likeliest, log_softmax
 from qwen_runtime.engine.transcript import Chosen, Transcript
 from qwen_runtime.engine.work import Work
 from qwen_runtime.options import Options
+from qwen_runtime.runners.base import Floats, Row, Shortlist, Want, check_finite
 
 
 class Request(Work):
@@ -33,6 +33,7 @@ class Request(Work):
         self.options, self.transcript, self.speculates = options, transcript, options.speculate
         self.wants = Want.SHORTLIST if constraint is None else Want.LOGITS  # a shortlist is made before any mask
         self.first_token_at = self.last_token_at = self.started_at
+        self.drafted_tokens = self.accepted_tokens = 0
         self._stop_ids, self._sampled_ids, self._unused_constraint = stop_ids, sampled_ids, constraint
         self._chosen: list[tuple[Chosen, int]] = []  # each with how many random numbers had been drawn by then
         self._begin()
@@ -45,14 +46,16 @@ class Request(Work):
     def next_row(self) -> int:
         return len(self.tokens) - 1
 
-    def take(self, output: Output, draft: list[int]) -> int:
+    def take(self, rows: list[Row], draft: list[int]) -> int:
         """Sample each row as if there were no draft, and go on while the draft agrees."""
         accepted = 0
-        while accepted < len(output) and self.finish_reason is None:
-            token = self.advance(output[accepted])
+        self.drafted_tokens += len(draft)
+        while accepted < len(rows) and self.finish_reason is None:
+            token = self.advance(rows[accepted])
             if self.finish_reason is not None or draft[accepted : accepted + 1] != [token]:
                 break
             accepted += 1
+            self.accepted_tokens += 1
         return accepted
 
     def may_choose(self, token: int) -> bool:

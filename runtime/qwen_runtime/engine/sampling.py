@@ -16,8 +16,8 @@ from operator import itemgetter, neg
 import numpy as np
 from numpy.typing import NDArray
 
-from qwen_runtime.backend.base import Floats, Shortlist
 from qwen_runtime.options import Options
+from qwen_runtime.runners.base import Floats, Shortlist
 
 Ids = NDArray[np.intp]
 Scored = tuple[int, float]  # a token and its logit
@@ -183,7 +183,7 @@ class Sampler:
 
 def _above(weights: Floats, least: float) -> Floats:
     """The others become 0. A product is quicker than np.where, which branches on each."""
-    return weights * (weights > least)
+    return np.where(weights > least, weights, 0)
 
 
 def top_ids(logits: Floats, k: int) -> Ids:

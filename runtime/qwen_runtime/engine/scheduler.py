@@ -4,11 +4,11 @@ import itertools
 from collections import deque
 from dataclasses import dataclass
 
-from qwen_runtime.backend.base import Pace
 from qwen_runtime.cache.base import Claim
 from qwen_runtime.cache.cache import Cache
 from qwen_runtime.engine.work import Work
 from qwen_runtime.errors import QwenOnnxError
+from qwen_runtime.runners.base import Pace
 
 _WORTH_WAITING = 16  # tokens that another prompt is about to compute
 _MOST_OVERTAKEN = 64  # works that wait for such tokens; looking past more would make a long queue's cost quadratic
@@ -20,6 +20,7 @@ class Running:
     claim: Claim
     given: int  # how many tokens it had when it was let in
     last_turn: int = 0  # at reading its prompt
+    is_restored: bool = False  # the cache has brought in all that it had of it
 
     @property
     def missing(self) -> list[int]:
@@ -49,20 +50,29 @@ class Scheduler:
         self.release_finished()
         self._make_room()
         self._admit()
+        for each in self.running:
+            if not each.is_restored and self._cache.restore(each.claim):
+                each.is_restored = True
+                each.work.start(len(each.claim.tokens))
+
+    def decoding(self) -> list[Running]:
+        ready = [each for each in self.running if each.is_restored and not each.is_reading]
+        return [each for each in ready if each.work.can_read(len(each.claim.tokens), len(each.work.tokens))]
 
     def prompt_chunks(self, pace: Pace) -> list[tuple[Running, list[int]]]:
         """Prompts take turns, so a short one does not wait for the whole of a long one."""
-        chunks, budget = [], pace.prompt_tokens
-        reading = sorted((each for each in self.running if each.is_reading), key=lambda each: each.last_turn)
-        for each in reading[: pace.prompts]:
-            if budget <= 0:
+        chunks: list[tuple[Running, list[int]]] = []
+        reading, budget = [each for each in self.running if each.is_restored and each.is_reading], pace.prompt_tokens
+        for each in sorted(reading, key=lambda each: each.last_turn):
+            if budget <= 0 or len(chunks) == pace.prompts:
                 break
             start, end = len(each.claim.tokens), each.given
             if end - start > budget + 1:  # one over the budget, rather than leave the last token a pass of its own
                 end = start + budget
             end = min([end, *each.claim.pauses[:1]])
-            chunks.append((each, each.work.tokens[start:end]))
-            each.last_turn, budget = next(self._turns), budget - (end - start)
+            if each.work.can_read(start, end):
+                chunks.append((each, each.work.tokens[start:end]))
+                each.last_turn, budget = next(self._turns), budget - (end - start)
         return chunks
 
     def release_finished(self) -> None:
@@ -133,6 +143,5 @@ class Scheduler:
             work.fail(error)
             return True
         if claim is not None:
-            work.start(len(claim.tokens))
             self.running.append(Running(work, claim, len(work.tokens)))
         return claim is not None

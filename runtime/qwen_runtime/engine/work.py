@@ -6,13 +6,15 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 
-from qwen_runtime.backend.base import Adapter, Output, Shortlist, Span, Want
+from qwen_runtime.parts.viewer import Images
+from qwen_runtime.runners.base import Adapter, Row, Shortlist, Want
 
 
 class Work(ABC):
     wants = Want.LOGITS
     speculates = False
     adapter: Adapter | None = None
+    images: Images | None = None
     cache_salt = b""
 
     def __init__(self, tokens: list[int], max_length: int, marks: Sequence[int] = ()) -> None:
@@ -24,7 +26,6 @@ class Work(ABC):
         self.finish_reason: str | None = None  # stop, length, cancelled or error; set after the last output
         self.error: BaseException | None = None
         self.started_at = time.perf_counter()
-        self.completed: Callable[[Span], Span] = lambda span: span  # with its images, just before it runs
         self._started = False
         self._stand_ins: dict[int, int] = {}  # by position
 
@@ -34,7 +35,7 @@ class Work(ABC):
         """The first position whose output it still needs. Those before may come from the cache."""
 
     @abstractmethod
-    def take(self, output: Output, draft: list[int]) -> int:
+    def take(self, rows: list[Row], draft: list[int]) -> int:
         """Use the rows from next_row on. Returns how much of the draft was right."""
 
     @abstractmethod
@@ -56,6 +57,14 @@ class Work(ABC):
         if not self._stand_ins:
             return tokens
         return [self._stand_ins.get(position, token) for position, token in enumerate(tokens, start)]
+
+    def can_read(self, start: int, end: int) -> bool:
+        """False while the tower has yet to see an image there. If it fails to, so does this work, and no other."""
+        try:
+            return self.images is None or self.images.are_ready(start, end)
+        except Exception as error:
+            self.fail(error)
+            return False
 
     def may_choose(self, token: int) -> bool:
         """A drafter's table may have rows of padding that the model's lacks."""

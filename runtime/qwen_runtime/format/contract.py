@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, get_origin
 
@@ -142,6 +142,10 @@ class Metadata:
     def state_floats(self) -> int:
         """Of one sequence."""
         return len(self.recurrent_layers) * (math.prod(self.conv_shape) + math.prod(self.recurrent_shape))
+
+    def of_mtp_head(self) -> "Metadata":
+        """The head, as a model of one layer over the same weights."""
+        return replace(self, layers=1, recurrent_layers=[], native_graph=self.mtp_head_graph)
 
     def past_shapes(self, length: int) -> list[list[int]]:
         """Of one sequence, in the order of the graph's inputs."""

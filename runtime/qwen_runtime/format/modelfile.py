@@ -15,12 +15,11 @@ from qwen_runtime.format.foreign import (
     describe_missing,
     describe_stand_in,
 )
-from qwen_runtime.format.protobuf import fields, varint
+from qwen_runtime.format.protobuf import fields
 
 _GRAPH_FIELD, _METADATA_FIELD = 7, 14  # of ModelProto
 _INITIALIZER_FIELD = 5  # of GraphProto
 _NAME_FIELD, _RAW_DATA_FIELD, _EXTERNAL_DATA_FIELD = 8, 9, 13  # of TensorProto
-_DIMENSION_TAG = 1 << 3  # its field 1, a varint. Each dimension has one, ahead of all other fields.
 
 
 def find_graph(path: Path) -> Path:
@@ -99,18 +98,6 @@ def initializer_offsets(buffer: mmap.mmap) -> dict[str, int]:
     """Where the bytes of each tensor lie in a single-file export."""
     tensors = (_parts(buffer, *tensor) for tensor in _initializers(buffer))
     return {buffer[parts[_NAME_FIELD]].decode(): parts[_RAW_DATA_FIELD].start for parts in tensors}
-
-
-def initializer_shapes(path: Path) -> dict[str, list[int]]:
-    shapes = {}
-    with map_file(path) as buffer:
-        for start, end in _initializers(buffer):
-            shape = []
-            while buffer[start] == _DIMENSION_TAG:
-                size, start = varint(buffer, start + 1)
-                shape.append(size)
-            shapes[buffer[_parts(buffer, start, end)[_NAME_FIELD]].decode()] = shape
-    return shapes
 
 
 def external_extents(buffer: mmap.mmap) -> list[tuple[int, int]]:

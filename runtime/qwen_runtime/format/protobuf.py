@@ -10,11 +10,11 @@ _NUMBER, _BYTES, _FLOAT = 0, 2, 5  # the kinds of field
 def fields(buffer: mmap.mmap | bytes, position: int, end: int) -> Iterator[tuple[int, int, int]]:
     """Number, start and end of each length-delimited field of a message."""
     while position < end:
-        tag, position = varint(buffer, position)
+        tag, position = _varint(buffer, position)
         if tag & 7 == _FLOAT:
             position += 4
             continue
-        value, position = varint(buffer, position)
+        value, position = _varint(buffer, position)
         if tag & 7 == _BYTES and position + value <= end:
             yield tag >> 3, position, position + value
             position += value
@@ -40,7 +40,7 @@ def encode_field(number: int, value: int | bytes) -> bytes:
     return _encode_varint(number << 3 | _BYTES) + _encode_varint(len(value)) + value
 
 
-def varint(buffer: mmap.mmap | bytes, position: int) -> tuple[int, int]:
+def _varint(buffer: mmap.mmap | bytes, position: int) -> tuple[int, int]:
     value = 0
     for index in range(10):
         byte = buffer[position + index]

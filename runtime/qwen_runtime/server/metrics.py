@@ -46,7 +46,7 @@ class Metrics:
         gauge("running", "Requests in a slot", lambda model: len(engines[model].scheduler.running))
         gauge("waiting", "Requests in the queue", lambda model: len(engines[model].scheduler.waiting))
         gauge("put_back", "Pauses of a request for a full cache", lambda model: engines[model].scheduler.put_back)
-        gauge("cache_bytes", "The most that it may take", lambda model: engines[model].runner.session.cache_bytes)
+        gauge("cache_bytes", "The most that it may take", lambda model: engines[model].runner.store.size)
         gauge("cache_held_ratio", "The share that running requests hold", lambda model: occupancy(model)[0])
         gauge("cache_kept_ratio", "The share that is kept for later requests", lambda model: occupancy(model)[1])
         gauge("cache_hit_ratio", "The share of all prompt tokens that were cached", self._hit_ratio)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from qwen_runtime.backend.choose import default_budget
 from qwen_runtime.engine.driver import Driver
 from qwen_runtime.format.adapter_file import read_header
 from qwen_runtime.format.contract import Task
@@ -27,7 +26,7 @@ class Service:
         self._weight_bytes = sum(map(_weight_bytes, settings.paths.values()))
         self._bases = {name: self._load(path, asked) for name, (path, asked) in _loadings(settings).items()}
         self.models = self._bases | {
-            name: base.adapted(name) for base in self._bases.values() for name in base.engine.runner.adapters
+            name: base.adapted(name) for base in self._bases.values() for name in base.adapters
         }
         sees = any(model.metadata.vision for model in self._bases.values())
         self.max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if sees else BODY_BYTES)
@@ -57,13 +56,12 @@ class Service:
     def describe(self) -> str:
         models = "; ".join(
             f"{name}: a context of {_context(model)}, {self.settings.slots} slots, "
-            f"up to {model.engine.runner.session.cache_bytes >> 20} MiB of cache, {model.info.kernels} kernels"
-            + "".join(f", the adapter {adapter}" for adapter in model.engine.runner.adapters)
+            f"up to {model.engine.runner.store.size >> 20} MiB of cache, {model.info.kernels} kernels"
+            + "".join(f", the adapter {adapter}" for adapter in model.adapters)
             for name, model in self._bases.items()
         )
-        each = self.settings.cache_bytes
-        budget = each * len(self._bases) if each else default_budget(self._weight_bytes)
-        return f"serving {models}; the budget for caches is {budget >> 20} MiB"
+        store = next(iter(self._bases.values())).engine.runner.store
+        return f"serving {models}; the budget for caches is {store.budget.total(store.memory_bytes()) >> 20} MiB"
 
     def report(self, error: BaseException, model: str) -> Problem:
         problem = Problem.of(error)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from qwen_runtime.backend.loading import Loading
 from qwen_runtime.errors import InputError
 from qwen_runtime.hub.find import find_model
 from qwen_runtime.hub.ids import Given, hub_id
+from qwen_runtime.runners.loading import Loading
 
 API_KEY_VARIABLE = "QWEN_ONNX_API_KEY"
 STOCK_CONTEXT = 4096

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qwen_runtime.errors import InputError
-from qwen_runtime.holding import return_freed_memory
+from qwen_runtime.system.memory import return_freed_memory
 
 MAX_PIXELS = 2**26
 MAX_ASPECT = 200

@@ -11,7 +11,10 @@ _LONGEST_WINDOW = 12
 
 
 class TextStream:
-    """Pieces whose concatenation is what these tokens add to the decoding of those `before` them."""
+    """Pieces whose concatenation is what these tokens add to the decoding of those `before` them.
+
+    The DecodeStream of tokenizers repeats a prompt that ends inside a character, and cannot give what it still holds.
+    """
 
     def __init__(self, tokenizer: Tokenizer, hidden: Collection[int], before: Sequence[int] = ()) -> None:
         self._tokenizer, self._hidden = tokenizer, hidden

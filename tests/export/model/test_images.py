@@ -15,9 +15,9 @@ from qwen_export.quantize import samples
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
-from qwen_runtime.backend import sight
 from qwen_runtime.engine.request import Request
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners import sight
 from qwen_runtime.text.images import ImageReader
 from qwen_runtime.text.pictures import decode
 from scripted import finish, start
@@ -47,14 +47,14 @@ def answer_with_logits(model, messages, count, monkeypatch):
 def test_preprocessing_and_the_tower(seeing_source, seeing_export, size, kernels):
     source, path = seeing_source("qwen3_vl"), seeing_export("qwen3_vl")
     expected = processed(source, [picture(*size)])
-    pixels, digest = decode(picture(*size), ImageReader(read_metadata(path)).scaling, "it")
+    pixels, _ = decode(picture(*size), ImageReader(read_metadata(path)).scaling, "it")
     config = Checkpoint(str(source), kept=["vision"]).config
     blocks = torch.tensor(pixels).unflatten(1, (-1, 32)).unflatten(0, (-1, 32))
     patches = Tower(config.vision, Ops(config)).patches(blocks)[0]
     assert_close(patches, expected["pixel_values"].unflatten(1, (3, 2, -1))[:, :, 0].flatten(1))
     with torch.no_grad():
         features = oracle(source).model.visual(expected["pixel_values"], expected["image_grid_thw"])
-    rows = Model(path, kernels=kernels)._loaded.tower.rows(pixels, digest)
+    rows = Model(path, kernels=kernels)._loaded.viewer.tower.run(pixels)
     assert_close(rows, torch.cat([features.pooler_output, *features.deepstack_features], 1))
 
 

@@ -65,7 +65,7 @@ def test_the_runtime_drafts_as_transformers_does_and_changes_no_answer(
         outputs = forward(spans)
         if spans[0].rows:
             [follower] = proposer._followers.values()
-            rounds.append((follower.work.tokens[:], follower.guesses[:], outputs[0][0].logits().copy()))
+            rounds.append((follower.work.tokens[:], follower.guesses[:], outputs[0].rows[0].logits().copy()))
         return outputs
 
     proposer.runner.forward, steps = spy, spy_on_steps(model)

@@ -19,6 +19,7 @@ from checkpoints import (
     make_checkpoint,
     shared_cache_logits,
     some_ids,
+    stock_runner,
     transformers_logits,
 )
 from eager import eager_logits
@@ -26,7 +27,6 @@ from qwen_export.model.float_forms import FloatForm
 from qwen_export.model.ops.fused import FusedOps
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_runtime import Model
-from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format.modelfile import read_metadata
 
 IDS = some_ids(37)
@@ -70,8 +70,7 @@ def test_half_precision_checkpoints(tmp_path, dtype, held):
 
 
 def test_only_the_wanted_logits_are_computed(tiny, model):
-    session = StockSession(tiny, read_metadata(tiny))
-    session.reserve(1, 64)
+    session = stock_runner(tiny).session
     assert_close(session.forward(0, [IDS], [0], keep=3)[0], model.logits(IDS)[-3:])
 
 

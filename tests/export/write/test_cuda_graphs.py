@@ -8,15 +8,22 @@ import onnx
 import onnxruntime
 import pytest
 
-from checkpoints import assert_close, cut, edit_tensors, shared_cache_logits, some_ids, transformers_logits
+from checkpoints import (
+    assert_close,
+    cut,
+    edit_tensors,
+    shared_cache_logits,
+    some_ids,
+    stock_runner,
+    transformers_logits,
+)
 from mutations import dropped_bias, wrap
 from qwen_export.cli import main
 from qwen_export.model.ops.portable import PortableOps
 from qwen_runtime import InputError, Model, QwenOnnxError
-from qwen_runtime.backend import cuda
-from qwen_runtime.backend.cuda import CudaDriver, cuda_installed
-from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.stock import cuda
+from qwen_runtime.runners.stock.cuda import CudaDriver, cuda_installed
 
 pytestmark = pytest.mark.skipif(cuda_installed(), reason="these tests are for the CPU build of ONNX Runtime")
 
@@ -40,11 +47,10 @@ CUDA_KERNELS = {
 HOST_INPUTS = {"Reshape": {1}, "Slice": {1, 2, 3}, "Split": {1}, "ReduceSum": {1}, "GroupQueryAttention": {6}}
 
 
-def pretend_gpu(monkeypatch, driver=(13, 9), version="1.32.0"):
+def pretend_gpu(monkeypatch, driver=(13, 9)):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Skip loading CUDA DLLs"))
-    monkeypatch.setattr(onnxruntime, "__version__", version)
-    monkeypatch.setattr("qwen_runtime.backend.cuda.read_driver", lambda: driver and CudaDriver(*driver))
+    monkeypatch.setattr("qwen_runtime.runners.stock.cuda.read_driver", lambda: driver and CudaDriver(*driver))
 
 
 @pytest.mark.parametrize("flags", [CUDA, FP16, INT4, INT8_FP16], ids=" ".join)
@@ -82,8 +88,7 @@ def test_half_precision_numbers_on_the_cpu_provider(checkpoint_of, export_of, fl
 
 
 def test_captured_steps_keep_their_addresses_and_widths_and_can_be_repeated(tiny, model):
-    session = StockSession(tiny, read_metadata(tiny), capture=True)
-    session.reserve(1, 64)
+    session = stock_runner(tiny, capture=True).session
     session.forward(0, [IDS[:8]], [0])
     layouts, expected = set(), model.logits(IDS)
     for position in range(8, 16):
@@ -124,13 +129,10 @@ def test_a_graph_that_does_not_open_is_not_published(checkpoint_of, tmp_path, mo
     assert "cannot load the graph" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-def test_experts_open_in_bf16_and_need_a_recent_gpu_build(export_of, monkeypatch):
+def test_experts_open_in_bf16(export_of):
     path = export_of("qwen2_moe", *CUDA)
     with pytest.raises(Exception, match="NOT_IMPLEMENTED"):  # the graph is sound, and only its kernels are missing
         onnxruntime.InferenceSession(path)
-    pretend_gpu(monkeypatch, version="1.30.0")
-    with pytest.raises(InputError, match=r"gets experts wrong; upgrade to 1\.31"):
-        Model(path)
 
 
 def test_a_model_that_overflows_fp16_is_refused(checkpoint, tmp_path, capsys):
@@ -179,7 +181,7 @@ def test_the_gpu_build_with_no_driver_exports_bf16_unverified(checkpoint, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("driver", "remedy"), [((12, 9), "<1.27"), ((13, 7), "--precision fp16"), (None, "nvidia-smi")]
+    ("driver", "remedy"), [((12, 9), "needs CUDA 13"), ((13, 7), "--precision fp16"), (None, "nvidia-smi")]
 )
 def test_a_gpu_that_cannot_run_the_file_gets_the_remedy(export_of, monkeypatch, driver, remedy):
     path = export_of("qwen3", *CUDA)
@@ -188,10 +190,9 @@ def test_a_gpu_that_cannot_run_the_file_gets_the_remedy(export_of, monkeypatch, 
         Model(path)
 
 
-@pytest.mark.parametrize(("version", "strict"), [("1.24.4", 1), ("1.26.0", 1), ("1.27.0", None)])
-def test_old_versions_sum_norms_in_float32_and_nothing_reaches_standard_output(monkeypatch, capsys, version, strict):
-    pretend_gpu(monkeypatch, version=version)
-    assert cuda.provider("bfloat16", capture=True)[1].get("enable_skip_layer_norm_strict_mode") == strict
+def test_nothing_reaches_standard_output(monkeypatch, capsys):
+    pretend_gpu(monkeypatch)
+    cuda.provider("bfloat16", capture=True)
     assert capsys.readouterr().out == ""
 
 
@@ -207,7 +208,7 @@ def test_a_cache_that_the_device_cannot_hold_gets_the_remedy(tiny, monkeypatch):
 
 
 def test_captures_stay_on_one_thread_and_are_bounded_in_number(tiny, monkeypatch):
-    session, runs = StockSession(tiny, read_metadata(tiny), capture=True), set()
+    session, runs = stock_runner(tiny, capture=True).session, set()
     run = session._session.run_with_iobinding
 
     def spy(binding, options):
@@ -216,7 +217,7 @@ def test_captures_stay_on_one_thread_and_are_bounded_in_number(tiny, monkeypatch
 
     monkeypatch.setattr(session._session, "run_with_iobinding", spy)
     for capacity in range(8, 208):
-        session.reserve(1, capacity)
+        session._store.reserve(1, capacity)
         (caller := threading.Thread(target=session.forward, args=[0, [[1]], [0]])).start()
         caller.join()
     assert len({thread for thread, _ in runs}) == 1

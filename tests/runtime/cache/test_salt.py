@@ -1,15 +1,11 @@
 from array import array
-from types import SimpleNamespace
 
-from qwen_runtime.cache.cache import Cache
-from qwen_runtime.cache.pages import PagePool
-from qwen_runtime.cache.snapshots import Snapshots
+from qwen_runtime import Model
+from scripted import engine_of
 
 
-def test_claims_share_only_under_one_salt():
-    store = SimpleNamespace(page_tokens=4, page_count=64, copy_page=lambda source, target: None)
-    cache, tokens = Cache("file", PagePool(store, slots=1), [Snapshots(16)]), [7] * 9
-    cache.pool.preallocate()
+def test_claims_share_only_under_one_salt(export_of):
+    cache, tokens = engine_of(Model(export_of("qwen3_5"))).runner.cache, [7] * 9
 
     def found(salt):
         claim = cache.open(tokens, 9, reuse=8, salt=salt)

@@ -55,10 +55,10 @@ def test_a_line_that_fails_in_an_unforeseen_way_fails_alone(run, tiny, monkeypat
     assert "OverflowError" in records[1]["error"]
 
 
-def test_bad_utf_16_fails_its_own_line(run, tiny):
-    data = '"a"\n"\ud83d"\n"b"\n"c"'.encode("utf-16", "surrogatepass")[:-1]
-    _, records = run(tiny, data, "--max-new-tokens", "1")
-    assert ["error" in record for record in records] == [False, True, False, True]
+def test_damaged_utf_16_is_named(tiny, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_bytes('"a"\n"\ud83d"\n"b"'.encode("utf-16", "surrogatepass"))
+    assert main([str(tiny), "--batch", str(tmp_path / "in.jsonl")]) == 1
+    assert "damaged UTF-16 text" in capsys.readouterr().err
 
 
 def test_an_array_of_requests_is_named_and_one_of_messages_is_a_chat(run, tiny):

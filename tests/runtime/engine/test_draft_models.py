@@ -44,6 +44,18 @@ def test_a_model_that_drafts_for_itself_is_always_right(path, sampling):
     assert engine_of(model)._loop._proposer.odds.chance > 0.95
 
 
+def test_results_and_the_statistics_line_count_the_guesses(export_of, capsys):
+    path, options = export_of("qwen3", *INT8), {"max_new_tokens": 40, "ignore_eos": True, "temperature": 0}
+    model = Model(path, draft=path)
+    steps, result = spy_on_steps(model), model.generate([1, 2], **options)
+    assert result.drafted_tokens == sum(step.rows - 1 for step in steps) >= result.accepted_tokens
+    assert result.accepted_tokens == 40 - len(steps) > 20
+    plain = model.generate([1, 2], speculate=False, **options)
+    assert (plain.drafted_tokens, plain.accepted_tokens) == (0, 0)
+    generate.main([str(path), "--draft", str(path), "--prompt-ids", "1,2", "--max-new-tokens", "40", "--ignore-eos"])
+    assert f"{result.accepted_tokens} of {result.drafted_tokens} guesses accepted" in capsys.readouterr().err
+
+
 def test_a_batch_with_a_useless_drafter(path, export_of):
     model = Model(path, draft=export_of("llama", *INT8), slots=2)
     prompts = [some_ids(length, length) for length in (1, 40, 300)]
@@ -63,7 +75,7 @@ def test_both_caches_keep_within_the_budget_and_the_answer_may_fill_the_context(
     path = export_of("qwen3", *INT8)
     model = Model(path, draft=path, cache_bytes=50_000)
     engine = engine_of(model)
-    assert engine.runner.session.cache_bytes + engine._loop._proposer.runner.session.cache_bytes <= 50_000
+    assert engine.runner.store.size + engine._loop._proposer.runner.store.size <= 50_000
     answer = model.generate([1, 2], max_new_tokens=500, ignore_eos=True, temperature=0).token_ids
     assert answer == undrafted(path, [1, 2], model.info.context - 2, temperature=0)
 

@@ -8,8 +8,9 @@ import pytest
 
 from checkpoints import some_ids
 from qwen_runtime import Model, QwenOnnxError
-from qwen_runtime.backend.buffers import cache_bytes
-from qwen_runtime.backend.stock import SHARED_PREFILL_CHUNK
+from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.stock.runner import SHARED_PREFILL_CHUNK
+from qwen_runtime.runners.stock.store import cache_bytes
 from scripted import finish, spy_on_steps, start
 
 QUESTION = {"role": "user", "content": "Tell me a story about the sea."}
@@ -107,7 +108,7 @@ def test_two_open_streams_in_one_thread_with_one_slot(tiny):
 def test_a_failing_request_harms_no_other(tiny, model):
     good, bad = (start(model, some_ids(4, seed), max_new_tokens=20, ignore_eos=True) for seed in (0, 1))
     model._loaded.engine.run_until(lambda: len(bad.generated) > 2)
-    for buffer in model._loaded.engine.runner.session._cache._buffers:
+    for buffer in model._loaded.engine.runner.store._buffers:
         buffer.numpy()[1] = 0x7FC00000  # NaN
     assert (
         finish(model, good, bad)[0]
@@ -118,11 +119,8 @@ def test_a_failing_request_harms_no_other(tiny, model):
     assert finish(model, *again) == [on_stock(tiny).generate(some_ids(4, 2), max_new_tokens=20).token_ids] * 2
 
 
-def test_with_no_memory_for_more_slots_requests_wait(tiny, monkeypatch):
-    model = on_stock(tiny, context=64)
-    monkeypatch.setattr(
-        "qwen_runtime.backend.stock_session.usable_memory", lambda: cache_bytes(model._loaded.metadata, 2, 64)
-    )
+def test_with_no_memory_for_more_slots_requests_wait(tiny):
+    model = on_stock(tiny, context=64, cache_bytes=cache_bytes(read_metadata(tiny), 2, 64))
     steps, requests = (
         spy_on_steps(model),
         [start(model, [seed], max_new_tokens=9, ignore_eos=True) for seed in range(5)],

@@ -6,12 +6,20 @@ import sys
 import numpy as np
 import pytest
 
-from checkpoints import TOKENIZER_SIZE, TURN_END, assert_close, edit_tensors, export, make_checkpoint, some_ids
+from checkpoints import (
+    TOKENIZER_SIZE,
+    TURN_END,
+    assert_close,
+    edit_tensors,
+    export,
+    make_checkpoint,
+    some_ids,
+    stock_runner,
+)
 from qwen_runtime import InputError, Model
-from qwen_runtime.backend.machine import usable_cores, usable_memory
-from qwen_runtime.backend.stock import PREFILL_CHUNK
-from qwen_runtime.backend.stock_session import StockSession
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.stock.runner import PREFILL_CHUNK
+from qwen_runtime.system.machine import usable_cores, usable_memory
 from scripted import script, spy_on_steps
 
 
@@ -68,7 +76,7 @@ def test_cache_and_rope_follow_the_need_not_the_maximum(tmp_path, tiny):
     out = export(folder, tmp_path / "out.onnx")
     model = Model(out, kernels="stock")
     model.generate("hi", max_new_tokens=8)
-    assert model._loaded.engine.runner.session._cache.capacity == 256
+    assert model._loaded.engine.runner.store.shape == (1, 256)
     assert read_metadata(out).data_bytes == read_metadata(tiny).data_bytes
     assert out.stat().st_size < tiny.stat().st_size + 100
 
@@ -82,12 +90,11 @@ def test_a_long_prompt_is_chunked_with_logits_for_one_position(model):
 
 
 def test_the_cache_is_written_in_place_and_survives_growth(tiny, model):
-    ids, session = some_ids(12), StockSession(tiny, read_metadata(tiny))
-    session.reserve(1, 8)
-    buffer = session._cache._buffers[0].numpy()
+    ids, session = some_ids(12), stock_runner(tiny, 8).session
+    buffer = session._store._buffers[0].numpy()
     session.forward(0, [ids[:7]], [0])
     assert buffer.any(axis=(0, 1, 3)).tolist() == [True] * 7 + [False]
-    session.reserve(2, 32)
+    session._store.reserve(2, 32)
     assert_close(session.forward(0, [ids[7:]], [7], 5)[0], model.logits(ids)[7:])
 
 
@@ -133,8 +140,8 @@ def test_a_cache_past_a_containers_memory_is_refused(tiny, tmp_path, monkeypatch
 
 def use_cgroups(monkeypatch, root, membership):
     (root / "membership").write_text(membership + "\n")
-    monkeypatch.setattr("qwen_runtime.backend.machine._CGROUP_ROOT", root)
-    monkeypatch.setattr("qwen_runtime.backend.machine._MEMBERSHIP", root / "membership")
+    monkeypatch.setattr("qwen_runtime.system.machine._CGROUP_ROOT", root)
+    monkeypatch.setattr("qwen_runtime.system.machine._MEMBERSHIP", root / "membership")
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "true"}, "true")])

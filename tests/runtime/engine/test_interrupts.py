@@ -12,11 +12,13 @@ import pytest
 import qwen_runtime
 from checkpoints import some_ids
 from qwen_runtime import Model
-from qwen_runtime.backend.native_session import page_bytes
+from qwen_runtime.cache.cache import Cache
 from qwen_runtime.cache.snapshots import Snapshots
 from qwen_runtime.engine.lookup import PromptLookup
 from qwen_runtime.engine.readings import Embedding, Scoring
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.native import runner as native
+from qwen_runtime.runners.native.store import page_bytes, state_bytes
 from scripted import assert_nothing_is_held, engine_of, finish, spy_on_steps, start
 
 OURS = str(Path(qwen_runtime.__file__).parent)
@@ -79,7 +81,7 @@ def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch
     metadata = read_metadata(path)
     # So few pages that requests are put back.
     budget = (
-        {"cache_bytes": 6 * page_bytes(metadata, "fp16") + 32 * metadata.state_floats} if precision == "int8" else {}
+        {"cache_bytes": 6 * page_bytes(metadata, "fp16") + 8 * state_bytes(metadata)} if precision == "int8" else {}
     )
     monkeypatch.setattr(PromptLookup, "propose", lambda _, works, cost: [work.tokens[-2:] for work in works])
     kernels = "native" if precision == "int8" else "stock"
@@ -88,7 +90,8 @@ def test_an_interrupt_anywhere_loses_no_token_and_no_page(export_of, monkeypatch
 
     def run(on_place):
         # As after a load, so that each run takes the same steps.
-        engine.__init__(type(engine.runner)(engine.runner.session, 3), 3, engine.watch)
+        engine.runner.cache, engine.runner._pacer = Cache(engine.runner.store), native.Pacer()
+        engine.__init__(engine.runner, engine.watch)
         works = submit_all(model)
         done = functools.partial(all_done, works)
         try:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from checkpoints import some_ids
 from qwen_runtime import Model
-from qwen_runtime.backend.base import Pace
-from qwen_runtime.backend.native_session import page_bytes
 from qwen_runtime.engine.request import Request
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.base import Pace
+from qwen_runtime.runners.native.store import page_bytes
 from scripted import assert_nothing_is_held, draft_from, engine_of, finish, spy_on_steps, start
 
 PRECISIONS = {"fp32": ["fp32"], "int8": ["int8"], "int4": ["int4", "--no-calibration"]}

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen_runtime import InputError
-from qwen_runtime.backend.base import Shortlist
 from qwen_runtime.engine.sampling import Sampler, top_ids
 from qwen_runtime.options import Options
+from qwen_runtime.runners.base import Shortlist
 
 PROMPT = [3, 5, 5, 11]
 

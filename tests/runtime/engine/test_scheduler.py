@@ -4,11 +4,11 @@ import pytest
 
 from checkpoints import some_ids
 from qwen_runtime import Model, QwenOnnxError
-from qwen_runtime.backend.base import Pace
-from qwen_runtime.backend.native_session import page_bytes
 from qwen_runtime.cache.base import chain
 from qwen_runtime.engine.readings import Embedding
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.base import Pace
+from qwen_runtime.runners.native.store import page_bytes
 from scripted import engine_of, finish, spy_on_steps, start
 
 PLAIN = {"temperature": 0, "ignore_eos": True, "speculate": False}
@@ -48,7 +48,7 @@ def test_what_a_failed_request_computed_is_not_offered_to_others(path, kernels):
 def test_the_same_tokens_under_another_salt_share_nothing(path, kernels):
     model, prompt = Model(path, kernels=kernels), some_ids(100)
     model.generate(prompt, max_new_tokens=1)
-    engine_of(model).runner.cache._salt = chain(b"another file", [])
+    engine_of(model).runner.cache._root = chain(b"another file", [])
     assert model.generate(prompt, max_new_tokens=1).cached_tokens == 0
 
 

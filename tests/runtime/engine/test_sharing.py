@@ -4,10 +4,10 @@ import pytest
 
 from checkpoints import some_ids
 from qwen_runtime import InputError, Model
-from qwen_runtime.backend.buffers import cache_bytes
-from qwen_runtime.backend.native_session import page_bytes
-from qwen_runtime.backend.pacing import Pacer
 from qwen_runtime.format.modelfile import read_metadata
+from qwen_runtime.runners.native.store import page_bytes
+from qwen_runtime.runners.pacing import Pacer
+from qwen_runtime.runners.stock.store import cache_bytes
 from scripted import engine_of, finish, spy_on_steps, start
 
 PLAIN = {"temperature": 0, "ignore_eos": True, "speculate": False}
@@ -45,7 +45,7 @@ def test_a_long_request_is_served_after_a_burst_of_short_ones(path, kernels):
     finish(model, *(start(model, [number], max_new_tokens=3, **PLAIN) for number in range(80)))
     assert max(step.spans for step in steps) == 80
     assert len(model.generate(some_ids(2000), max_new_tokens=5, **PLAIN).token_ids) == 5
-    assert engine_of(model).runner.session.cache_bytes <= budget
+    assert engine_of(model).runner.store.size <= budget
 
 
 def test_eight_answers_to_one_prompt_read_it_once(path):

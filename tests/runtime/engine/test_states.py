@@ -71,7 +71,7 @@ def test_snapshots_stay_within_the_budget(path, load):
     model, prompts = load(cache_bytes=32 * state), [some_ids(20, seed) for seed in range(7)]
     requests = [start(model, prompt, max_new_tokens=5, **GREEDY) for prompt in prompts]
     assert finish(model, *requests) == [solo(load, prompt, 5) for prompt in prompts]
-    assert engine_of(model).runner.session.cache_bytes <= 32 * state
+    assert engine_of(model).runner.store.size <= 32 * state
     with pytest.raises(InputError, match="recurrent state alone"):
         load(cache_bytes=state)
 

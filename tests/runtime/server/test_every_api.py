@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from checkpoints import TEMPLATE
-from qwen_runtime.backend import library
 from qwen_runtime.engine.scheduler import Scheduler
+from qwen_runtime.runners.native import library
 from qwen_runtime.text.prompts import PromptEncoder
 from schemas import CALL
 from servers import in_process, scripted

@@ -97,7 +97,7 @@ def test_the_context_is_the_models_own_as_far_as_the_budget_goes(tiny, monkeypat
     assert Service(Settings(tiny, kernels="native")).describe().startswith("serving out: a context of 40960 tokens, ")
     assert Service(Settings(tiny, kernels="stock")).models["out"].context == 4096
     weights = (tiny.parent / metadata.data_file).stat().st_size
-    monkeypatch.setattr("qwen_runtime.backend.choose.usable_memory", lambda: weights + (4 << 20))
+    monkeypatch.setattr("qwen_runtime.cache.store.usable_memory", lambda: weights + (4 << 20))
     assert Service(Settings(tiny, kernels="native", cache_type="fp32")).describe() == (
         "serving out: a context of 4096 tokens (the model allows 40960), 8 slots, up to 2 MiB of cache, "
         "native kernels; the budget for caches is 2 MiB"
@@ -141,6 +141,6 @@ def test_a_suffix_fills_in_the_middle(tiny, monkeypatch):
 
 def test_several_models_share_one_budget_of_memory(export_of, monkeypatch, kernels):
     memory, paths = 24 << 20, [export_of(family, "--precision", "int8") for family in ("qwen3", "qwen2", "qwen3_5")]
-    monkeypatch.setattr("qwen_runtime.backend.choose.usable_memory", lambda: memory)
+    monkeypatch.setattr("qwen_runtime.cache.store.usable_memory", lambda: memory)
     service = Service(Settings(paths, model_name=["a", "b", "c"], kernels=kernels, slots=32))
-    assert memory / 4 < sum(model.engine.runner.session.cache_bytes for model in service.models.values()) <= memory / 2
+    assert memory / 4 < sum(model.engine.runner.store.size for model in service.models.values()) <= memory / 2

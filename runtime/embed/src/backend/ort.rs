@@ -17,7 +17,7 @@ pub const HALF: Element = Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
 pub const FLOAT: Element = Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
 pub const INT: Element = Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
 pub const LONG: Element = Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
-const OLDEST: [u32; 3] = [1, 24, 3];
+const OLDEST: [u32; 3] = [1, 31, 0]; // earlier ones misread experts in silence
 
 macro_rules! call {
     ($api:expr, $function:ident($($argument:expr),*)) => {
@@ -34,7 +34,6 @@ macro_rules! make {
 }
 
 pub struct Runtime {
-    pub version: [u32; 3],
     path: PathBuf,
     api: &'static sys::OrtApi,
     env: *mut sys::OrtEnv,
@@ -85,14 +84,14 @@ impl Runtime {
         let named = unsafe { CStr::from_ptr((base.GetVersionString)()) }.to_string_lossy();
         let version =
             [0, 1, 2].map(|place| named.split('.').nth(place).and_then(|part| part.parse().ok()).unwrap_or(0));
-        let too_old = || error!("{}: ONNX Runtime {named} is too old; use 1.24.3 or later", path.display());
+        let too_old = || error!("{}: ONNX Runtime {named} is too old; use 1.31 or later", path.display());
         let api = (version >= OLDEST).then(|| unsafe { (base.GetApi)(sys::ORT_API_VERSION).as_ref() });
         let api = api.flatten().ok_or_else(too_old)?;
         std::mem::forget(library);
         let env = make!(api, CreateEnv(ORT_LOGGING_LEVEL_FATAL, c"qwen_onnx".as_ptr()))?;
         call!(api, DisableTelemetryEvents(env))?;
         let (allocator, kind) = (sys::OrtAllocatorType::OrtDeviceAllocator, sys::OrtMemType::OrtMemTypeDefault);
-        Ok(Self { version, path, api, env, cpu: make!(api, CreateCpuMemoryInfo(allocator, kind))? })
+        Ok(Self { path, api, env, cpu: make!(api, CreateCpuMemoryInfo(allocator, kind))? })
     }
 
     pub fn settings(&'static self, threads: usize) -> Result<Settings> {

@@ -28,7 +28,6 @@ pub struct Stock {
 impl Stock {
     pub fn new(runtime: &'static Runtime, export: &Export, room: Room, threads: usize) -> Result<Self> {
         let metadata = export.metadata.clone();
-        check_version(runtime.version, export)?;
         let settings = runtime.settings(threads)?;
         if metadata.graph == "portable" {
             settings.set("session.disable_quant_qdq", "1")?; // dequantize once, and not at every step
@@ -114,20 +113,4 @@ impl Runner for Stock {
     fn forget(&mut self, slot: usize) {
         self.caches.remove(&slot);
     }
-}
-
-/// `backend/versions.py` has the reasons.
-fn check_version(version: [u32; 3], export: &Export) -> Result<()> {
-    let (metadata, path) = (&export.metadata, export.path.display());
-    if metadata.graph != "fused" || version >= [1, 31, 0] {
-        return Ok(());
-    }
-    let has_delta_net = version >= [1, 25, 0] || metadata.recurrent_layers.is_empty();
-    ensure!(has_delta_net, "{path}: this ONNX Runtime is too old to run a hybrid on stock kernels; use 1.25 or later");
-    let is_one_block = |(name, shape): (String, Vec<u64>)| {
-        name.contains(".experts.") && name.ends_with(".scales") && shape.last() == Some(&1)
-    };
-    let is_misread = export.tensor_shapes().into_iter().any(is_one_block);
-    ensure!(!is_misread, "{path}: this ONNX Runtime is too old to run its experts on stock kernels; use 1.31 or later");
-    Ok(())
 }

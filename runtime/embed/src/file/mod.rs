@@ -5,7 +5,6 @@ pub mod one_node;
 pub mod protobuf;
 pub mod weights;
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -19,16 +18,12 @@ use protobuf::Message;
 use weights::Weights;
 
 const GRAPH: u64 = 7; // of ModelProto
-const INITIALIZER: u64 = 5; // of GraphProto
-const DIMENSIONS: u64 = 1; // of TensorProto
-const NAME: u64 = 8;
 
 pub struct Export {
     pub path: PathBuf,
     pub metadata: Arc<Metadata>,
     pub weights: Weights,
     pub graph: Range<usize>,
-    bytes: Mmap,
 }
 
 impl Export {
@@ -44,13 +39,7 @@ impl Export {
         let graph = start..start + graph.len();
         let metadata = Arc::new(Metadata::read(&model).map_err(|cause| named(&cause))?);
         let weights = Weights::open(&path, &metadata, graph.clone())?;
-        Ok(Self { path, metadata, weights, graph, bytes })
-    }
-
-    pub fn tensor_shapes(&self) -> HashMap<String, Vec<u64>> {
-        let graph = Message::parse(&self.bytes[self.graph.clone()]).unwrap_or_default();
-        let named = |tensor: Message| Some((tensor.text(NAME)?.to_owned(), tensor.numbers(DIMENSIONS).collect()));
-        graph.all(INITIALIZER).filter_map(Message::parse).filter_map(named).collect()
+        Ok(Self { path, metadata, weights, graph })
     }
 }
 

@@ -35,13 +35,6 @@ impl<'a> Message<'a> {
         })
     }
 
-    pub fn numbers(&self, number: u64) -> impl Iterator<Item = u64> {
-        self.0.iter().filter_map(move |field| match *field {
-            (own, Field::Number(value)) if own == number => Some(value),
-            _ => None,
-        })
-    }
-
     pub fn first(&self, number: u64) -> Option<&'a [u8]> {
         self.all(number).next()
     }

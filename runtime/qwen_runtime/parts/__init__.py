@@ -1,0 +1,1 @@
+"""What runs beside a runner: adapters, a drafter and the vision tower."""

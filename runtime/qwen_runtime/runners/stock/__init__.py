@@ -1,0 +1,1 @@
+"""The file's own graph, on the kernels of ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Cores, memory and files: all that differs between operating systems."""
