@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -42,6 +43,23 @@ def ours(path, picture, kernels):
     started = time.perf_counter()
     model.generate([{"role": "user", "content": content}], max_new_tokens=1)
     return {"seconds": time.perf_counter() - started} | figures
+
+
+def beside_a_stream(path, picture):
+    """The longest that another stream waits for a token, while the picture is read."""
+    from qwen_runtime import Model
+
+    model, content = Model(path, threads=THREADS), [{"type": "image", "image": picture}]
+    stream = model.stream([1, 2], max_new_tokens=20_000, ignore_eos=True, speculate=False, logit_bias={64: 100})
+    next(stream)
+    with ThreadPoolExecutor(1) as other:
+        times = [time.perf_counter()]
+        answer = other.submit(model.generate, [{"role": "user", "content": content}], max_new_tokens=1)
+        while not answer.done():
+            next(stream)
+            times.append(time.perf_counter())
+    answer.result()
+    return {"seconds": times[-1] - times[0], "longest_pause": np.diff(times).max(), "tokens": len(times)}
 
 
 def torch_own(checkpoint, picture, dtype):
@@ -82,6 +100,7 @@ def main():
     with tempfile.NamedTemporaryFile(suffix=".png") as file:
         Image.fromarray(np.random.default_rng(0).integers(256, size=(1024, 1024, 3), dtype=np.uint8)).save(file.name)
         runs = {f"ours, {kernels}": ["ours", asked.model, file.name, kernels] for kernels in ("native", "stock")}
+        runs["ours, beside a stream"] = ["beside_a_stream", asked.model, file.name]
         runs |= {
             f"transformers, {kind}": ["torch_own", asked.checkpoint, file.name, kind]
             for kind in ("bfloat16", "float32")

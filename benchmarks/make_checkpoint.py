@@ -63,7 +63,7 @@ def tensor_shapes(folder):
         yield "lm_head.weight", (config.vocab_size, config.hidden_size)
     if config.delta_net:
         yield from ((f"mtp.{name}", shape) for name, shape in mtp_shapes(head_config(config)).items())
-        tower = tower_shapes(read_vision(folder, config), config.hidden_size)
+        tower = tower_shapes(read_vision([folder], config), config.hidden_size)
         yield from ((f"model.visual.{name}", shape) for name, shape in tower.items())
 
 

@@ -199,7 +199,7 @@ def kinds_of(option: Field[Any]) -> tuple[Any, ...]:
 def _checked(option: Field[Any], value: Any) -> Any:
     kinds, within = kinds_of(option), option.metadata["range"]
     if within is None:
-        if not isinstance(value, kinds):
+        if not isinstance(value, kinds) or (isinstance(value, str) and str not in kinds):
             raise InputError(f"{option.name} cannot be of type {type(value).__name__}")
         return value
     if _is_finite(value):

@@ -12,7 +12,7 @@ from qwen_runtime import Model
 from qwen_runtime.engine.request import Request
 from qwen_runtime.format.modelfile import read_metadata
 from qwen_runtime.runners.base import Pace
-from qwen_runtime.runners.native.store import page_bytes
+from qwen_runtime.runners.native.store import page_bytes, state_bytes
 from scripted import assert_nothing_is_held, draft_from, engine_of, finish, spy_on_steps, start
 
 PRECISIONS = {"fp32": ["fp32"], "int8": ["int8"], "int4": ["int4", "--no-calibration"]}
@@ -61,7 +61,7 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
     path = export_of(family, "--precision", *PRECISIONS[precision])
     load = functools.partial(Model, path, kernels="native", cache_type=cache_type)
     page, solo = page_bytes(read_metadata(path), cache_type), load(threads=1)
-    states = 8 * 4 * read_metadata(path).state_floats
+    states = 8 * state_bytes(read_metadata(path))
     seen, advance = {}, Request.advance
 
     def recording(request, row):
