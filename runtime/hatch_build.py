@@ -1,6 +1,6 @@
 """Build runtime/native into the wheel: with the system's compiler, or else with zig's, which pip fetches.
 
-If that cannot be done, the wheel is pure Python and runs on stock kernels. docs/installing.md has the variables.
+If that cannot be done, the wheel is pure Python and runs on stock kernels. docs/guides/install.md has the variables.
 """
 
 import importlib.resources

@@ -1,4 +1,4 @@
-// Greedy decoding on the native kernels, on Linux or macOS. docs/kernels.md describes their graph.
+// Greedy decoding on the native kernels, on Linux or macOS. docs/reference/file.md describes their graph.
 //   generate_native libqwen_kernels.so MODEL.onnx 1,2,3 [MAX_NEW_TOKENS] [THREADS]
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -27,7 +27,7 @@ def make_model(folder, family):
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY - len(MARKERS), special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train([str(page) for page in sorted((Path(__file__).parents[2] / "docs").glob("*.md"))], trainer)
+    tokenizer.train([str(page) for page in sorted((Path(__file__).parents[2] / "docs").rglob("*.md"))], trainer)
     tokenizer.add_tokens(MARKERS)
     source = make_checkpoint(folder / "source", family, **SHAPE, eos_token_id=tokenizer.token_to_id("<|im_end|>"))
     tokenizer.save(str(source / "tokenizer.json"))

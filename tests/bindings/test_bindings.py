@@ -75,7 +75,7 @@ def test_the_manual_shows_the_example(language):
     text = (ROOT / "examples/bindings" / SOURCES[language][0]).read_text()
     chat = re.sub(r"(?s)^package main.*?\n\)\n\n", "", text)  # Go's imports
     assert len(chat.splitlines()) <= 15
-    assert chat in (ROOT / "docs/bindings.md").read_text()
+    assert chat in (ROOT / "docs/guides/bindings.md").read_text()
 
 
 def test_it_runs_on_the_native_kernels_with_its_options(seen):

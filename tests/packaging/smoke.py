@@ -1,6 +1,10 @@
 """Use an install as a user would, on any system. It needs the runtime and its server, and neither torch nor pytest.
 
 python smoke.py SMOLLM2     # its hub id, or an export of it
+
+Under wine 8, use Python and the C runtime from conda-forge, without _wmi.pyd, and a bcryptprimitives.dll that has
+ProcessPrng. Set WINEDLLOVERRIDES=ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n.
+Under QEMU, ONNX Runtime needs an Arm proc/cpuinfo in the folder given as -L.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What the gate allows. docs/exporting.md gives what sound exports measure."""
+"""What the gate allows. docs/internals/gate.md gives what sound exports measure."""
 
 # Errors are relative: the size of the difference over the size of the reference.
 EXACT_TOLERANCE = 1e-3  # at the worst position, in float32 arithmetic

@@ -1,4 +1,4 @@
-// Chat, embed and rerank with a qwen-onnx export. docs/library.md has the options, requests and events.
+// Chat, embed and rerank with a qwen-onnx export. docs/reference/library.md has the options, requests and events.
 //
 // Strings are UTF-8 and end in NUL. The library keeps no pointer that it is given.
 //

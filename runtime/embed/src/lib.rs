@@ -1,4 +1,4 @@
-//! Chat, embed and rerank with a qwen-onnx export. Options and requests are JSON: `docs/library.md` lists them.
+//! Chat, embed and rerank with a qwen-onnx export. `docs/reference/library.md` lists its options and requests.
 
 #[macro_use]
 mod error;

@@ -12,7 +12,7 @@ namespace qwen {
 
 void Check(const ort::Functions& api, ort::Status* status);
 
-// The session's config entries, each with the prefix "qwen_onnx.". docs/kernels.md lists them.
+// The session's config entries, each with the prefix "qwen_onnx.". docs/reference/file.md lists them.
 struct SessionSettings {
   const Kernels* kernels;
   Element cache_type;

@@ -1,4 +1,4 @@
-// Each operator's attributes and tensors, checked and handed to core/. docs/kernels.md lists them.
+// Each operator's attributes and tensors, checked and handed to core/. docs/reference/file.md lists them.
 #include "ort/operators.h"
 
 #include <algorithm>

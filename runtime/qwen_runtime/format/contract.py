@@ -1,4 +1,4 @@
-"""What the exporter and every host agree on. docs/embedding.md describes it for other languages."""
+"""What the exporter and every host agree on. docs/reference/file.md describes it for other languages."""
 
 import json
 import math
@@ -18,11 +18,11 @@ ATTENTION_MASK = "attention_mask"
 LOGITS_TO_KEEP = "num_logits_to_keep"
 LOGITS = "logits"
 
-# With --images, both graphs have these, each with a default that is right for text: docs/images.md.
+# With --images, both graphs have these, each with a default that is right for text: docs/reference/file.md.
 POSITION_OFFSETS, IMAGE_ROWS, IMAGE_PLACES = "position_offsets", "image_rows", "image_places"
 PIXELS, TOWER_DATA = "pixels", "weights"  # the tower's input, and its name for the data file
 
-# The native graph: docs/kernels.md. It shares input_ids and logits with the stock one.
+# The native graph: docs/reference/file.md. It shares input_ids and logits with the stock one.
 NATIVE_DOMAIN = "qwen_onnx"
 WEIGHTS, SPANS, PAGE_TABLE, CACHE = "weights", "spans", "page_table", "cache"
 STATE_TABLE, STATES = "state_table", "states"

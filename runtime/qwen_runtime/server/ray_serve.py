@@ -1,4 +1,4 @@
-"""The same app as Ray Serve replicas. Needs the `ray` extra; docs/serving.md has a config."""
+"""The same app as Ray Serve replicas. Needs the `ray` extra; docs/guides/serve.md has a config."""
 
 from dataclasses import replace
 from typing import Any

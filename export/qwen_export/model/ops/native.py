@@ -1,7 +1,7 @@
 """The operators of runtime/native. Running the definition on these records a graph, and computes nothing.
 
 Every tensor is a handle with no data. A weight's stands for an offset into the weights' file, and any other for a
-value of the graph. docs/kernels.md lists the operators.
+value of the graph. docs/reference/file.md lists the operators.
 """
 
 from dataclasses import dataclass

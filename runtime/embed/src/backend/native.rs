@@ -1,4 +1,4 @@
-//! The native graph, over the mapped weights and a pool of pages. `docs/kernels.md` has its inputs.
+//! The native graph, over the mapped weights and a pool of pages. `docs/reference/file.md` has its inputs.
 
 use std::ffi::{CStr, c_char};
 use std::path::PathBuf;

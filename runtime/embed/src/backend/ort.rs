@@ -67,7 +67,7 @@ impl Runtime {
 
     fn open(path: PathBuf) -> Result<Self> {
         if std::env::var_os("ORT_DISABLE_TELEMETRY").is_none() {
-            // SAFETY: docs/library.md asks a host whose other threads read the environment to set this itself.
+            // SAFETY: the manual asks a host whose other threads read the environment to set this itself.
             unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
         }
         let failed = |cause| {

@@ -1,4 +1,4 @@
-//! The entries of `docs/embedding.md` that this library reads.
+//! The entries of `docs/reference/file.md` that this library reads.
 
 use std::collections::HashMap;
 

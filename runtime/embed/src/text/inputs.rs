@@ -1,4 +1,4 @@
-//! The ids that an embedder or a reranker is fed. `docs/retrieval.md` has the forms.
+//! The ids that an embedder or a reranker is fed. `docs/reference/retrieval.md` has the forms.
 
 use serde_json::{Value, json};
 
