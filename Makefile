@@ -13,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-interop test-cuda
+.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-interop
 
 # pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
@@ -81,16 +81,5 @@ build/onnxruntime-cpp:
 %/node_modules: %/package-lock.json
 	cd $* && npm ci --no-audit --no-fund
 	touch $@
-
-# In an environment of its own, since the CPU and GPU builds of ONNX Runtime overwrite each other.
-test-cuda:
-	nvidia-smi
-	$(MAKE) VENV=.venv-cuda .venv-cuda/.ready
-	.venv-cuda/bin/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
-	.venv-cuda/bin/pip install --quiet "onnxruntime-gpu[cuda,cudnn]==1.32.0"
-	.venv-cuda/bin/pytest tests/runtime/runners/test_gpu.py
-	.venv-cuda/bin/export-onnx $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) models/cuda.onnx --device cuda
-	.venv-cuda/bin/ort-bench models/cuda.onnx
-	.venv-cuda/bin/ort-bench models/cuda.onnx --no-cuda-graph
 
 include $(wildcard make/*.mk)

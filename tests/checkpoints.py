@@ -2,7 +2,6 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -161,17 +160,15 @@ def data_file(name):
     return Path(os.environ["QWEN_ONNX_TEST_DATA"]) / name
 
 
-def stock_runner(path, capacity=64, capture=False, **loading):
-    """With one slot. With `capture`, steps are bound as they are for a CUDA graph."""
-    runner = StockRunner(path, read_metadata(path), Loading(cuda_graph=capture, **loading))
+def stock_runner(path, capacity=64):
+    """With one slot."""
+    runner = StockRunner(path, read_metadata(path), Loading())
     runner.store.reserve(1, capacity)
-    if capture:
-        runner.session._replayer = ThreadPoolExecutor(1)
     return runner
 
 
-def shared_cache_logits(path, chunks, capacity=64, **options):
-    session = stock_runner(path, capacity, **options).session
+def shared_cache_logits(path, chunks, capacity=64):
+    session = stock_runner(path, capacity).session
     starts = np.cumsum([0, *map(len, chunks)]).tolist()
     return np.concatenate(
         [

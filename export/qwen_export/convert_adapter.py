@@ -68,7 +68,7 @@ def _read_export(path: Path) -> Metadata:
         raise InputError(f"{path}: was made to {metadata.task}, and adapters load only on models that generate")
     if metadata.origin.get("adapter"):
         raise InputError(f"{path}: has an adapter merged in; export the base by itself")
-    if reason := NativeRunner.why_not(path, metadata):
+    if reason := NativeRunner.why_not(path, metadata, "cpu"):
         raise InputError(f"{path}: adapters run only on the native kernels, but {reason}")
     return metadata
 

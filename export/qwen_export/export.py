@@ -19,7 +19,7 @@ from qwen_export.staging import write_sampler, write_staged
 from qwen_export.verify.checks import Proof
 from qwen_export.verify.limits import DEFAULT_MAX_KL
 from qwen_export.verify.tower_widths import with_tower_widths
-from qwen_export.verify.trace import check_opens
+from qwen_export.verify.trace import check_gpu_graph_opens, check_opens
 from qwen_export.write import bundle, compact, hub_layout
 from qwen_export.write.native_graph import why_stock_only
 from qwen_export.write.single_file import check_fits
@@ -96,7 +96,7 @@ def _stage(
     def write(recipe: Recipe, folder: Path) -> tuple[ir.Model, Metadata]:
         gates, checks = proof.checks(recipe, max_kl) if proof else ([], [check_opens])
         model, metadata = write_staged(checkpoint, recipe, assets, folder, ids, gates)
-        for check in checks:
+        for check in [*checks, check_gpu_graph_opens]:
             metadata = check(folder / bundle.STAGED_GRAPH, metadata)
         return compact.take_over(folder, metadata) if recipe.compact else (model, metadata)
 

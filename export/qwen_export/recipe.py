@@ -26,6 +26,7 @@ class Recipe:
     compact: bool = False
     mtp: bool = False
     images: bool = False
+    gpu: bool = True  # a file that only this export will run has no need of it
     float_tower_blocks: int = 0  # the first ones of a quantized tower
     calibrate: bool = False
     calibration_text: Path | None = None  # with none, the model writes its own
@@ -80,6 +81,7 @@ class Recipe:
     def carried_graphs(self) -> list[str]:
         """Those that the metadata holds beside the file's own, wherever the model's shape allows."""
         wanted = {"native": self.graph == "fused" and not self.is_half, "mtp": self.mtp, "tower": self.images}
+        wanted["gpu"] = self.gpu and self.graph == "fused" and not self.compact
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
     @property

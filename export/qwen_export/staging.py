@@ -22,9 +22,11 @@ from qwen_export.read.mtp import mtp_head, mtp_stages
 from qwen_export.read.tower import TowerReader
 from qwen_export.recipe import Recipe
 from qwen_export.verify.gate import Gate
+from qwen_export.verify.gpu_probe import GpuProbe
 from qwen_export.write import bundle, compact
 from qwen_export.write.datafile import DataWriter
 from qwen_export.write.decoder_graph import build_graph
+from qwen_export.write.gpu_graph import gpu_entries
 from qwen_export.write.native_graph import AllStored, OffsetOf, mtp_entries, native_entries, why_stock_only
 from qwen_export.write.tower_graph import tower_entries
 from qwen_runtime.format.contract import Metadata
@@ -38,7 +40,9 @@ def write_sampler(checkpoint: Checkpoint, metadata: Metadata, folder: Path) -> P
     graph = "portable" if config.head_dim % 16 or config.rotary_dim % 16 else "fused"
     folder.mkdir()
     # A 16-bit cache is not yet known to be safe for this model.
-    write_staged(checkpoint, Recipe("int8", graph=graph), replace(metadata, native_cache_type="fp32"), folder)
+    write_staged(
+        checkpoint, Recipe("int8", graph=graph, gpu=False), replace(metadata, native_cache_type="fp32"), folder
+    )
     return folder / bundle.STAGED_GRAPH
 
 
@@ -52,6 +56,8 @@ def write_staged(
 ) -> tuple[ir.Model, Metadata]:
     """Write a runnable export into the staging folder."""
     config = checkpoint.config if recipe.images else replace(checkpoint.config, vision=None)
+    probe = GpuProbe(config, metadata, recipe.dtype) if "gpu" in recipe.carried_graphs else None
+    followers: list[Gate | GpuProbe] = [*gates, probe] if probe else [*gates]
     with ExitStack() as files:
         writers = {
             name: DataWriter(
@@ -60,7 +66,7 @@ def write_staged(
             for name in ([bundle.STAGED_DATA, compact.DATA] if recipe.compact else [bundle.STAGED_DATA])
         }
         for stage in chain(
-            _decoder_stages(checkpoint, recipe, calibration_ids, gates), _other_stages(checkpoint, recipe)
+            _decoder_stages(checkpoint, recipe, calibration_ids, followers), _other_stages(checkpoint, recipe)
         ):
             for writer in writers.values():
                 writer.add(stage)
@@ -77,6 +83,7 @@ def write_staged(
         device=recipe.device,
         graph=recipe.graph,
         native_cache_type="fp32" if recipe.exact else metadata.native_cache_type,
+        gpu_probe=probe.entry() if probe else {},
         stock_only=why_stock_only(config, recipe),
     )
     path = folder / bundle.STAGED_GRAPH
@@ -101,7 +108,7 @@ def write_staged(
 
 
 def _decoder_stages(
-    checkpoint: Checkpoint, recipe: Recipe, calibration_ids: Tensor | None, gates: Sequence[Gate]
+    checkpoint: Checkpoint, recipe: Recipe, calibration_ids: Tensor | None, followers: Sequence[Gate | GpuProbe]
 ) -> Iterator[Stage]:
     config, converter = checkpoint.config, Converter(checkpoint, recipe, calibration_ids)
     label = f"{'calibrating' if recipe.calibrate else 'writing'} {recipe.precision} weights"
@@ -111,8 +118,8 @@ def _decoder_stages(
         transformed = converter.transform(stage)
         del stage
         rounded = converter.round(transformed)
-        for gate in gates:
-            gate.follow(transformed, rounded)
+        for follower in followers:
+            follower.follow(transformed, rounded)
         yield rounded
         del transformed, rounded
 
@@ -128,7 +135,7 @@ def _other_stages(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[Stage]:
 
 def _carried_graphs(config: Config, recipe: Recipe, stored: AllStored, offset_of: OffsetOf) -> dict[str, Any]:
     """The metadata's entries for each graph that the recipe lists, over one file of weights."""
-    makers = {"native": native_entries, "mtp": mtp_entries, "tower": tower_entries}
+    makers = {"native": native_entries, "mtp": mtp_entries, "tower": tower_entries, "gpu": gpu_entries}
     entries: dict[str, Any] = {}
     for name in recipe.carried_graphs:
         entries |= makers[name](config, recipe, stored, offset_of)

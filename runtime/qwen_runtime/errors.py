@@ -10,7 +10,7 @@ class InputError(QwenOnnxError, ValueError):
 
 
 class NoGpuError(QwenOnnxError):
-    """CUDA is installed but did not start."""
+    """A GPU's provider is installed, but did not start."""
 
 
 class ContextFullError(InputError):

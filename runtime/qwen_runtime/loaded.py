@@ -20,6 +20,7 @@ from qwen_runtime.parts.viewer import Viewer
 from qwen_runtime.runners.base import Ability, Adapter
 from qwen_runtime.runners.choose import open_runner
 from qwen_runtime.runners.loading import Loading
+from qwen_runtime.runners.native.runner import NativeRunner
 from qwen_runtime.system.watch import WeightsWatch
 from qwen_runtime.text.chat import read_template
 from qwen_runtime.text.images import ImageReader
@@ -38,7 +39,7 @@ _log = logging.getLogger("qwen_runtime")
 class Info:
     """What a Model is, and how it runs."""
 
-    kernels: str  # "native" or "stock"
+    kernels: str  # native, stock or gpu
     precision: str
     device: str
     context: int  # the longest sequence, in tokens
@@ -73,7 +74,8 @@ class LoadedModel:
         self.context = self.encoder.context = runner.store.context
         self.viewer = None
         if metadata.vision:
-            tower = Tower(path, metadata, asked, native=Ability.NATIVE_TOWER in runner.abilities)
+            native = Ability.NATIVE_TOWER in runner.abilities and not NativeRunner.why_not(path, metadata, "cpu")
+            tower = Tower(path, metadata, asked, native)
             self.viewer = Viewer(tower, WeightsWatch(path, metadata))
             self.encoder.images = ImageReader(metadata, asked.image_tokens, opens_paths)
         self.grammars = Grammars(metadata, self.encoder)
@@ -126,6 +128,6 @@ def _open_engine(path: Path, metadata: Metadata, asked: Loading) -> Engine:
     finally:
         watch.rest()
     proposer = None
-    if drafter and Ability.DRAFT in runner.abilities:
+    if drafter and drafter.ability in runner.abilities:
         proposer = (HeadDrafts if drafter.is_head else ModelDrafts)(runner, drafter)
     return Engine(runner, watch if runner.session.maps_weights else None, proposer)

@@ -34,10 +34,10 @@ class Model:
 
     path: of an export, or a hub id as a string. A checkpoint's id needs the export that a command has kept for it.
     threads: for ONNX Runtime; by default, the cores that this process may use.
-    device: "cpu" or "cuda"; by default, the one that the file was exported for.
+    device: "cpu", "cuda" or "webgpu"; by default the CPU, unless the file was exported for CUDA.
     context: the longest sequence, in tokens; by default, the model's own limit.
     slots: how many requests run at once.
-    cuda_graph: whether to capture the decode step on CUDA.
+    cuda_graph: whether to capture decoding steps on a GPU.
     kernels: "native", "stock", or "auto" for native wherever they can run.
     cache_type: "fp32", "fp16" or "int8" on native kernels; by default, the one that the export chose.
     cache_bytes: the most memory that the cache may take.

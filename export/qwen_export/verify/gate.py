@@ -35,11 +35,11 @@ from qwen_export.verify.vectors import make_vectors
 from qwen_runtime.errors import NoGpuError
 from qwen_runtime.format.contract import LOGITS, Metadata, Task
 from qwen_runtime.runners.base import Floats, Runner, check_finite
+from qwen_runtime.runners.cuda import cuda_installed
 from qwen_runtime.runners.loading import Loading
 from qwen_runtime.runners.native import library
 from qwen_runtime.runners.native.runner import NativeRunner
 from qwen_runtime.runners.sight import Placed
-from qwen_runtime.runners.stock.cuda import cuda_installed
 from qwen_runtime.runners.stock.runner import StockRunner
 
 Figures = dict[str, Any]

@@ -3,6 +3,7 @@
 Fast kernels round their activations, which would hide a small fault. This run leaves only the wiring and the bytes.
 """
 
+import base64
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -69,17 +70,29 @@ def trace(
 
 
 def check_opens(path: Path, metadata: contract.Metadata) -> contract.Metadata:
+    _check_opens(str(path), path.parent, may_lack_kernels=metadata.device != "cpu")
+    return metadata
+
+
+def check_gpu_graph_opens(path: Path, metadata: contract.Metadata) -> contract.Metadata:
+    """Its arithmetic is checked on each GPU, at load."""
+    if metadata.gpu_graph:
+        _check_opens(base64.b64decode(metadata.gpu_graph), path.parent, may_lack_kernels=True)
+    return metadata
+
+
+def _check_opens(graph: str | bytes, folder: Path, may_lack_kernels: bool) -> None:
     """ONNX Runtime checks a graph's types before it looks for kernels, so that much needs no GPU."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     try:
-        ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
     except Exception as error:
-        if metadata.device == "cpu" or "NOT_IMPLEMENTED" not in str(error):
+        if not may_lack_kernels or "NOT_IMPLEMENTED" not in str(error):
             raise QwenOnnxError(f"ONNX Runtime cannot load the graph: {error}. Nothing was written") from error
-    return metadata
 
 
 def use_exact_arithmetic(graph: ir.Graph) -> None:

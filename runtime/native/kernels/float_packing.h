@@ -38,7 +38,7 @@ static Indexing IndexStep(const float* weights, const uint8_t* high_bytes, uint8
     }
     Store(Floats(nibbles), lines + 2 * plane_bytes + v * sizeof(Bytes));
   }
-  return {.is_exact = MaxOf(Ints(all & 0xFFFF)) == 0, .needs_corrections = SumOf(missed != 0) != 0};
+  return {.is_exact = MaxOf(Ints(all & 0xFFFF)) == 0, .needs_corrections = SumOf(Ints(missed != 0)) != 0};
 }
 
 }  // namespace qwen

@@ -5,7 +5,6 @@
 #include "kernels/vector.h"
 
 namespace qwen {
-namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kFewRows = kAccumulators / kPanelVectors < 4 ? kAccumulators / kPanelVectors : 4;
@@ -13,6 +12,8 @@ constexpr int kManyRows = kLanes == kWidestLanes ? 8 : 6, kManyVectors = TileVec
 constexpr int kPastTheCaches = 0;  // for prefetching
 constexpr Index kRowsAtOnce = 128;
 constexpr Index kBytesAhead = 2048;  // in each plane
+
+namespace {
 
 // Goes through a panel's steps in order. Each calls use(column, vector, weights), a vector's columns in order.
 template <FloatForm Form>

@@ -24,10 +24,13 @@ class Budget:
     weight_bytes: int = 0  # of all the models
     models: int = 1
     share: float = 1  # of a model's bytes, which it divides with its drafter
+    default: int | None = None  # for all the models, on a device that cannot tell its memory
 
     def total(self, memory: int) -> int:
         """By default it is half of what the weights leave, which counts as a quarter of the memory at least."""
-        return self.given * self.models if self.given else max(memory - self.weight_bytes, memory // 4) // 2
+        if self.given:
+            return self.given * self.models
+        return self.default or max(memory - self.weight_bytes, memory // 4) // 2
 
     def room(self, memory: int, state_bytes: int, context_bytes: int) -> Room:
         """Recurrent states get up to half. A default grows to `context_bytes`, for one sequence of the context."""

@@ -110,9 +110,9 @@ def integers(text: str) -> list[int]:
 
 model_option = topic("Model")
 _LOADING_OPTIONS = [
-    model_option("--device", type=click.Choice(DEVICES), help="default: the one that it was exported for"),
+    model_option("--device", type=click.Choice(DEVICES), help="default: cpu, unless it was exported for cuda"),
     model_option("--threads", type=int, metavar="N", help="default: the cores that this process may use"),
-    model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture the decode step on CUDA; default: on"),
+    model_option("--cuda-graph/--no-cuda-graph", default=True, help="capture decoding steps on a GPU; default: on"),
     model_option(
         "--kernels",
         type=click.Choice(KERNELS),

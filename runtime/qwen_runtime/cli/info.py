@@ -46,6 +46,7 @@ def _facts(metadata: Metadata, graph_bytes: int) -> dict[str, Any]:
     return {
         **own("task", "precision", "device", "graph", "compact", "format_version"),
         "native_kernels": bool(metadata.native_graph),
+        "gpu_graph": bool(metadata.gpu_graph),
         "mtp_head": bool(metadata.mtp_head_graph),
         "images": bool(metadata.vision),
         "bytes": graph_bytes + metadata.data_bytes,

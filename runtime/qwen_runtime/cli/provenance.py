@@ -14,7 +14,7 @@ from qwen_runtime.runners.loading import Loading
 Provenance = dict[str, str]
 
 KEY, INPUT = "made_from", "input"  # in a record; and in what that holds, for its own line
-_SHAPING = ("cache_type", "context", "image_tokens")  # the other ways of loading change no answer
+_SHAPING = ("device", "cache_type", "context", "image_tokens")  # the other ways of loading change no answer
 
 
 def of_batch(model: LoadedModel, loading: Loading, options: Mapping[str, Any]) -> Provenance:

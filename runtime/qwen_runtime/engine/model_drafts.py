@@ -37,7 +37,7 @@ class Follower:
 
 class ModelDrafts(Proposer):
     def __init__(self, target: Runner, drafter: Drafter) -> None:
-        self.runner = drafter.open()
+        self.runner = drafter.open(target.kernels)
         self._context = self.runner.store.context
         self._target, self._watch, self._cache = target, drafter.watch, self.runner.cache
         self._lookup, self._planner, self.odds = PromptLookup(), Planner(), Odds()

@@ -106,6 +106,10 @@ class Metadata:
     vision: dict[str, int] = field(default_factory=dict)  # pad_id, token_side, min_pixels and max_pixels
     tower_graph: str = field(default="", repr=False)  # from an image's pixels to its rows; in base64
     native_tower_graph: str = field(default="", repr=False)  # the same, with its heavy work on the native kernels
+    gpu_graph: str = field(default="", repr=False)  # a paged step for CUDA and WebGPU, in base64; see gpu.py
+    gpu_copy_graph: str = field(default="", repr=False)
+    gpu_settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    gpu_probe: dict[str, Any] = field(default_factory=dict, repr=False)
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
     compact: bool = False  # only the native graph can read the weights, and the file's own graph is a refusal

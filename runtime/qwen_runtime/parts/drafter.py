@@ -8,7 +8,7 @@ from typing import Any
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
-from qwen_runtime.runners.base import Runner
+from qwen_runtime.runners.base import Ability, Runner
 from qwen_runtime.runners.choose import open_runner
 from qwen_runtime.runners.loading import Loading
 from qwen_runtime.runners.native.store import page_bytes
@@ -20,11 +20,12 @@ class Drafter:
 
     def __init__(self, path: Path, metadata: Metadata, asked: Loading) -> None:
         self.is_head = asked.draft is None
+        self.ability = Ability.MTP_HEAD if self.is_head else Ability.DRAFT  # that the runner needs for it
         if asked.draft is None:
             self._path, self._metadata = path, metadata.of_mtp_head()
         else:
             self._path = find_graph(Path(asked.draft))
-            self._metadata = read_metadata(self._path)
+            self._metadata = replace(read_metadata(self._path), mtp_head_graph="")
             check_data_file(self._path, self._metadata)
             _check_fit(self._path, self._metadata, path, metadata)
         self.watch = WeightsWatch(self._path, self._metadata)
@@ -37,8 +38,15 @@ class Drafter:
         graph = self._target.mtp_model_graph if self.is_head else self._target.native_graph
         return replace(self._target, native_graph=graph), replace(self._asked, share=1 - self._share)
 
-    def open(self) -> Runner:
-        asked = replace(self._asked, kernels="native", share=self._share, context=None, draft=None)
+    def open(self, kernels: str) -> Runner:
+        asked = replace(
+            self._asked,
+            kernels=kernels,
+            device=self._asked.device or self._target.device,
+            share=self._share,
+            context=None,
+            draft=None,
+        )
         asked = replace(asked, adapters=None, adapter_pool=None, cache_dir=None, profile_prefix=None)
         try:
             with self.watch:

@@ -30,8 +30,9 @@ class Ability(StrEnum):
     ADAPTERS = "adapters"
     CACHE_DIR = "cache_dir"
     COMPACT = "a compact file"
-    DRAFT = "draft"  # have a second model or an MTP head beside it, and give hidden states
-    NATIVE_TOWER = "the native tower"  # without this, images go through the stock kernels too
+    DRAFT = "draft"  # run a second model beside it
+    MTP_HEAD = "an MTP head"  # without this, a file's head is left unused
+    NATIVE_TOWER = "the native tower"  # without this, images go through the stock kernels
 
 
 class Kind(Enum):
@@ -111,7 +112,8 @@ class Runner(ABC):
 
     @classmethod
     @abstractmethod
-    def cache_types(cls, metadata: Metadata) -> tuple[str, ...]: ...
+    def cache_types(cls, metadata: Metadata) -> tuple[str, ...]:
+        """Its default comes first."""
 
     @classmethod
     def is_meant_for(cls, metadata: Metadata) -> bool:
@@ -119,7 +121,7 @@ class Runner(ABC):
         return True
 
     @classmethod
-    def why_not(cls, path: Path, metadata: Metadata, is_optional: bool = False) -> str:
+    def why_not(cls, path: Path, metadata: Metadata, device: str, is_optional: bool = False) -> str:
         """Empty if it can run this file here. If it is optional, being slow here is a reason too."""
         return ""
 

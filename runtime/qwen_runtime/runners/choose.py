@@ -7,11 +7,12 @@ from pathlib import Path
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.runners.base import Ability, Runner
+from qwen_runtime.runners.gpu.runner import GpuRunner
 from qwen_runtime.runners.loading import Loading
 from qwen_runtime.runners.native.runner import NativeRunner
 from qwen_runtime.runners.stock.runner import StockRunner
 
-RUNNERS: tuple[type[Runner], ...] = (NativeRunner, StockRunner)  # the fastest first
+RUNNERS: tuple[type[Runner], ...] = (GpuRunner, NativeRunner, StockRunner)  # the fastest first
 KERNELS = ("auto", *(kind.kernels for kind in RUNNERS))
 DEVICES = tuple(sorted({device for kind in RUNNERS for device in kind.devices}))
 
@@ -31,7 +32,8 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> Runner:
         if not reason:
             _refuse_the_rest(kind, path, metadata, needs, asked.cache_type, passed_over)
             try:
-                runner = kind(path, metadata, asked if Ability.DRAFT in kind.abilities else replace(asked, share=1))
+                leaves_head = not asked.draft and metadata.mtp_head_graph and Ability.MTP_HEAD not in kind.abilities
+                runner = kind(path, metadata, replace(asked, share=1) if leaves_head else asked)
             except QwenOnnxError as error:  # a graph from a later release may have an operator that ours lack
                 if isinstance(error, InputError) or asked.device != "cpu" or kind is RUNNERS[-1]:
                     raise
@@ -51,7 +53,7 @@ def _why_not(kind: type[Runner], path: Path, metadata: Metadata, asked: Loading,
         return f"{asked.kernels} kernels were asked for"
     if asked.device not in kind.devices:
         return f"they run on {' and '.join(kind.devices)} only"
-    return kind.why_not(path, metadata, is_optional)
+    return kind.why_not(path, metadata, str(asked.device), is_optional)
 
 
 def _refuse_the_rest(

@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import re
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,27 @@ class Session:
     def end_profiling(self) -> Path:
         """The file of events, if it was opened with a profile prefix."""
         return Path(self._session.end_profiling())
+
+    def _open_on_gpu(
+        self, graph: str | bytes, provider: str, gpu_name: str, on_host: Collection[str] | None = None
+    ) -> None:
+        """ONNX Runtime falls back to the CPU in silence, node by node, so that is refused here.
+
+        Only the nodes named by `on_host` may be there or, without that, any that do no heavy work.
+        """
+        self._options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        try:
+            self._session = ort.InferenceSession(graph, self._options, enable_fallback=0)
+        except Exception as error:
+            raise QwenOnnxError(
+                f"ONNX Runtime {ort.__version__} cannot load this model on {gpu_name}: {error}"
+            ) from error
+        parts = [part for part in self._session.get_provider_graph_assignment_info() if part.ep_name != provider]
+        fallen = {node.op_type for part in parts for node in part.get_nodes() if node.name not in (on_host or ())}
+        if on_host is None:
+            fallen = {kind for kind in fallen if re.search("MatMul|Gemm|Attention|Norm|MoE", kind)}
+        if fallen:
+            raise QwenOnnxError(f"{gpu_name} has no kernel for {', '.join(sorted(fallen))} as this model needs it")
 
     @contextmanager
     def _running(self) -> Iterator[None]:

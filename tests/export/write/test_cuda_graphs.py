@@ -1,7 +1,6 @@
-"""All of the CUDA path that can be tested without a GPU. test_gpu.py has the rest."""
+"""Graphs for other hosts on CUDA, and how a GPU is refused. tests/gpu has all that needs one."""
 
-import threading
-from types import SimpleNamespace
+import sys
 
 import numpy as np
 import onnx
@@ -9,12 +8,10 @@ import onnxruntime
 import pytest
 
 from checkpoints import (
-    assert_close,
     cut,
     edit_tensors,
     shared_cache_logits,
     some_ids,
-    stock_runner,
     transformers_logits,
 )
 from mutations import dropped_bias, wrap
@@ -22,8 +19,8 @@ from qwen_export.cli import main
 from qwen_export.model.ops.portable import PortableOps
 from qwen_runtime import InputError, Model, QwenOnnxError
 from qwen_runtime.format.modelfile import read_metadata
-from qwen_runtime.runners.stock import cuda
-from qwen_runtime.runners.stock.cuda import CudaDriver, cuda_installed
+from qwen_runtime.runners import cuda
+from qwen_runtime.runners.cuda import Gpu, cuda_installed
 
 pytestmark = pytest.mark.skipif(cuda_installed(), reason="these tests are for the CPU build of ONNX Runtime")
 
@@ -50,7 +47,8 @@ HOST_INPUTS = {"Reshape": {1}, "Slice": {1, 2, 3}, "Split": {1}, "ReduceSum": {1
 def pretend_gpu(monkeypatch, driver=(13, 9)):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Skip loading CUDA DLLs"))
-    monkeypatch.setattr("qwen_runtime.runners.stock.cuda.read_driver", lambda: driver and CudaDriver(*driver))
+    monkeypatch.setattr(cuda, "read_gpu", lambda: driver and Gpu("A GPU", *driver, 2**30))
+    monkeypatch.setattr(onnxruntime.SessionOptions, "add_provider", lambda *_: None)
 
 
 @pytest.mark.parametrize("flags", [CUDA, FP16, INT4, INT8_FP16], ids=" ".join)
@@ -83,26 +81,8 @@ def test_every_node_has_a_cuda_kernel_and_nothing_crosses_to_the_host(export_of,
 @pytest.mark.parametrize(("flags", "limit"), [(FP16, 0.005), (INT8_FP16, 0.03)], ids=["fp16", "int8"])
 def test_half_precision_numbers_on_the_cpu_provider(checkpoint_of, export_of, flags, limit):
     expected = transformers_logits(checkpoint_of("qwen3"), IDS)
-    logits = shared_cache_logits(export_of("qwen3", *flags), cut(IDS[:20], 10) + cut(IDS[20:], 1), capture=True)
+    logits = shared_cache_logits(export_of("qwen3", *flags), cut(IDS[:20], 10) + cut(IDS[20:], 1))
     assert np.linalg.norm(logits - expected) < limit * np.linalg.norm(expected)
-
-
-def test_captured_steps_keep_their_addresses_and_widths_and_can_be_repeated(tiny, model):
-    session = stock_runner(tiny, capture=True).session
-    session.forward(0, [IDS[:8]], [0])
-    layouts, expected = set(), model.logits(IDS)
-    for position in range(8, 16):
-        for _ in range(3):  # ONNX Runtime runs the first call three times
-            assert_close(session.forward(0, [[IDS[position]]], [position])[0, 0], expected[position])
-        values = session._bindings[0, 1, True]._values
-        layouts.add(tuple((name, value.data_ptr(), *value.shape()) for name, value in values.items()))
-        session.forward(0, [IDS[:3]], [0], 2)  # an uncaptured pass in between disturbs nothing
-    assert len(layouts) == 1
-    assert values["attention_mask"].shape() == [1, 64]
-    ids = {key[2]: binding._options.get_run_config_entry("gpu_graph_id") for key, binding in session._bindings.items()}
-    assert ids == {False: "-1", True: "1"}
-    with pytest.raises(QwenOnnxError, match="do not fit"):
-        session.forward(0, [[1]], [64])
 
 
 @pytest.mark.parametrize(("flags", "cache_type", "ran_on"), [(CUDA, "bfloat16", None), (FP16, "float16", "cpu")])
@@ -142,23 +122,32 @@ def test_a_model_that_overflows_fp16_is_refused(checkpoint, tmp_path, capsys):
 
 
 def test_cuda_never_becomes_the_cpu_in_silence(tiny, export_of, monkeypatch):
-    with pytest.raises(InputError, match="export it again with --device cuda"):
-        Model(tiny, device="cuda")
-    for device in ("cuda", None):
+    for path, device in ((tiny, "cuda"), (export_of("qwen3", *FP16), None)):
         with pytest.raises(InputError, match=r"runtime\[cuda\]"):
-            Model(export_of("qwen3", *FP16), device=device)
+            Model(path, device=device)
     with pytest.raises(InputError, match="only on CUDA"):
         Model(export_of("qwen3", *CUDA), device="cpu")
+    pretend_gpu(monkeypatch)  # whose sessions then have the CPU alone
+    with pytest.raises(QwenOnnxError, match=r"A GPU has no kernel for .*GroupQueryAttention"):
+        Model(export_of("qwen3", *FP16), kernels="stock")
+    with pytest.raises(QwenOnnxError, match=r"A GPU \(cuda\)"):
+        Model(tiny, device="cuda")
 
-    pretend_gpu(monkeypatch)
-    on_host = SimpleNamespace(
-        ep_name="CPUExecutionProvider", get_nodes=lambda: [SimpleNamespace(op_type="MatMulNBits")]
-    )
-    for providers, message in ((["CPUExecutionProvider"], "nvidia-smi"), (["CUDAExecutionProvider"], "MatMulNBits")):
-        session = SimpleNamespace(get_providers=providers.copy, get_provider_graph_assignment_info=lambda: [on_host])
-        monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_, session=session, **__: session)
-        with pytest.raises(QwenOnnxError, match=message):
-            Model(export_of("qwen3", *FP16))
+
+@pytest.mark.parametrize("device", ["cuda", "webgpu"])
+def test_what_no_gpu_can_run_is_refused_by_name(tiny, export_of, tmp_path, device):
+    with pytest.raises(InputError, match="made with --graph portable has no graph for a GPU"):
+        Model(export_of("qwen3", "--graph", "portable"), device=device)
+    with pytest.raises(InputError, match="cache_dir can run only on the native kernels"):
+        Model(tiny, device=device, cache_dir=tmp_path)
+    with pytest.raises(InputError, match="int8 needs the native ones"):
+        Model(tiny, device=device, cache_type="int8")
+
+
+def test_webgpu_with_no_provider_names_the_extra(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
+    with pytest.raises(InputError, match=r"\[webgpu\]"):
+        Model(tiny, device="webgpu")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +170,7 @@ def test_the_gpu_build_with_no_driver_exports_bf16_unverified(checkpoint, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("driver", "remedy"), [((12, 9), "needs CUDA 13"), ((13, 7), "--precision fp16"), (None, "nvidia-smi")]
+    ("driver", "remedy"), [((12, 9), "needs CUDA 13"), ((13, 7), "without --device cuda"), (None, "nvidia-smi")]
 )
 def test_a_gpu_that_cannot_run_the_file_gets_the_remedy(export_of, monkeypatch, driver, remedy):
     path = export_of("qwen3", *CUDA)
@@ -192,7 +181,7 @@ def test_a_gpu_that_cannot_run_the_file_gets_the_remedy(export_of, monkeypatch, 
 
 def test_nothing_reaches_standard_output(monkeypatch, capsys):
     pretend_gpu(monkeypatch)
-    cuda.provider("bfloat16", capture=True)
+    cuda.attach(onnxruntime.SessionOptions(), {}, bf16=True)
     assert capsys.readouterr().out == ""
 
 
@@ -205,20 +194,3 @@ def test_a_cache_that_the_device_cannot_hold_gets_the_remedy(tiny, monkeypatch):
     monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", fail)
     with pytest.raises(InputError, match="fewer slots"):
         model.generate("hi")
-
-
-def test_captures_stay_on_one_thread_and_are_bounded_in_number(tiny, monkeypatch):
-    session, runs = stock_runner(tiny, capture=True).session, set()
-    run = session._session.run_with_iobinding
-
-    def spy(binding, options):
-        runs.add((threading.current_thread(), options.get_run_config_entry("gpu_graph_id")))
-        run(binding, options)
-
-    monkeypatch.setattr(session._session, "run_with_iobinding", spy)
-    for capacity in range(8, 208):
-        session._store.reserve(1, capacity)
-        (caller := threading.Thread(target=session.forward, args=[0, [[1]], [0]])).start()
-        caller.join()
-    assert len({thread for thread, _ in runs}) == 1
-    assert len(runs) == 128 + 1  # the last is for the steps that were not captured

@@ -5,6 +5,7 @@ import pytest
 
 from adapters import make_adapter
 from checkpoints import cut, export, some_ids, transformers_logits
+from devices import DEVICE
 from qwen_export.verify.probe import feed
 from qwen_runtime import InputError, Model
 from qwen_runtime.cache.store import SavingStore
@@ -17,7 +18,14 @@ IDS = some_ids(90)
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 6}
 
 
-@pytest.fixture(params=[kind for kind in RUNNERS if "cpu" in kind.devices], ids=lambda kind: kind.kernels)
+ON_THE_CPU = [kind for kind in RUNNERS if "cpu" in kind.devices]
+KINDS = (
+    ON_THE_CPU if DEVICE == "cpu" else [kind for kind in RUNNERS if kind not in ON_THE_CPU and DEVICE in kind.devices]
+)
+LIMITS = {"fp32": 1e-5, "fp16": 5e-3}  # by the cache's type
+
+
+@pytest.fixture(params=KINDS, ids=lambda kind: kind.kernels)
 def kind(request):
     return request.param
 
@@ -30,15 +38,17 @@ def family(request):
 @pytest.fixture
 def load(kind, family, export_of):
     path = export_of(family)
-    return lambda **asked: open_runner(path, read_metadata(path), Loading(kernels=kind.kernels, **asked))
+    return lambda **asked: open_runner(path, read_metadata(path), Loading(kernels=kind.kernels, device=DEVICE, **asked))
 
 
 @pytest.fixture
-def assert_right(family, checkpoint_of):
+def assert_right(family, checkpoint_of, kind, tiny):
+    limit = LIMITS[kind.cache_types(read_metadata(tiny))[0]]
+
     def check(logits, ids):
         """They are those after the last of these ids."""
         expected = transformers_logits(checkpoint_of(family), ids)[-len(logits) :]
-        assert np.linalg.norm(logits - expected) < 1e-5 * np.linalg.norm(expected)
+        assert np.linalg.norm(logits - expected) < limit * np.linalg.norm(expected)
 
     return check
 
@@ -132,7 +142,7 @@ def test_it_does_what_it_declares_and_the_rest_is_refused_by_name(kind, tiny, ch
     if given is None:
         source = make_adapter(tmp_path / "lora", checkpoint_of("qwen3"))
         given = {"it": export(source, tmp_path / "it.adapter", "--for", tiny, "--no-verify")}
-    asked = {"kernels": kind.kernels, ability.value: given}
+    asked = {"kernels": kind.kernels, "device": DEVICE, ability.value: given}
     if ability in kind.abilities:
         assert Model(tiny, **asked).generate(IDS, **GREEDY).token_ids == Model(tiny).generate(IDS, **GREEDY).token_ids
     else:

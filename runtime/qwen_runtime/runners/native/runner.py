@@ -32,7 +32,7 @@ class NativeRunner(Runner):
 
     @classmethod
     def cache_types(cls, metadata: Metadata) -> tuple[str, ...]:
-        return CACHE_TYPES
+        return (metadata.native_cache_type, *CACHE_TYPES)
 
     @classmethod
     def is_meant_for(cls, metadata: Metadata) -> bool:
@@ -41,7 +41,7 @@ class NativeRunner(Runner):
         return is_their_kind and metadata.stock_only in ("", _ONCE_INTEGERS_ONLY)
 
     @classmethod
-    def why_not(cls, path: Path, metadata: Metadata, is_optional: bool = False) -> str:
+    def why_not(cls, path: Path, metadata: Metadata, device: str, is_optional: bool = False) -> str:
         if not cls.is_meant_for(metadata):
             return metadata.stock_only or "they run exports for the CPU with the fused graph"
         if not metadata.native_graph:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's own kernels, on CPU or CUDA. What they cannot do is worked around here, and nowhere else."""
+"""The file's own graph, on the CPU, or on CUDA for a file from before the GPU runner."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +30,14 @@ class StockRunner(Runner):
     @classmethod
     def cache_types(cls, metadata: Metadata) -> tuple[str, ...]:
         return (metadata.stock_cache_type,)
+
+    @classmethod
+    def why_not(cls, path: Path, metadata: Metadata, device: str, is_optional: bool = False) -> str:
+        if device == "cuda" and metadata.device != "cuda":
+            return "its own graph is for the CPU"
+        if device == "cpu" and metadata.cache_type == "bfloat16":
+            return "a bf16 graph runs only on CUDA; export it again with --device cpu"
+        return ""
 
     def pace(self, decoding: int) -> Pace:
         # The attention kernel takes several tokens on top of a past for one sequence only.

@@ -1,0 +1,1 @@
+"""A paged step on a GPU, through CUDA or WebGPU."""
