@@ -17,7 +17,7 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path, help="a folder for its models; those already there are reused")
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, natively built in its build/ folder")
     parser.add_argument("--real-weights", action="store_true", help="calibrate, and include auto")
-    parser.add_argument("--only", nargs="+", choices=FORMATS, metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=[*FORMATS, "ours fp32"], metavar="NAME")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     checkpoint, work, quick = arguments.checkpoint, arguments.work, not arguments.real_weights

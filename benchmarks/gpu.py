@@ -50,7 +50,10 @@ def logged_step(path):
     """The provider logs each dispatch. The probes are left out, since they would take minutes on a software driver."""
     import onnxruntime
 
-    with patch("qwen_runtime.runners.gpu.runner.first_failure", lambda *_: ""):
+    with (
+        patch("qwen_runtime.runners.gpu.runner.first_failure", lambda *_: ""),
+        patch("qwen_runtime.runners.session._QUIET", 1),
+    ):
         model = Model(path, device="webgpu", context=512, slots=1)
     onnxruntime.set_default_logger_severity(1)
     print(MARK, file=sys.stderr, flush=True)

@@ -132,7 +132,9 @@ class Recipe:
                 f"RoPE turns {config.rotary_dim} channels, and fused attention needs 16, 32, ...; use --graph portable"
             )
         if config.delta_net and self.is_half:
-            raise InputError(f"{config.family}: DeltaNet layers are exported for the CPU only, in fp32, int8 or int4")
+            raise InputError(
+                f"{config.family}: DeltaNet layers have no 16-bit graph; an export for the CPU runs on GPUs too"
+            )
         if config.experts and self.bits and self.is_half:
             raise InputError(
                 f"{config.family}: quantized experts are exported for the CPU only; on CUDA use bf16 or fp16"

@@ -62,12 +62,12 @@ def test_quantized_files_give_what_their_weights_give_on_the_cpu(tmp_path, famil
     ("family", "settings", "flags"),
     [
         ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}, []),
-        ("qwen3", {"rope_parameters": YARN, "tie_word_embeddings": True, "vocab_size": 333}, []),
+        ("qwen3", {"rope_parameters": YARN, "tie_word_embeddings": True, "vocab_size": 70_001}, []),
         ("llama", {"mlp_bias": True}, ["--precision", "fp16"]),
     ],
 )
 def test_other_settings(tmp_path, family, settings, flags):
-    source, ids = make_checkpoint(tmp_path / "source", family, head_dim=64, **settings), some_ids(600)
+    source, ids = make_checkpoint(tmp_path / "source", family, head_dim=64, **settings), some_ids(300)
     logits = Model(export(source, tmp_path / "out.onnx", "--no-verify", *flags), device=DEVICE).logits(ids)
     expected = transformers_logits(source, ids)
     assert np.linalg.norm(logits - expected) < LIMIT * np.linalg.norm(expected)

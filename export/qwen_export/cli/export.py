@@ -43,7 +43,9 @@ _gate = topic("Verification")
     help="text to calibrate 4 to 6 bits on; default: the model writes its own",
 )
 @_numbers("--no-calibration", is_flag=True, help="round to nearest: quick, but worse")
-@_target("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="whose kernels to write the graph for")
+@_target(
+    "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="cuda writes a 16-bit graph, for other hosts"
+)
 @_target("--graph", type=click.Choice(["fused", "portable"]), default="fused", help="portable: standard ONNX only")
 @_target("--single-file", is_flag=True, help="put the weights inside OUT.onnx (under 2 GiB)")
 @_target("--compact", is_flag=True, help="store weights at their true width: smaller, and for the native kernels alone")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
@@ -19,6 +20,8 @@ from qwen_runtime.format import contract, gpu
 from qwen_runtime.format.contract import Task
 
 _FLOAT, _HALF, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64
+_WIDEST_GROUP = 2048  # that TopK takes in one dispatch; a whole vocabulary takes over 170
+_LOWEST = np.finfo(np.float32).min
 
 
 def gpu_entries(config: Config, _: Recipe, stored: AllStored, offset_of: OffsetOf) -> dict[str, Any]:
@@ -106,9 +109,20 @@ class _Recording:
         return Pools(conv, self._input(second, _FLOAT, ["states", net.value_heads, net.value_dim, net.key_dim]))
 
     def _shortlist(self, logits: Tensor) -> Tensor:
-        ops = self._ops
-        best, ids = ops.emit_many("TopK", [logits, ops.constant([min(RESCORED_TOKENS, self._config.vocab_size)])], 2)
-        return ops.emit("Concat", best, ops.cast(ids, _FLOAT), ops.emit("ReduceSum", logits, ops.constant([1])), axis=1)
+        """The best of each group go on to the next round. Ids are floats here, since WebGPU has little for int64."""
+        ops, width = self._ops, self._config.vocab_size
+        count, groups = min(RESCORED_TOKENS, width), _groups_for(width)
+        size, best = -(-width // groups), logits
+        if padding := groups * size - width:
+            best = ops.emit("Pad", best, ops.constant([0, 0, 0, padding]), ops.constant(_LOWEST, np.float32))
+        best, places = ops.emit_many("TopK", [ops.shaped(best, groups, size), ops.constant([count])], 2)
+        ids = ops.emit("Add", ops.cast(places, _FLOAT), ops.constant(size * np.arange(groups)[:, None], np.float32))
+        while groups > 1:
+            width, groups = groups * count, _groups_for(groups * count)
+            best, places = ops.emit_many("TopK", [ops.shaped(best, groups, width // groups), ops.constant([count])], 2)
+            ids = ops.emit("GatherElements", ops.shaped(ids, groups, width // groups), places, axis=2)
+        total = ops.emit("ReduceSum", logits, ops.constant([1]))
+        return ops.emit("Concat", ops.shaped(best, count), ops.shaped(ids, count), total, axis=1)
 
     def _input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> Tensor:
         self._inputs.append(ir.val(name, dtype, list(shape)))
@@ -124,3 +138,8 @@ class _Recording:
             self._inputs, values, nodes=ops.nodes, initializers=constants, opset_imports=opsets, name="gpu"
         )
         return encode(ir.Model(graph, ir_version=IR_VERSION))
+
+
+def _groups_for(width: int) -> int:
+    """The fewest, as a power of two."""
+    return 1 << ((width - 1) // _WIDEST_GROUP).bit_length()

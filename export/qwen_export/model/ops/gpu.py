@@ -68,6 +68,9 @@ class GpuOps(Ops):
     def cast(self, x: Tensor, dtype: ir.DataType) -> Tensor:
         return self.emit("Cast", x, to=int(dtype))
 
+    def shaped(self, x: Tensor, *tail: int) -> Tensor:
+        return self.emit("Reshape", x, self.constant([-1, *tail]))
+
     def embedding(self, table: Weight, ids: Tensor) -> Tensor:
         if not isinstance(table, Packed):
             rows = self.emit("Gather", self._weight(table, None), ids)
@@ -78,7 +81,7 @@ class GpuOps(Ops):
         blocks = self.emit(
             f"{_MS}::GatherBlockQuantized", self._weight(table.codes, None), ids, scales, zeros, **settings
         )
-        return self._shaped(blocks, table.shape[1])
+        return self.shaped(blocks, table.shape[1])
 
     def put_rows(self, x: Tensor, images: Images, level: int) -> Tensor:
         """Shapes are fixed here, so every token has a row, of zeros for text. `places` is 1 for text, and else 0."""
@@ -119,10 +122,10 @@ class GpuOps(Ops):
         config, width, gate = self.config, sum(self.config.qkv_sizes), None
         if config.gated_attention:
             qkv, gate = self.emit_many("Split", [qkv, self.constant([width, config.qkv_sizes[0]])], 2, axis=1)
-        heads = self._shaped(self._normed_heads(qkv, gains) if gains else qkv, 1, config.head_dim)
+        heads = self.shaped(self._normed_heads(qkv, gains) if gains else qkv, 1, config.head_dim)
         turning = {"num_heads": 1, "rotary_embedding_dim": config.rotary_dim}
         heads = self.emit(f"{_MS}::RotaryEmbedding", heads, place.rope_rows, place.cos, place.sin, **turning)
-        qkv = self._shaped(heads, width)
+        qkv = self.shaped(heads, width)
         if self._latest_bias is not None and not gains:
             qkv = self.emit("Sub", qkv, self._steady_keys(self._latest_bias))
         attended, *present = self.emit_many(
@@ -155,7 +158,7 @@ class GpuOps(Ops):
             beta_activation="sigmoid",
             qk_l2_norm=1,
         )
-        heads, epsilon = self._shaped(heads, net.qkv_sizes[2]), float(self.config.norm_epsilon)
+        heads, epsilon = self.shaped(heads, net.qkv_sizes[2]), float(self.config.norm_epsilon)
         recalled = self.emit(f"{_MS}::GatedRMSNorm", heads, self._weight(w["delta_norm"]), gate, epsilon=epsilon)
         return recalled, Pools(
             self.emit("ScatterND", past[0], written, conv), self.emit("ScatterND", past[1], written, state)
@@ -212,8 +215,8 @@ class GpuOps(Ops):
         """All heads are normed, and those of V are then put back as they were."""
         config, ones = self.config, self.constant(np.ones(self.config.head_dim), np.float32)
         kinds = np.repeat([0, 1, 2], [config.heads, config.kv_heads, config.kv_heads])
-        by_kind = self._shaped(self.emit("Concat", *map(self._weight, gains), ones, axis=0), config.head_dim)
-        heads = self._shaped(qkv, len(kinds), config.head_dim)
+        by_kind = self.shaped(self.emit("Concat", *map(self._weight, gains), ones, axis=0), config.head_dim)
+        heads = self.shaped(qkv, len(kinds), config.head_dim)
         normed = self.emit("Mul", self._normed(heads, ones), self.emit("Gather", by_kind, self.constant(kinds)))
         return self.emit("Where", self.constant(kinds[:, None] == 2, np.bool_), heads, normed)
 
@@ -233,7 +236,7 @@ class GpuOps(Ops):
             x = self.emit("Gather", x, self._weight(weight.order, None), axis=1)
         if weight.turned:
             turn = self.constant(hadamard(weight.block), np.float32)
-            x = self._shaped(self.emit("MatMul", self._shaped(x, weight.block), turn), columns)
+            x = self.shaped(self.emit("MatMul", self.shaped(x, weight.block), turn), columns)
         parts = [self._weight(weight.codes, None), self._weight(weight.scales)]
         parts += [] if weight.zeros is None else [self._weight(weight.zeros, None)]
         return self.emit(f"{_MS}::MatMulNBits", x, *parts, N=rows, K=columns, bits=weight.bits, block_size=weight.block)
@@ -245,9 +248,6 @@ class GpuOps(Ops):
         x = x if dtype == _FLOAT else self.cast(x, dtype)
         y = self.emit("MatMul", x, matrix) if isinstance(weight, Transposed) else self.emit("Gemm", x, matrix, transB=1)
         return y if dtype == _FLOAT else self.cast(y, _FLOAT)
-
-    def _shaped(self, x: Tensor, *tail: int) -> Tensor:
-        return self.emit("Reshape", x, self.constant([-1, *tail]))
 
     def _type_of(self, weight: Weight) -> ir.DataType:
         return self.stored[dense(weight)].dtype

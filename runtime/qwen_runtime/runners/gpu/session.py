@@ -66,7 +66,6 @@ class Step:
     def __init__(self, session: Any, device: str, feeds: Feeds, widths: dict[str, int], number: int) -> None:
         free_on_gpu_thread(self)
         self.binding, self._session, self._options = session.io_binding(), session, ort.RunOptions()
-        self._options.log_severity_level = 4
         self._options.add_run_config_entry("gpu_graph_id", str(number))
         allocate, rows = session.create_ortvalue_from_shape_and_type, len(feeds[gpu.KEPT_ROWS])
         self._inputs = {name: allocate(array.shape, array.dtype, device) for name, array in feeds.items()}
