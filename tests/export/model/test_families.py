@@ -165,7 +165,7 @@ def test_what_is_not_computed_is_refused_by_name(checkpoint_of, tmp_path, change
 @pytest.mark.parametrize(
     ("family", "flags", "words"),
     [
-        ("qwen3_5", "--device cuda", "DeltaNet layers are exported for the CPU only"),
+        ("qwen3_5", "--device cuda", "DeltaNet layers have no 16-bit graph"),
         ("qwen3_moe", "--device cuda --precision int8", "quantized experts"),
         ("qwen3_moe", "--layout hub", "--layout hub takes dense"),
     ],
