@@ -266,8 +266,7 @@ def native_shares_normalized(monkeypatch):
 
 def state_forgotten_between_steps(monkeypatch):
     def place(original, *arguments):
-        place = original(*arguments)
-        return place._replace(states=(BLANK, place.states[1]))
+        return BLANK, original(*arguments)[1]
 
     wrap(monkeypatch, Snapshots, "place", place)
 

@@ -62,6 +62,13 @@ def test_a_greedy_token_copies_under_2_kb_to_the_host(tiny, monkeypatch):
     assert [array.nbytes for array in copied] == [516] * 12
 
 
+@webgpu_only
+def test_the_cache_takes_half_of_what_is_free(tiny, monkeypatch):
+    free = tiny.with_name("out.onnx.data").stat().st_size // 4  # little beside the weights
+    monkeypatch.setitem(PROVIDERS, DEVICE, PROVIDERS[DEVICE]._replace(free_bytes=lambda: free))
+    assert 0.3 * free < engine_of(Model(tiny, device=DEVICE)).runner.store.size <= free / 2
+
+
 def test_the_commands_and_the_server(tiny, capsys):
     assert generate.main([str(tiny), "--device", DEVICE, "--prompt", "hi", "--max-new-tokens", "3"]) == 0
     assert "gpu kernels" in capsys.readouterr().err

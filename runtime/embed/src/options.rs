@@ -62,7 +62,8 @@ impl Fields {
     }
 
     fn between(&mut self, name: &str, least: f64, most: f64) -> Result<Option<f32>> {
-        let number = self.number(name, &format!("from {least:?} to {most:?}"), |x| least <= x && x <= most)?;
+        let number =
+            self.number(name, &format!("a number, from {least:?} to {most:?}"), |x| least <= x && x <= most)?;
         Ok(number.map(|x| x as f32))
     }
 
@@ -70,7 +71,7 @@ impl Fields {
     pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
         let wanted = match range.clone().into_inner() {
             (least, usize::MAX) => format!("a whole number, {least} or more"),
-            (least, most) => format!("from {least} to {most}, and whole"),
+            (least, most) => format!("a whole number, from {least} to {most}"),
         };
         let number = self.number(name, &wanted, |x| x >= 0.0 && x.fract() == 0.0 && range.contains(&(x as usize)))?;
         Ok(number.map(|x| x as usize))
@@ -302,7 +303,8 @@ fn sampling(fields: &mut Fields, defaults: &Object) -> Result<Sampling> {
     Ok(Sampling {
         temperature: fields.number("temperature", "a number, 0 or more", |t| t >= 0.0)?.unwrap_or(0.0).min(1e30) as f32,
         top_k: top_k.unwrap_or(0.0) as usize,
-        top_p: fields.number("top_p", "above 0 and at most 1", |p| 0.0 < p && p <= 1.0)?.unwrap_or(1.0) as f32,
+        top_p: fields.number("top_p", "a number, above 0 and at most 1", |p| 0.0 < p && p <= 1.0)?.unwrap_or(1.0)
+            as f32,
         min_p: fields.between("min_p", 0.0, 1.0)?.unwrap_or(0.0),
         repetition_penalty: fields.between("repetition_penalty", 1e-20, 1000.0)?.unwrap_or(1.0),
         presence_penalty: fields.between("presence_penalty", -2.0, 2.0)?.unwrap_or(0.0),

@@ -24,7 +24,7 @@ class Budget:
     weight_bytes: int = 0  # of all the models
     models: int = 1
     share: float = 1  # of a model's bytes, which it divides with its drafter
-    default: int | None = None  # for all the models, on a device that cannot tell its memory
+    default: int | None = None  # for all the models, where a device has a rule of its own
 
     def total(self, memory: int) -> int:
         """By default it is half of what the weights leave, which counts as a quarter of the memory at least."""

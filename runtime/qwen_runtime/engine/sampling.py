@@ -183,7 +183,7 @@ class Sampler:
 
 def _above(weights: Floats, least: float) -> Floats:
     """The others become 0. A product is quicker than np.where, which branches on each."""
-    return np.where(weights > least, weights, 0)
+    return weights * (weights > least)
 
 
 def top_ids(logits: Floats, k: int) -> Ids:

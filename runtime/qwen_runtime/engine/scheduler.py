@@ -69,7 +69,9 @@ class Scheduler:
             start, end = len(each.claim.tokens), each.given
             if end - start > budget + 1:  # one over the budget, rather than leave the last token a pass of its own
                 end = start + budget
-            end = min([end, *each.claim.pauses[:1]])
+            # Text before an image does not wait for the tower, since other requests may be waiting for that text.
+            images = each.work.images.starts_after(start) if each.work.images else []
+            end = min([end, *each.claim.pauses[:1], *images])
             if each.work.can_read(start, end):
                 chunks.append((each, each.work.tokens[start:end]))
                 each.last_turn, budget = next(self._turns), budget - (end - start)

@@ -7,7 +7,7 @@ from typing import Any
 
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, Task
-from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
+from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata, weights_path
 from qwen_runtime.runners.base import Ability, Runner
 from qwen_runtime.runners.choose import open_runner
 from qwen_runtime.runners.loading import Loading
@@ -28,6 +28,8 @@ class Drafter:
             self._metadata = replace(read_metadata(self._path), mtp_head_graph="")
             check_data_file(self._path, self._metadata)
             _check_fit(self._path, self._metadata, path, metadata)
+            own_bytes = weights_path(self._path, self._metadata).stat().st_size
+            asked = replace(asked, weight_bytes=asked.weight_bytes + own_bytes)
         self.watch = WeightsWatch(self._path, self._metadata)
         self.watch.rest()
         own, other = (page_bytes(each, "fp16") for each in (self._metadata, metadata))

@@ -65,6 +65,9 @@ class Images:
     def __init__(self, viewer: Viewer, placed: Sequence[Placed], pictures: Sequence[Picture]) -> None:
         self._viewer, self._placed, self._pictures = viewer, list(placed), pictures
 
+    def starts_after(self, position: int) -> list[int]:
+        return [image.start for image in self._placed if image.start > position]
+
     def are_ready(self, start: int, end: int) -> bool:
         """For a span over these positions. If not, ask again."""
         for index, image in enumerate(self._placed):

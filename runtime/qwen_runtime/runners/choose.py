@@ -44,8 +44,8 @@ def open_runner(path: Path, metadata: Metadata, asked: Loading) -> Runner:
         if asked.kernels == kind.kernels:
             raise InputError(f"{path}: cannot run on the {kind.kernels} kernels: {reason}")
         passed_over[kind] = reason
-    reasons = [reason for kind, reason in passed_over.items() if asked.device in kind.devices]
-    raise InputError(f"{path}: {reasons[0]}")
+    likeliest = next(kind for kind in passed_over if asked.device in kind.devices and kind.is_meant_for(metadata))
+    raise InputError(f"{path}: {passed_over[likeliest]}")
 
 
 def _why_not(kind: type[Runner], path: Path, metadata: Metadata, asked: Loading, is_optional: bool) -> str:

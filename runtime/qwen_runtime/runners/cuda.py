@@ -43,7 +43,10 @@ def attach(options: Any, settings: dict[str, str], bf16: bool) -> str:
         raise NoGpuError("bf16 needs an Ampere GPU or newer; export it again without --device cuda")
     with redirect_stdout(sys.stderr):  # standard output is for the answer
         ort.preload_dlls()
-    options.add_provider(PROVIDER, settings)
+    try:
+        options.add_provider(PROVIDER, settings)
+    except Exception as error:  # its libraries do not load
+        raise NoGpuError(NO_GPU) from error
     return gpu.name
 
 

@@ -179,6 +179,14 @@ def test_a_gpu_that_cannot_run_the_file_gets_the_remedy(export_of, monkeypatch, 
         Model(path)
 
 
+def test_cuda_whose_libraries_do_not_load_is_named(tiny, monkeypatch):
+    add_provider = onnxruntime.SessionOptions.add_provider
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr(onnxruntime.SessionOptions, "add_provider", add_provider)  # which this build refuses
+    with pytest.raises(QwenOnnxError, match="CUDA did not start"):
+        Model(tiny, device="cuda")
+
+
 def test_nothing_reaches_standard_output(monkeypatch, capsys):
     pretend_gpu(monkeypatch)
     cuda.attach(onnxruntime.SessionOptions(), {}, bf16=True)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from checkpoints import some_ids
 from qwen_runtime import Model
+from qwen_runtime.cache.budget import Budget, Room
 from qwen_runtime.engine.request import Request
 from qwen_runtime.format.modelfile import read_metadata
 from qwen_runtime.runners.base import Pace
@@ -61,7 +62,9 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
     path = export_of(family, "--precision", *PRECISIONS[precision])
     load = functools.partial(Model, path, kernels="native", cache_type=cache_type)
     page, solo = page_bytes(read_metadata(path), cache_type), load(threads=1)
-    states = 8 * state_bytes(read_metadata(path))
+    states = 12 if state_bytes(read_metadata(path)) else 0
+    # A tiny model's states outweigh its pages, so no number of bytes alone would make both scarce.
+    monkeypatch.setattr(Budget, "room", lambda budget, *_: Room(states, budget.given))
     seen, advance = {}, Request.advance
 
     def recording(request, row):
@@ -80,7 +83,7 @@ def test_any_schedule_gives_the_logits_of_a_cold_solo_run(export_of, monkeypatch
         st.integers(4, 256),
     )
     def check(schedule, pages, slots, threads, chunk):
-        model, requests, answers = load(cache_bytes=pages * page + states, slots=slots, threads=threads), [], []
+        model, requests, answers = load(cache_bytes=pages * page, slots=slots, threads=threads), [], []
         engine, steps = engine_of(model), spy_on_steps(model)
         longest = engine.runner.pace(1).longest_draft
         engine.runner.pace = lambda decoding: Pace(chunk, chunk, draft_cost=0.1, longest_draft=longest)

@@ -57,16 +57,13 @@ def test_a_tower_that_fails_on_one_image_ends_only_that_request(seeing_export, m
 
 
 def test_other_streams_go_on_while_the_tower_runs(seeing_export, monkeypatch):
-    path, question, may_end, run = (
-        seeing_export("qwen3_5", "--precision", "int8"),
-        [user(picture(64, 64))],
-        threading.Event(),
-        Tower.run,
-    )
-    model, expected = Model(path), Model(path).generate(question, **GREEDY).token_ids
+    """Even one that shares its system prompt."""
+    path, may_end, run = seeing_export("qwen3_5", "--precision", "int8"), threading.Event(), Tower.run
+    question, options = [user(picture(64, 64))], GREEDY | {"system": "Answer briefly and kindly. " * 3}
+    model, expected = Model(path), Model(path).generate(question, **options).token_ids
     monkeypatch.setattr(Tower, "run", lambda *given: may_end.wait(60) and run(*given))
-    seeing = start(model, question, **GREEDY)
-    assert len(model.generate("hi", **GREEDY).token_ids) == 8 and not seeing.generated
+    seeing = start(model, question, **options)
+    assert len(model.generate("hi", **options).token_ids) == 8 and seeing.finish_reason is None
     may_end.set()
     assert finish(model, seeing) == [expected]
 

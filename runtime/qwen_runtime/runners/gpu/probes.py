@@ -17,7 +17,8 @@ Forward = Callable[[list[Span]], list[Output]]
 _WORST_MULTIPLE = 8  # of the limit, which is for the median row
 _START, _FIRST, _SECOND = range(3)  # the parts of a probe
 # Each step names its probe, and how many tokens of the first ending and of the second it reads.
-_STEPS = [("shared pages", 5, 9), *[("a decode", 1, 0)] * 5, *[("a batch", 1, 1)] * 5]
+# The two captured shapes take turns, so that one which spoils the other is found out.
+_STEPS = [("shared pages", 5, 9), *[("a decode", 1, 0), ("a batch", 1, 1)] * 5]
 
 
 def first_failure(forward: Forward, store: GpuStore, metadata: Metadata) -> str:
@@ -54,7 +55,7 @@ def _rows(forward: Forward, store: GpuStore, probe: gpu.Probe, wants: Want) -> I
     states = {_FIRST: (1, 2), _SECOND: (1, 3)}  # to read and to write; afterwards each goes to and fro between two
     for number, (name, *counts) in enumerate(_STEPS):
         spans = {}
-        for part in (_FIRST, _SECOND) if number % 2 else (_SECOND, _FIRST):
+        for part in (_FIRST, _SECOND) if number % 4 else (_SECOND, _FIRST):
             if tokens := probe.endings[part - 1][done[part] :][: counts[part - 1]]:
                 place = Place(start + done[part], pages[part], states[part])
                 spans[part] = Span(Kind.PROMPT, place, tokens, len(tokens), wants)

@@ -8,6 +8,7 @@ from pathlib import Path
 from qwen_runtime.cache.cache import Cache
 from qwen_runtime.errors import QwenOnnxError
 from qwen_runtime.format.contract import Metadata
+from qwen_runtime.format.modelfile import weights_path
 from qwen_runtime.runners.base import Ability, Floats, Output, Pace, Row, Runner, Shortlist, Span, Want
 from qwen_runtime.runners.gpu.packing import Packer
 from qwen_runtime.runners.gpu.probes import first_failure
@@ -25,7 +26,7 @@ class GpuRunner(Runner):
 
     def __init__(self, path: Path, metadata: Metadata, asked: Loading) -> None:
         self.metadata, self._pacer, self.session = metadata, Pacer(), GpuSession(path, metadata, asked)
-        self.store = GpuStore(metadata, asked)  # after the weights, to have what they leave
+        self.store = GpuStore(metadata, asked, weights_path(path, metadata).stat().st_size)
         self._packer = Packer(metadata, PROVIDERS[str(asked.device)], self.store)
         try:
             failure = first_failure(self.forward, self.store, metadata)

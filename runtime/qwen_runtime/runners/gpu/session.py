@@ -67,7 +67,10 @@ class Step:
         free_on_gpu_thread(self)
         self.binding, self._session, self._options = session.io_binding(), session, ort.RunOptions()
         self._options.add_run_config_entry("gpu_graph_id", str(number))
+        # The session's own memory is quick to get, but a captured graph goes on using parts of it that count as free.
         allocate, rows = session.create_ortvalue_from_shape_and_type, len(feeds[gpu.KEPT_ROWS])
+        if number != _NO_CAPTURE:
+            allocate = ort.OrtValue.ortvalue_from_shape_and_type
         self._inputs = {name: allocate(array.shape, array.dtype, device) for name, array in feeds.items()}
         self._outputs = {name: allocate((rows, width), np.float32, device) for name, width in widths.items()}
         for name, buffer in self._inputs.items():

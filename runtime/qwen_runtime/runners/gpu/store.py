@@ -23,12 +23,14 @@ class GpuStore(PageStore):
     """Past those that the cache hands out, it has a spare page and a spare state, for the fillers of a batch."""
 
     @on_gpu_thread
-    def __init__(self, metadata: Metadata, asked: Loading) -> None:
+    def __init__(self, metadata: Metadata, asked: Loading, own_weight_bytes: int) -> None:
         free_on_gpu_thread(self)
         self._device, self._provider = str(asked.device), PROVIDERS[str(asked.device)]
         free, tokens = self._provider.free_bytes, self._provider.page_tokens
-        self._memory = free() + asked.weight_bytes if free else super().memory_bytes()
-        budget = asked.budget if free else replace(asked.budget, default=DEFAULT_BYTES)
+        self._memory = free() if free else super().memory_bytes()
+        # Its own weights are in already. Those of a drafter or of other models may be yet to come.
+        spare = max(self._memory - (asked.weight_bytes - own_weight_bytes), self._memory // 8)
+        budget = replace(asked.budget, default=min(spare, self._memory) // 2 if free else DEFAULT_BYTES)
         page_bytes = 4 * len(metadata.attention_layers) * tokens * metadata.kv_heads * metadata.head_dim
         super().__init__("fp16", budget, 4 * metadata.state_floats, tokens, page_bytes, metadata.max_positions)
         self.spare_page = max(self.page_count, self.pages_for(gpu.PROBE_START + gpu.PROBE_ENDING) + 1)

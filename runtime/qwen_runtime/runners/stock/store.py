@@ -10,6 +10,7 @@ from qwen_runtime.cache.budget import Budget
 from qwen_runtime.cache.store import SlotStore
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Metadata, past_names, present_names
+from qwen_runtime.runners import cuda
 from qwen_runtime.system.memory import LazyRows, untouched_zeros
 
 # ONNX element type, and an integer type of the same width: numpy has no bfloat16.
@@ -26,15 +27,18 @@ class StockStore(SlotStore):
     """Each layer's keys, and its values, are [slots, kv_heads, capacity, head_dim]. Any run of slots is a batch."""
 
     def __init__(self, metadata: Metadata, budget: Budget, device: str) -> None:
+        self._metadata, self._device = metadata, device
         context_bytes = cache_bytes(metadata, 1, budget.context or 0)
         super().__init__(metadata.stock_cache_type, budget, 4 * metadata.state_floats, context_bytes)
         self.context, self.can_copy = budget.context or metadata.max_positions, device == "cpu"
         self.filled: list[int] = []  # how much of each slot is worth copying when the shape changes
         self.version = 0  # of its buffers; a binding to earlier ones is void
-        self._metadata, self._device = metadata, device
         self._buffers: list[Any] = []
         self._states = LazyRows(1 + self.state_count, self.state_bytes)
         self._cache_names, self._state_names = _names(metadata, recurrent=False), _names(metadata, recurrent=True)
+
+    def memory_bytes(self) -> int:
+        return cuda.free_bytes() if self._device == "cuda" else super().memory_bytes()
 
     def reserve(self, slots: int, capacity: int) -> None:
         if (slots, capacity) == self.shape:
