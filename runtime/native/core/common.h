@@ -27,11 +27,17 @@ inline Index RoundUp(Index count, Index step) { return DivideUp(count, step) * s
 
 using Task = std::function<void(Index)>;
 
+// Planes start at different places in a page, or their lines would compete for the same sets of the caches.
+inline Index PlaneBytes(Index used) {
+  constexpr Index kPageBytes = 4096, kSkew = 17 * kCacheLine;
+  return RoundUp(used, kPageBytes) + kSkew;
+}
+
 // Planes of equal size, one after another, which are read side by side.
 struct Extent {
   const uint8_t* data;
-  Index size;  // of each
-  Index planes = 1;
+  Index size;  // that each one uses
+  Index planes;
 };
 
 struct Machine {

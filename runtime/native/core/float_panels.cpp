@@ -5,8 +5,6 @@
 namespace qwen {
 namespace {
 
-// Planes start at different places in a page, or their lines would compete for the same sets of the caches.
-constexpr Index kPageBytes = 4096, kPlaneSkew = 17 * kCacheLine;
 constexpr Index kCorrectionsAhead = 16;
 // A transposed matrix has this many panels packed together, so that its file is read in long runs.
 constexpr Index kPanelsAcross = 16;
@@ -27,7 +25,7 @@ FloatPanels::FloatPanels(const FloatSpec& spec)
     : Panels(spec.rows, spec.columns),
       spec_(spec.Checked()),
       steps_(DivideUp(spec.columns, kStepColumns)),
-      plane_bytes_(RoundUp(count() * steps_ * LineBytes(spec.held), kPageBytes) + kPlaneSkew),
+      plane_bytes_(PlaneBytes(count() * steps_ * LineBytes(spec.held))),
       buffer_(PlaneCount(spec.held) * plane_bytes_) {}
 
 void FloatPanels::Pack(const Machine& machine, const WeightFile& file, const RowOrder& order) {

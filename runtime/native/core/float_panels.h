@@ -13,7 +13,9 @@ class FloatPanels : public Panels {
   explicit FloatPanels(const FloatSpec& spec);
 
   void Pack(const Machine& machine, const WeightFile& file, const RowOrder& order) override;
-  [[nodiscard]] Extent extent() const override { return {buffer_.data(), plane_bytes_, PlaneCount(spec_.held)}; }
+  [[nodiscard]] Extent extent() const override {
+    return {buffer_.data(), count() * steps_ * LineBytes(spec_.held), PlaneCount(spec_.held)};
+  }
 
   [[nodiscard]] Index InputBytes(Index terms) const override;
   void PutInput(const Kernels& kernels, const float* x, float* scratch, Index row,

@@ -8,7 +8,6 @@
 namespace qwen {
 namespace {
 
-constexpr Index kRowScaleBytes = kPanelRows * sizeof(float);
 constexpr float kLargestScale = INT16_MAX;
 constexpr Index kEightCodes = 8;
 
@@ -26,29 +25,40 @@ uint32_t WordAt(const uint8_t* bytes) {
   return word;
 }
 
-// The smallest block is half a group of 5-bit codes, so it is held in 6.
-Index PanelBits(const MatrixSpec& spec) {
-  return spec.used_bits == 5 && spec.block == kWidestLanes ? 6 : spec.used_bits;
+// The smallest block is half a group of 4- or 5-bit codes, so it is held in 6.
+Index PanelBits(const MatrixSpec& spec) { return spec.block < GroupColumns(spec.used_bits) ? 6 : spec.used_bits; }
+
+// Of one row.
+Index BytesBesideCodes(const MatrixSpec& spec) {
+  return static_cast<Index>(sizeof(float) + spec.blocks() * (sizeof(int16_t) + (spec.zeros == kAbsent ? 0 : 1)));
 }
 
 // One lane's words of a block, from 8-bit codes that keep within 5 or 6 bits of the middle.
-void PackGroups(const uint8_t* codes, Index block, Index bits, uint32_t* words) {
+void PackGroups(const uint8_t* codes, Index block, Index bits, Index plane_words, uint32_t* words) {
   const Index extra = bits - 4, parts = 8 / extra;
   const uint32_t lowest = kEachByte * (128 - (1 << (bits - 1))), high_mask = kEachByte * ((1 << extra) - 1);
   uint32_t all = 0;
-  for (const uint8_t* end = codes + block; codes < end; words += (1 + parts / 2) * kPanelRows) {
+  for (const uint8_t* end = codes + block; codes < end; words += kPanelRows) {
     for (Index part = 0; part < parts; ++part, codes += kWordBytes) {
       const uint32_t four = WordAt(codes) - lowest;
       all |= four;
       words[0] |= ((four >> 4) & high_mask) << (part * extra);
-      words[(1 + part / 2) * kPanelRows] |= (four & kLowNibbles) << (part % 2 * 4);
+      words[(1 + part / 2) * plane_words] |= (four & kLowNibbles) << (part % 2 * 4);
     }
   }
   Require((all & ~(high_mask << 4 | kLowNibbles)) == 0, "a code has more bits than the {} that its matrix is held in",
           bits);
 }
 
-// A compact file's block, as an ordinary file has it. Eight codes move apart in three steps, by halves.
+// One lane's words of a block of 4 or 8 bits.
+void CopyGroups(const uint8_t* codes, Index block, Index bits, Index plane_words, uint32_t* words) {
+  for (const uint8_t* end = codes + block * bits / 8; codes < end; words += kPanelRows) {
+    for (Index plane = 0; plane < GroupWords(8); ++plane, codes += kWordBytes)
+      words[plane * plane_words] = bits == 4 ? InterleaveNibbles(WordAt(codes)) : WordAt(codes);
+  }
+}
+
+// A block's codes as bytes, around the middle. Eight codes move apart in three steps, by halves.
 template <Index Bits>
 const uint8_t* Widen(const uint8_t* codes, Index block, uint8_t* out) {
   constexpr uint64_t kFours = (uint64_t{1} << 4 * Bits) - 1, kTwos = ((uint64_t{1} << 2 * Bits) - 1) * 0x100000001;
@@ -64,9 +74,13 @@ const uint8_t* Widen(const uint8_t* codes, Index block, uint8_t* out) {
   return out;
 }
 
-void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,
-                   int8_t* codes, BlockSummary* summaries) {
-  kernels.quantize(x, spec.columns, spec.block, codes, summaries);
+const uint8_t* WidenCodes(const uint8_t* codes, Index block, Index bits, uint8_t* out) {
+  return (bits == 4 ? Widen<4> : bits == 5 ? Widen<5> : Widen<6>)(codes, block, out);
+}
+
+int32_t QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,
+                      int8_t* codes, BlockSummary* summaries) {
+  int32_t heaviest = kernels.quantize(x, spec.columns, spec.block, codes, summaries);
   for (Index term = 1; term < terms; ++term) {
     for (Index i = 0; i < spec.columns; ++i) {
       scratch[i] = x[i] - static_cast<float>(codes[i]) * summaries[i / spec.block].scale;
@@ -74,8 +88,9 @@ void QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* 
     x = scratch;
     codes += spec.columns;
     summaries += spec.blocks();
-    kernels.quantize(x, spec.columns, spec.block, codes, summaries);
+    heaviest = std::max(heaviest, kernels.quantize(x, spec.columns, spec.block, codes, summaries));
   }
+  return heaviest;
 }
 
 }  // namespace
@@ -85,10 +100,13 @@ QuantizedPanels::QuantizedPanels(const MatrixSpec& spec, const std::optional<Der
       spec_(spec.Checked()),
       derivation_(derivation),
       bits_(PanelBits(spec)),
-      zero_bytes_(spec.zeros == kAbsent ? 0 : RoundUp(spec.blocks() * kPanelRows, kCacheLine)),
-      code_bytes_(kPanelRows * spec.block * bits_ / 8),
-      panel_bytes_(kRowScaleBytes + zero_bytes_ + spec.blocks() * (code_bytes_ + kPanelScaleBytes)),
-      buffer_(count() * panel_bytes_) {}
+      panel_bytes_(spec.columns / GroupColumns(bits_) * kWordRowBytes),
+      plane_bytes_(PlaneBytes(count() * panel_bytes_)),
+      buffer_(GroupWords(bits_) * plane_bytes_ + count() * kPanelRows * BytesBesideCodes(spec)),
+      row_scales_(reinterpret_cast<float*>(buffer_.data() + GroupWords(bits_) * plane_bytes_)),
+      scales_(reinterpret_cast<int16_t*>(row_scales_ + count() * kPanelRows)),
+      zeros_(spec.zeros == kAbsent ? nullptr
+                                   : reinterpret_cast<uint8_t*>(scales_ + count() * spec.blocks() * kPanelRows)) {}
 
 void QuantizedPanels::Pack(const Machine& machine, const WeightFile& file, const RowOrder& order) {
   std::optional<DerivedCodes> derived;
@@ -124,34 +142,27 @@ void QuantizedPanels::PackRow(const StoredMatrix& stored, const uint8_t* source,
     finite = finite && std::isfinite(stored.Scale(row, block));
   }
   const float unit = finite ? std::max(largest, kSmallestRange) / kLargestScale : NAN;
-  uint8_t* start = buffer_.data() + panel * panel_bytes_;
-  reinterpret_cast<float*>(start)[lane] = unit;
+  row_scales_[panel * kPanelRows + lane] = unit;
 
-  const Index words = code_bytes_ / (kPanelRows * kWordBytes);
-  const bool nibbles = spec_.bits == 4;
-  uint8_t* target = start + kRowScaleBytes + zero_bytes_;
-  for (Index block = 0; block < spec_.blocks(); ++block, target += code_bytes_ + kPanelScaleBytes) {
-    uint32_t* own = reinterpret_cast<uint32_t*>(target) + lane;
-    if (spec_.bits == 5 || spec_.bits == 6) {
-      uint8_t wide[kLargestBlock];
-      PackGroups((spec_.bits == 5 ? Widen<5> : Widen<6>)(source, spec_.block, wide), spec_.block, bits_, own);
-    } else if (bits_ != spec_.bits) {
-      PackGroups(source, spec_.block, bits_, own);
+  const Index plane_words = plane_bytes_ / kWordBytes, block_words = spec_.block / GroupColumns(bits_) * kPanelRows;
+  const Index zero_shift = (1 << (bits_ - 1)) - (1 << (spec_.bits - 1));  // where codes are held wider than stored
+  uint32_t* words = reinterpret_cast<uint32_t*>(buffer_.data() + panel * panel_bytes_) + lane;
+  for (Index block = 0; block < spec_.blocks(); ++block, words += block_words, source += spec_.block * spec_.bits / 8) {
+    if (bits_ == 4 || bits_ == 8) {
+      CopyGroups(source, spec_.block, bits_, plane_words, words);
     } else {
-      for (Index index = 0; index < words; ++index) {
-        const uint32_t word = WordAt(source + index * kWordBytes);
-        own[index * kPanelRows] = nibbles ? InterleaveNibbles(word) : word;
-      }
+      uint8_t wide[kLargestBlock];
+      const uint8_t* bytes = spec_.bits == 8 ? source : WidenCodes(source, spec_.block, spec_.bits, wide);
+      PackGroups(bytes, spec_.block, bits_, plane_words, words);
     }
-    source += spec_.block * spec_.bits / 8;
-    const auto scale = static_cast<int16_t>(finite ? std::lrint(stored.Scale(row, block) / unit) : 0);
-    reinterpret_cast<int16_t*>(target + code_bytes_)[lane] = scale;
-    if (zero_bytes_ > 0) start[kRowScaleBytes + block * kPanelRows + lane] = stored.Zero(row, block);
+    const Index at = (panel * spec_.blocks() + block) * kPanelRows + lane;
+    scales_[at] = static_cast<int16_t>(finite ? std::lrint(stored.Scale(row, block) / unit) : 0);
+    if (zeros_ != nullptr) zeros_[at] = stored.Zero(row, block) + zero_shift;
   }
 }
 
 Index QuantizedPanels::InputBytes(Index terms) const {
-  return terms * (spec_.columns + spec_.blocks() * Index{sizeof(BlockSummary)});
+  return terms * (spec_.columns + spec_.blocks() * Index{sizeof(BlockSummary)}) + Index{sizeof(int32_t)};
 }
 
 int8_t* QuantizedPanels::CodesOf(const PanelInputs& inputs, Index row) const {
@@ -162,10 +173,14 @@ BlockSummary* QuantizedPanels::SummariesOf(const PanelInputs& inputs, Index row)
   return reinterpret_cast<BlockSummary*>(CodesOf(inputs, inputs.rows)) + row * inputs.terms * spec_.blocks();
 }
 
+int32_t* QuantizedPanels::HeaviestHalves(const PanelInputs& inputs) const {
+  return reinterpret_cast<int32_t*>(SummariesOf(inputs, inputs.rows));
+}
+
 void QuantizedPanels::PutInput(const Kernels& kernels, const float* x, float* scratch, Index row,
                                const PanelInputs& inputs) const {
-  QuantizeTerms(kernels, spec_, Arrange(kernels, x, scratch + spec_.columns), inputs.terms, scratch,
-                CodesOf(inputs, row), SummariesOf(inputs, row));
+  HeaviestHalves(inputs)[row] = QuantizeTerms(kernels, spec_, Arrange(kernels, x, scratch + spec_.columns),
+                                              inputs.terms, scratch, CodesOf(inputs, row), SummariesOf(inputs, row));
 }
 
 // A row of inputs as the stored columns take it.
@@ -181,15 +196,19 @@ const float* QuantizedPanels::Arrange(const Kernels& kernels, const float* x, fl
 
 void QuantizedPanels::Multiply(const Kernels& kernels, Index panel, const float* bias, const PanelInputs& inputs,
                                Range batch, float* out, Index out_stride) const {
-  const uint8_t* start = buffer_.data() + panel * panel_bytes_;
-  const Panel weights{.row_scales = reinterpret_cast<const float*>(start),
-                      .zeros = zero_bytes_ > 0 ? start + kRowScaleBytes : nullptr,
-                      .blocks = start + kRowScaleBytes + zero_bytes_,
+  const Index first_block = panel * spec_.blocks() * kPanelRows;
+  const Panel weights{.words = buffer_.data() + panel * panel_bytes_,
+                      .plane_bytes = plane_bytes_,
+                      .scales = scales_ + first_block,
+                      .zeros = zeros_ != nullptr ? zeros_ + first_block : nullptr,
+                      .row_scales = row_scales_ + panel * kPanelRows,
                       .bias = bias,
                       .columns = spec_.columns,
                       .block = spec_.block,
                       .bits = bits_};
-  const Activations activations{CodesOf(inputs, batch.begin), SummariesOf(inputs, batch.begin), inputs.terms};
+  const int32_t* halves = HeaviestHalves(inputs);
+  const Activations activations{CodesOf(inputs, batch.begin), SummariesOf(inputs, batch.begin), inputs.terms,
+                                *std::max_element(halves + batch.begin, halves + batch.end)};
   kernels.multiply(weights, activations, batch.end - batch.begin, out, out_stride);
 }
 

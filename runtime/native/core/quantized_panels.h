@@ -20,7 +20,7 @@ class QuantizedPanels : public Panels {
   explicit QuantizedPanels(const MatrixSpec& spec, const std::optional<Derivation>& derivation = {});
 
   void Pack(const Machine& machine, const WeightFile& file, const RowOrder& order) override;
-  [[nodiscard]] Extent extent() const override { return {buffer_.data(), count() * panel_bytes_}; }
+  [[nodiscard]] Extent extent() const override { return {buffer_.data(), count() * panel_bytes_, GroupWords(bits_)}; }
 
   [[nodiscard]] Index InputBytes(Index terms) const override;
   void PutInput(const Kernels& kernels, const float* x, float* scratch, Index row,
@@ -31,14 +31,19 @@ class QuantizedPanels : public Panels {
  private:
   void PackRow(const StoredMatrix& stored, const uint8_t* source, Index row, Index panel, Index lane);
   const float* Arrange(const Kernels& kernels, const float* x, float* scratch) const;
-  // All rows' codes come first, and then their summaries.
+  // All rows' codes come first, then their summaries, and then each one's heaviest half.
   [[nodiscard]] int8_t* CodesOf(const PanelInputs& inputs, Index row) const;
   [[nodiscard]] BlockSummary* SummariesOf(const PanelInputs& inputs, Index row) const;
+  [[nodiscard]] int32_t* HeaviestHalves(const PanelInputs& inputs) const;
 
   MatrixSpec spec_;
   std::optional<Derivation> derivation_;
-  Index bits_, zero_bytes_, code_bytes_, panel_bytes_;
-  Buffer buffer_;
+  Index bits_;
+  Index panel_bytes_, plane_bytes_;  // of one panel in a plane, and of a whole plane
+  Buffer buffer_;                    // the planes, and then these three
+  float* row_scales_;
+  int16_t* scales_;
+  uint8_t* zeros_;
   std::vector<int32_t> order_;
 };
 

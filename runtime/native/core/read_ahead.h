@@ -38,7 +38,7 @@ class ReadAhead {
     if (matrix == nullptr || cursor.fetched >= std::min(share, kMostBytes / planes)) return false;
     for (const Index end = cursor.fetched + kBytesAtOnce / planes; cursor.fetched < end; cursor.fetched += kCacheLine) {
       for (Index plane = 0; plane < planes; ++plane)
-        __builtin_prefetch(matrix + plane * size + thread * share + cursor.fetched, 0, kToSecondCache);
+        __builtin_prefetch(matrix + plane * PlaneBytes(size) + thread * share + cursor.fetched, 0, kToSecondCache);
     }
     return true;
   }

@@ -1,8 +1,8 @@
 // Threads for steps that fork and join every few microseconds.
 //
-// Each thread has a share of a region's tasks, in one run, so that its weights are one stream. One that has finished
-// takes from the ends of the others' shares. A region is over when its tasks are, so nobody waits for a thread that
-// is asleep or has no core. benchmarks/many_cores.py replays this schedule.
+// Each thread has a share of a region's tasks, in one run, so that its reads are unbroken streams. One that has
+// finished takes from the ends of the others' shares. A region is over when its tasks are, so nobody waits for a thread
+// that is asleep or has no core. benchmarks/many_cores.py replays this schedule.
 #pragma once
 
 #include <atomic>

@@ -5,6 +5,15 @@
 
 namespace qwen {
 
+// One row of the strip that follows this one in memory.
+template <Index Width>
+static inline void FetchNextStrip(const DeltaStep& step, Index row) {
+  QWEN_UNROLL for (Index at = 0; at < Width; at += kCacheLine / Index{sizeof(float)}) {
+    __builtin_prefetch(step.from + (step.depth + row) * Width + at, 0, kToSecondCache);
+    __builtin_prefetch(step.to + (step.depth + row) * Width + at, 0, kToSecondCache);
+  }
+}
+
 template <Index Width>
 static void StepDeltaOf(const DeltaStep& given) {
   constexpr Index kVectors = Width / kLanes;
@@ -26,6 +35,7 @@ static void StepDeltaOf(const DeltaStep& given) {
       known[v] = Floats{};
     }
     for (Index row = 0; row < s.depth; ++row) {
+      if (token == 0) FetchNextStrip<Width>(s, row);
       const Floats own = Splat(key[row]), asked = Splat(query[row]), coming = Splat(next_key[row]);
       QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) {
         const Floats next = Fma(own, writes[v], Load<Floats>(s.from + row * Width + v * kLanes) * kept);

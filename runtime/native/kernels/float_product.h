@@ -9,7 +9,6 @@ namespace qwen {
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kFewRows = kAccumulators / kPanelVectors < 4 ? kAccumulators / kPanelVectors : 4;
 constexpr int kManyRows = kLanes == kWidestLanes ? 8 : 6, kManyVectors = TileVectors(kTileRows, kPanelVectors);
-constexpr int kPastTheCaches = 0;  // for prefetching
 constexpr Index kRowsAtOnce = 128;
 constexpr Index kBytesAhead = 2048;  // in each plane
 
@@ -22,7 +21,7 @@ class StepReader {
   explicit StepReader(const FloatPanel& panel) : lines_(panel.lines), plane_bytes_(panel.plane_bytes) {}
 
   template <typename Use>
-  __attribute__((always_inline)) void Read(const Use& use) {
+  QWEN_INLINE void Read(const Use& use) {
     QWEN_UNROLL for (int column = 0; column < kStepColumns; ++column) {
       QWEN_UNROLL for (int v = 0; v < kPanelVectors; ++v) use(column, v, Widened(lines_ + column * plane_bytes_, v));
     }
@@ -50,7 +49,7 @@ class StepReader<FloatForm::kIndexed> {
         next_(panel.corrections) {}
 
   template <typename Use>
-  __attribute__((always_inline)) void Read(const Use& use) {
+  QWEN_INLINE void Read(const Use& use) {
     constexpr int kInLine = kPanelVectors / 2;
     Ints highs[kPanelVectors];
     QWEN_UNROLL for (int v = 0; v < kInLine; ++v) {
@@ -73,7 +72,7 @@ class StepReader<FloatForm::kIndexed> {
 
  private:
   // Through a copy, so that `highs` itself can stay in registers.
-  __attribute__((always_inline)) void Correct(Ints (&highs)[kPanelVectors]) {
+  QWEN_INLINE void Correct(Ints (&highs)[kPanelVectors]) {
     alignas(kCacheLine) uint8_t bytes[sizeof highs];
     QWEN_UNROLL for (int v = 0; v < kPanelVectors; ++v) Store(Floats(highs[v]), bytes + v * sizeof(Ints));
     for (; next_->step == step_; ++next_) bytes[next_->place] = next_->high_byte;
@@ -89,7 +88,7 @@ class StepReader<FloatForm::kIndexed> {
 
 // One step's lines, in every plane.
 template <FloatForm Form, int Locality>
-__attribute__((always_inline)) inline void FetchStep(const uint8_t* lines, Index plane_bytes) {
+QWEN_INLINE inline void FetchStep(const uint8_t* lines, Index plane_bytes) {
   constexpr Index kPlanes = PlaneCount(Form), kBytes = LineBytes(Form);
   QWEN_UNROLL for (Index plane = 0; plane < kPlanes; ++plane) {
     QWEN_UNROLL for (Index at = 0; at < kBytes; at += kCacheLine)
@@ -121,7 +120,7 @@ void MultiplyFew(const FloatPanel& panel, const FloatRows& x, Index rows, float*
     Floats sums[Rows][kPanelVectors] = {};
     for (Index left = SlabSteps(panel, first); left > 0; --left, inputs += kStepColumns, ahead += LineBytes(Form)) {
       FetchStep<Form, Locality>(ahead, panel.plane_bytes);
-      reader.Read([&](int column, int v, Floats weights) __attribute__((always_inline)) {
+      reader.Read([&](int column, int v, Floats weights) QWEN_INLINE {
         QWEN_UNROLL for (int r = 0; r < Rows; ++r) {
           sums[r][v] = Fma(Splat(inputs[r * kSlabColumns + column]), weights, sums[r][v]);
         }

@@ -155,12 +155,12 @@ class SegmentAttention {  // NOLINT(clang-analyzer-optin.performance.Padding): o
 
   // sums += a[Rows][pairs][2] * b[pairs][width][2]
   template <int Rows, int Vectors>
-  __attribute__((always_inline)) void AddProducts(PairSums (&sums)[Rows][Vectors], const int16_t* a, Index a_stride,
-                                                  const Code* b, Index width, Index pairs) {
+  QWEN_INLINE void AddProducts(PairSums (&sums)[Rows][Vectors], const int16_t* a, Index a_stride, const Code* b,
+                               Index width, Index pairs) {
     constexpr Index kPairBytes = 2 * kCodeBytes * kLanes * Vectors;
     // The patches of a block's other rows read the same bytes, and do their share of the fetching.
     const Index pace = ((kPairBytes * Rows * row_share_ - 1) >> kShareBits) + 1;
-    const auto add_pair = [&](const int16_t* pair, const uint8_t*& fetched) __attribute__((always_inline)) {
+    const auto add_pair = [&](const int16_t* pair, const uint8_t*& fetched) QWEN_INLINE {
       TileFetcher::Fetch(fetched, kPairBytes);
       Ints columns[Vectors];
       QWEN_UNROLL for (Index v = 0; v < Vectors; ++v) columns[v] = LoadPairs(b + 2 * v * kLanes);
@@ -171,10 +171,11 @@ class SegmentAttention {  // NOLINT(clang-analyzer-optin.performance.Padding): o
       b += 2 * width;
       fetched += pace;
     };
-    TileFetcher::Places places = fetcher_.Take(pairs / 2 * pace);
-    _Pragma("GCC unroll 1") for (const int16_t* end = a + 2 * pairs; a != end; a += 4) {
-      add_pair(a, places.one);
-      add_pair(a + 2, places.other);
+    constexpr Index kStreams = TileFetcher::kStreams;
+    const uint8_t* places[kStreams];
+    fetcher_.Take(pairs / kStreams * pace, places);
+    _Pragma("GCC unroll 1") for (const int16_t* end = a + 2 * pairs; a != end; a += 2 * kStreams) {
+      QWEN_UNROLL for (Index stream = 0; stream < kStreams; ++stream) add_pair(a + 2 * stream, places[stream]);
     }
   }
 

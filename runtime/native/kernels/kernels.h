@@ -11,39 +11,46 @@
 namespace qwen {
 
 constexpr Index kCacheLine = 64;
-constexpr int kToSecondCache = 2;   // for prefetching: the first has room for few requests at once
+constexpr int kToSecondCache = 2;  // for prefetching: the first has room for few requests at once
+constexpr int kPastTheCaches = 0;
 constexpr Index kPanelRows = 32;    // outputs that a product computes together
 constexpr Index kWordBytes = 4;     // what one lane of an integer dot product takes
 constexpr Index kWidestLanes = 16;  // every length that a kernel takes is a multiple of this
 constexpr Index kGatedRows = kPanelRows / 2;
 constexpr Index kRanksAtOnce = 4;  // of an adapter
-constexpr Index kPanelScaleBytes = kPanelRows * sizeof(int16_t);
+constexpr Index kWordRowBytes = kPanelRows * kWordBytes;
 constexpr uint32_t kEachByte = 0x01010101, kLowNibbles = 0x0F0F0F0F;
 constexpr float kLargestInt8 = 127;
 constexpr float kSmallestRange = 1e-30F;  // keeps the inverse of a scale finite
 
-// 32 rows of a quantized matrix, as one stream. Lane r of every vector belongs to row r.
+// 32 rows of a quantized matrix. Lane r of every vector belongs to row r. A weight is (code - zero) * scale *
+// row_scale.
 //
-//   row_scales   float[32]
-//   zeros        uint8[blocks][32], padded to a cache line; absent if all are the middle code
-//   blocks       for each block:  uint32 words[block * bits / 32][32]  |  int16 scales[32]
+// A row's codes come in groups of a few words. Each word of a group lies in a plane of its own, as uint32[groups][32],
+// because a core reads several streams faster than one. The next panel follows in every plane and array.
 //
-// An 8-bit word is four neighbouring weights. A 4-bit word is eight: the first four in the low nibbles of its
-// bytes, and the next four in the high ones. A weight is (code - zero) * scale * row_scale.
-//
-// 5 and 6 bits come in groups: a word of high bits, then the 4 or 2 words of low bits that it completes. Byte j of the
-// high word has the bits of weight j of each four, the first four's lowest.
+//   8 bits      4 words of four neighbouring weights
+//   4 bits      4 words of eight: the first four in the low nibbles of its bytes, and the next four in the high ones
+//   5, 6 bits   a word of high bits, then the 4 or 2 words of low bits that it completes. Byte j of the high word has
+//               the bits of weight j of each four, the first four's lowest.
 struct Panel {
-  const float* row_scales;
-  const uint8_t* zeros;
-  const uint8_t* blocks;
-  const float* bias;  // [32], or null
+  const uint8_t* words;
+  Index plane_bytes;
+  const int16_t* scales;    // [blocks][32]
+  const uint8_t* zeros;     // [blocks][32], or null if all are the middle code
+  const float* row_scales;  // [32]
+  const float* bias;        // [32], or null
   Index columns, block, bits;
 };
 
+static constexpr Index GroupColumns(Index bits) { return bits <= 5 ? 32 : 16; }  // a block is whole groups
+static constexpr Index GroupWords(Index bits) { return GroupColumns(bits) * bits / (8 * kWordBytes); }
+
+// Of each four columns, the first two are in one half of a block and the others in the other: AVX2 sums them apart.
 struct BlockSummary {
   float scale;  // NaN or infinite if any of the block's values is
   int32_t negated_sum;
+  int16_t negated_halves[2];
 };
 
 // Rows rounded to 8 bits in the weights' blocks. Each term after the first holds what those before it missed.
@@ -54,6 +61,7 @@ struct Activations {
   const int8_t* codes;
   const BlockSummary* summaries;
   Index terms;
+  int32_t heaviest_half;  // no half of a block has magnitudes that add up to more
 };
 
 // Of the cache: floats, 16-bit integers or 8-bit ones.
@@ -105,7 +113,8 @@ struct Expansion {
 struct Kernels {
   const char* name;
 
-  void (*quantize)(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries);
+  // Returns the heaviest half.
+  int32_t (*quantize)(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries);
   // Sylvester's matrix, scaled to be orthogonal, on each block: a power of two, 16 or more. `out` may be x.
   void (*hadamard)(const float* x, Index columns, Index block, float* out);
   // out[row * out_stride + r] for each row of activations, and each r of the panel's 32.

@@ -34,17 +34,18 @@ Ints SecondHalves(Ints x, Ints y) { return Ints(vzip2q_s64(int64x2_t(x), int64x2
 
 template <int Width>
 void Unpack(const Panel& panel, Index number, Block& block) {
-  constexpr int kParts = Width == 4 || Width == 8 ? 2 : 8 / (Width - 4);
-  constexpr Index kGroupBytes = kParts * Width / 8 * kWordRowBytes;
-  const uint8_t* data = panel.blocks + number * BlockBytes(panel);
-  for (Index eight = 0; eight < panel.block / kEight; eight += kParts / 2, data += kGroupBytes) {
-    for (Index at = 0; at < kGroupBytes; at += kCacheLine)
-      __builtin_prefetch(data + at + 2 * kPrefetchBytes, 0, kToSecondCache);
+  const uint8_t* group = panel.words + number * panel.block / GroupColumns(Width) * kWordRowBytes;
+  FetchNextScales(panel, panel.columns / panel.block, number);
+  for (Index eight = 0; eight < panel.block / kEight; eight += kGroupFours<Width> / 2, group += kWordRowBytes) {
+    for (Index plane = 0; plane < GroupWords(Width); ++plane) {
+      for (Index at = 0; at < kWordRowBytes; at += kCacheLine)
+        __builtin_prefetch(group + plane * panel.plane_bytes + 2 * kPlaneBytesAhead + at, 0, kToSecondCache);
+    }
     QWEN_UNROLL for (Index lane = 0; lane < kPanelRows; lane += kLanes) {
-      const uint8_t* words = data + lane * kWordBytes;
-      QWEN_UNROLL for (int part = 0; part < kParts; part += 2) {
-        const Ints first = FourCodes<Width>(words, part);
-        const Ints second = FourCodes<Width>(Width == 8 ? words + kWordRowBytes : words, part + 1);
+      const uint8_t* words = group + lane * kWordBytes;
+      QWEN_UNROLL for (int part = 0; part < kGroupFours<Width>; part += 2) {
+        const Ints first = FourCodes<Width>(words, panel.plane_bytes, part);
+        const Ints second = FourCodes<Width>(words, panel.plane_bytes, part + 1);
         block.eights[eight + part / 2][lane / 2] = vzip1q_s32(first, second);
         block.eights[eight + part / 2][lane / 2 + 1] = vzip2q_s32(first, second);
       }
@@ -52,7 +53,7 @@ void Unpack(const Panel& panel, Index number, Block& block) {
   }
   for (Index lane = 0; lane < kPanelRows; lane += kLanes) {
     block.zeros[lane / kLanes] = ZerosAt<Width>(panel, number, lane);
-    block.scales[lane / kLanes] = ScalesAt(data, lane);
+    block.scales[lane / kLanes] = ScalesAt(panel, number, lane);
   }
 }
 

@@ -25,43 +25,50 @@ void Hadamard(const float* x, Index columns, Index block, float* out) {
   }
 }
 
-void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
+int32_t Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
+  int32_t heaviest = 0;
   for (Index start = 0; start < columns; start += block) {
     float largest = 0;
     for (Index i = start; i < start + block; ++i) {
       if (std::isnan(x[i]) || std::abs(x[i]) > largest) largest = std::abs(x[i]);
     }
     const float inverse = kLargestInt8 / std::max(largest, kSmallestRange);
-    int32_t sum = 0;
+    int32_t sums[2] = {}, sizes[2] = {};
     for (Index i = start; i < start + block; ++i) {
       codes[i] = static_cast<int8_t>(std::isfinite(largest) ? std::lrint(x[i] * inverse) : 0);
-      sum += codes[i];
+      sums[i / 2 % 2] -= codes[i];
+      sizes[i / 2 % 2] += std::abs(codes[i]);
     }
-    summaries[start / block] = {largest / kLargestInt8, -sum};
+    summaries[start / block] = {
+        largest / kLargestInt8, sums[0] + sums[1], {static_cast<int16_t>(sums[0]), static_cast<int16_t>(sums[1])}};
+    heaviest = std::max({heaviest, sizes[0], sizes[1]});
   }
+  return heaviest;
 }
 
-int CodeAt(const uint8_t* words, Index bits, Index lane, Index column) {
-  const auto byte_of = [&](Index word) { return words[(word * kPanelRows + lane) * kWordBytes + column % kWordBytes]; };
-  const Index four = column / kWordBytes;
-  if (bits == 8) return byte_of(four);
-  if (bits == 4) return (byte_of(four / 2) >> (four % 2 * 4)) & 0x0F;
-  const Index extra = bits - 4, parts = 8 / extra, part = four % parts, group = four / parts * (1 + parts / 2);
-  const int high = (byte_of(group) >> (part * extra)) & ((1 << extra) - 1);
-  return high << 4 | ((byte_of(group + 1 + part / 2) >> (part % 2 * 4)) & 0x0F);
+int CodeAt(const Panel& panel, Index lane, Index column) {
+  const Index group = column / GroupColumns(panel.bits), four = column % GroupColumns(panel.bits) / kWordBytes;
+  const auto byte_of = [&](Index word) {
+    return panel.words[word * panel.plane_bytes + group * kWordRowBytes + lane * kWordBytes + column % kWordBytes];
+  };
+  if (panel.bits == 8) return byte_of(four);
+  if (panel.bits == 4) return (byte_of(four / 2) >> (four % 2 * 4)) & 0x0F;
+  const Index extra = panel.bits - 4;
+  const int high = (byte_of(0) >> (four * extra)) & ((1 << extra) - 1);
+  return high << 4 | ((byte_of(1 + four / 2) >> (four % 2 * 4)) & 0x0F);
 }
 
 float MultiplyOne(const Panel& panel, const Activations& activations, Index row, Index lane) {
-  const Index blocks = panel.columns / panel.block, code_bytes = kPanelRows * panel.block * panel.bits / 8;
+  const Index blocks = panel.columns / panel.block;
   float total = 0;
   for (Index term = row * activations.terms; term < (row + 1) * activations.terms; ++term) {
+    const int8_t* codes = activations.codes + term * panel.columns;
     for (Index block = 0; block < blocks; ++block) {
-      const uint8_t* words = panel.blocks + block * (code_bytes + kPanelScaleBytes);
-      const int8_t* codes = activations.codes + term * panel.columns + block * panel.block;
       const int zero = panel.zeros != nullptr ? panel.zeros[block * kPanelRows + lane] : 1 << (panel.bits - 1);
       int32_t sum = 0;
-      for (Index i = 0; i < panel.block; ++i) sum += (CodeAt(words, panel.bits, lane, i) - zero) * codes[i];
-      const float scale = reinterpret_cast<const int16_t*>(words + code_bytes)[lane];
+      for (Index i = block * panel.block; i < (block + 1) * panel.block; ++i)
+        sum += (CodeAt(panel, lane, i) - zero) * codes[i];
+      const float scale = panel.scales[block * kPanelRows + lane];
       total = std::fma(static_cast<float>(sum), scale * activations.summaries[term * blocks + block].scale, total);
     }
   }

@@ -18,21 +18,21 @@ struct alignas(kCacheLine) Slab {
 
 template <int Width>
 static void Spread(const Panel& panel, Index first_block, Slab& slab) {
-  constexpr int kParts = Width == 4 ? 2 : 8 / (Width - 4), kGroupBytes = kParts * Width / 8 * kWordRowBytes;
-  const uint8_t* data = panel.blocks + first_block * BlockBytes(panel);
+  const uint8_t* group = panel.words + first_block * panel.block / GroupColumns(Width) * kWordRowBytes;
+  const Index plane_bytes = panel.plane_bytes;
   auto* fours = slab.fours;
-  for (Index block = 0; block < slab.blocks; ++block, data += kPanelScaleBytes) {
-    for (Index done = 0; done < panel.block; done += kParts * kWordBytes, data += kGroupBytes, fours += kParts) {
-      QWEN_UNROLL for (Index lane = 0; lane < kPanelRows; lane += kLanes) {
-        QWEN_UNROLL for (int part = 0; part < kParts; ++part) {
-          Store(Floats(FourCodes<Width>(data + lane * kWordBytes, part)), reinterpret_cast<float*>(fours[part] + lane));
+  for (Index block = 0; block < slab.blocks; ++block) {
+    for (Index done = 0; done < panel.block; done += GroupColumns(Width), group += kWordRowBytes) {
+      QWEN_UNROLL for (int part = 0; part < kGroupFours<Width>; ++part, ++fours) {
+        QWEN_UNROLL for (Index lane = 0; lane < kPanelRows; lane += kLanes) {
+          Store(Floats(FourCodes<Width>(group + lane * kWordBytes, plane_bytes, part)), *fours + lane);
         }
       }
     }
+    FetchNextScales(panel, panel.columns / panel.block, first_block + block);
     for (Index lane = 0; lane < kPanelRows; lane += kLanes) {
-      Store(Floats(ZerosAt<Width>(panel, first_block + block, lane)),
-            reinterpret_cast<float*>(slab.zeros[block] + lane));
-      Store(ScalesAt(data, lane), slab.scales[block] + lane);
+      Store(Floats(ZerosAt<Width>(panel, first_block + block, lane)), slab.zeros[block] + lane);
+      Store(ScalesAt(panel, first_block + block, lane), slab.scales[block] + lane);
     }
   }
 }
@@ -41,54 +41,42 @@ static void Spread(const Panel& panel, Index first_block, Slab& slab) {
 struct RowTile {
   const int8_t* codes;
   const BlockSummary* summaries;
+  Index code_stride, summary_stride;
   float (*totals)[kPanelRows];
 };
 
-template <int Width, bool Centred>
-static inline void AddSlab(const Panel& panel, const Slab& slab, RowTile tile, Index lane) {
+// Apart from its caller, so that it has all the registers.
+template <int Width, bool OneRun>
+__attribute__((noinline)) static void AddSlab(const Slab& slab, Index block_size, const RowTile& tile) {
   constexpr int kRows = kTileRows, kVectors = TileVectors(kRows, kPanelRows / kLanes);
-  constexpr int kRun = kWordsPerRun == 0 ? 2 : 2 * kWordsPerRun >> (Width - 4);  // fours
-  const Index stride = panel.columns, summary_stride = panel.columns / panel.block, size = panel.block;
-  const auto* fours = slab.fours;
-  for (Index block = 0; block < slab.blocks; ++block, ++tile.summaries) {
-    Ints sums[kRows][kVectors];
-    QWEN_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Ints negated = Splat(tile.summaries[r * summary_stride].negated_sum);
-      QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) {
-        sums[r][v] = negated * (Centred ? Splat(1 << (Width - 1)) : Load<Ints>(slab.zeros[block] + lane + v * kLanes));
-      }
-    }
-    for (const int8_t* end = tile.codes + size; tile.codes < end;) {
-      Ints run[kRows][kVectors] = {};
-      auto& target = kWordsPerRun == 0 ? sums : run;
-      QWEN_UNROLL for (int step = 0; step < kRun; ++step, ++fours, tile.codes += kWordBytes) {
-        QWEN_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Ints four = Splat(Load<int32_t>(tile.codes + r * stride));
-          QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) {
-            target[r][v] = DotNibbles(target[r][v], Load<Ints>(*fours + lane + v * kLanes), four);
-          }
-        }
+  const Index stride = tile.code_stride, summary_stride = tile.summary_stride;
+  for (Index block = 0; block < slab.blocks; ++block) {
+    const BlockSummary* summaries = tile.summaries + block;
+    _Pragma("GCC unroll 1") for (Index lane = 0; lane < kPanelRows; lane += Index{kVectors} * kLanes) {
+      BlockSums<Width, OneRun, kRows, kVectors> sums(
+          summaries, summary_stride, [&](Index v) { return Load<Ints>(slab.zeros[block] + lane + v * kLanes); });
+      const int32_t* fours = slab.fours[block * block_size / kWordBytes] + lane;
+      for (const int8_t *codes = tile.codes + block * block_size, *end = codes + block_size; codes < end;
+           codes += GroupColumns(Width), fours += kGroupFours<Width> * kPanelRows) {
+        sums.AddGroup(codes, stride,
+                      [&](int four, Index v) { return Load<Ints>(fours + four * kPanelRows + v * kLanes); });
       }
       QWEN_UNROLL for (int r = 0; r < kRows; ++r) {
-        QWEN_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = EndRun(sums[r][v], run[r][v]);
-      }
-    }
-    QWEN_UNROLL for (int r = 0; r < kRows; ++r) {
-      QWEN_UNROLL for (Index v = 0; v < kVectors; ++v) {
-        float* total = tile.totals[r] + lane + v * kLanes;
-        const Floats scale =
-            Load<Floats>(slab.scales[block] + lane + v * kLanes) * tile.summaries[r * summary_stride].scale;
-        Store(Fma(ToFloats(sums[r][v]), scale, Load<Floats>(total)), total);
+        QWEN_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Index at = lane + Index{v} * kLanes;
+          const Floats scale = Load<Floats>(slab.scales[block] + at) * summaries[r * summary_stride].scale;
+          Store(Fma(sums.At(r, v), scale, Load<Floats>(tile.totals[r] + at)), tile.totals[r] + at);
+        }
       }
     }
   }
 }
 
 // For whole tiles of rows, up to kMostSpreadRows, of one term.
-template <int Width, bool Centred>
+template <int Width>
 static void MultiplySpread(const Panel& panel, const Activations& activations, Index rows, float* out,
                            Index out_stride) {
-  constexpr Index kTileLanes = Index{TileVectors(kTileRows, kPanelRows / kLanes)} * kLanes;
+  auto* add_slab = IsOneRun(panel, activations) ? AddSlab<Width, kWordsPerRun != 0> : AddSlab<Width, false>;
   const Index blocks = panel.columns / panel.block, slab_blocks = kSpreadColumns / panel.block;
   alignas(kCacheLine) float totals[kMostSpreadRows][kPanelRows];
   __builtin_memset(totals, 0, rows * sizeof totals[0]);
@@ -97,10 +85,13 @@ static void MultiplySpread(const Panel& panel, const Activations& activations, I
     slab.blocks = blocks - first < slab_blocks ? blocks - first : slab_blocks;
     Spread<Width>(panel, first, slab);
     // The next slab follows in memory, also past the panel's end. Each tile fetches its share.
-    const uint8_t* next = panel.blocks + (first + slab.blocks) * BlockBytes(panel);
-    const Index share = slab_blocks * BlockBytes(panel) * kTileRows / rows + kCacheLine;
+    const uint8_t* next = panel.words + (first + slab.blocks) * panel.block / GroupColumns(Width) * kWordRowBytes;
+    const Index share = kSpreadColumns / GroupColumns(Width) * kWordRowBytes * kTileRows / rows + 1;
     for (Index row = 0; row < rows; row += kTileRows, next += share) {
-      for (Index at = 0; at < share; at += kCacheLine) __builtin_prefetch(next + at, 0, kToSecondCache);
+      for (Index plane = 0; plane < GroupWords(Width); ++plane) {
+        for (Index at = 0; at < share; at += kCacheLine)
+          __builtin_prefetch(next + plane * panel.plane_bytes + at, 0, kToSecondCache);
+      }
       const bool is_last = first + slab.blocks == blocks;
       for (Index r = row; is_last && r < row + kTileRows; ++r) {
         __builtin_prefetch(out + r * out_stride, 1);
@@ -108,8 +99,10 @@ static void MultiplySpread(const Panel& panel, const Activations& activations, I
       }
       const RowTile tile{.codes = activations.codes + row * panel.columns + first * panel.block,
                          .summaries = activations.summaries + row * blocks + first,
+                         .code_stride = panel.columns,
+                         .summary_stride = blocks,
                          .totals = totals + row};
-      for (Index lane = 0; lane < kPanelRows; lane += kTileLanes) AddSlab<Width, Centred>(panel, slab, tile, lane);
+      add_slab(slab, panel.block, tile);
       for (Index r = row; is_last && r < row + kTileRows; ++r) {
         for (Index lane = 0; lane < kPanelRows; lane += kLanes) {
           Store(Finished(panel, Load<Floats>(totals[r] + lane), lane), out + r * out_stride + lane);
@@ -126,8 +119,7 @@ static void MultiplyMany(const Panel& panel, Activations activations, Index rows
       activations.terms == 1 && panel.block >= kSpreadColumns / kSlabBlocks && panel.block <= kSpreadColumns;
   while (fits && rows >= kLeastRows) {
     const Index count = rows < kMostSpreadRows ? rows / kTileRows * kTileRows : kMostSpreadRows;
-    (panel.zeros == nullptr ? MultiplySpread<Width, true> : MultiplySpread<Width, false>)(panel, activations, count,
-                                                                                          out, out_stride);
+    MultiplySpread<Width>(panel, activations, count, out, out_stride);
     activations.codes += count * panel.columns;
     activations.summaries += count * (panel.columns / panel.block);
     rows -= count;

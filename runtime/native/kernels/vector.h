@@ -29,6 +29,7 @@
 #else
 #define QWEN_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define QWEN_INLINE __attribute__((always_inline))
 
 namespace qwen {
 

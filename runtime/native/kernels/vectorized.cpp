@@ -13,7 +13,11 @@
 namespace qwen {
 namespace {
 
-void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
+int32_t Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSummary* summaries) {
+  // Both halves are summed at once, the second in the upper 16 bits.
+  static constexpr uint32_t kShifts[kWidestLanes] = {0, 0, 16, 16, 0, 0, 16, 16, 0, 0, 16, 16, 0, 0, 16, 16};
+  const auto sum_halves = [](Ints lanes) { return SumOf(Ints(Bits(lanes) << Load<Bits>(kShifts))); };
+  int32_t heaviest = 0;
   for (Index start = 0; start < columns; start += block) {
     Ints magnitudes = {};
     for (Index i = start; i < start + block; i += kLanes)
@@ -21,14 +25,19 @@ void Quantize(const float* x, Index columns, Index block, int8_t* codes, BlockSu
     const float largest = AsFloat(MaxOf(magnitudes));
     const float inverse = kLargestInt8 / Larger(largest, kSmallestRange);
     const Ints keep = Splat(largest < kInfinity ? -1 : 0);
-    Ints sums = {};
+    Ints sums = {}, sizes = {};
     for (Index i = start; i < start + block; i += kLanes) {
       const Ints rounded = RoundedPart(Load<Floats>(x + i) * inverse + kRounder) & keep;
       StoreBytes(rounded, codes + i);
-      sums += rounded;
+      sums -= rounded;
+      sizes += Larger(rounded, -rounded);
     }
-    *summaries++ = {largest / kLargestInt8, -SumOf(sums)};
+    const int32_t both = sum_halves(sums), both_sizes = sum_halves(sizes);
+    const auto first = static_cast<int16_t>(both), second = static_cast<int16_t>((both - first) >> 16);
+    *summaries++ = {largest / kLargestInt8, first + second, {first, second}};
+    heaviest = Larger(heaviest, Larger(both_sizes & 0xFFFF, both_sizes >> 16));
   }
+  return heaviest;
 }
 
 float Dot(const float* x, const float* y, Index count) {

@@ -146,7 +146,8 @@ class Bench {
     for (Index copy = 0; copy < copies; ++copy) matrices.emplace_back(spec, Gating::kNone);
     for (PackedMatrix& matrix : matrices) matrix.Pack(machine_, file, kAbsent);
     const Index columns = matrices[0].inputs();
-    const Floats x = RandomLayers().Values(rows * columns);
+    Floats x = RandomLayers().Values(rows * columns);
+    for (float& value : x) value *= std::abs(value);  // real inputs are mostly far below their largest
     Scratch<float> space;
     float* out = space.Take(rows * kOutputs);
     const auto row_of = [&](Index row, float*) { return &x[row * columns]; };

@@ -32,39 +32,49 @@ class Cases {
     if (Below(8) == 0) std::fill_n(x.begin(), block, 0);
     std::vector<int8_t> codes(columns);
     std::vector<BlockSummary> summaries(columns / block);
-    kernels_.quantize(x.data(), columns, block, codes.data(), summaries.data());
+    const int32_t heaviest = kernels_.quantize(x.data(), columns, block, codes.data(), summaries.data());
     Floats out(codes.begin(), codes.end());
     for (const BlockSummary& summary : summaries) {
       out.insert(out.end(), {summary.scale, static_cast<float>(summary.negated_sum)});
+      out.insert(out.end(), std::begin(summary.negated_halves), std::end(summary.negated_halves));
     }
+    out.push_back(static_cast<float>(heaviest));
     return out;
   }
 
   Floats Multiply() {
     const Index widths[] = {4, 5, 6, 8}, bits = widths[Below(4)];
-    const Index block = std::max<Index>(Index{16} << Below(5), bits == 5 ? 32 : 16);
+    const Index block = std::max<Index>(Index{16} << Below(5), GroupColumns(bits));
     const bool large = Below(12) == 0;  // enough for several slabs, and for several batches of rows
     const Index blocks = 1 + Below(large ? 1100 / block : 3), rows = 1 + Below(large ? 200 : 35);
     const Index columns = block * blocks, terms = 1 + Below(2), stride = kPanelRows + Below(3);
     // The largest codes times the largest activations are what would overflow a 16-bit sum.
     const bool extreme = Below(4) == 0;
-    std::vector<uint8_t> data = Bytes(blocks * (kPanelRows * block * bits / 8 + kPanelScaleBytes), 256);
+    const Index plane_bytes = columns / GroupColumns(bits) * kWordRowBytes + Below(2) * kCacheLine;
+    std::vector<uint8_t> data = Bytes(GroupWords(bits) * plane_bytes, 256);
+    const std::vector<uint8_t> scales = Bytes(2 * blocks * kPanelRows, 256);
     if (extreme) std::fill(data.begin(), data.end(), Below(2) == 0 ? 0xFF : 0x00);
     const std::vector<uint8_t> zeros = Bytes(blocks * kPanelRows, Index{1} << bits);
     const Floats row_scales = Normal(kPanelRows), bias = Normal(kPanelRows);
-    const Panel panel{.row_scales = row_scales.data(),
+    const Panel panel{.words = data.data(),
+                      .plane_bytes = plane_bytes,
+                      .scales = reinterpret_cast<const int16_t*>(scales.data()),
                       .zeros = Below(2) == 0 ? zeros.data() : nullptr,
-                      .blocks = data.data(),
+                      .row_scales = row_scales.data(),
                       .bias = Below(2) == 0 ? bias.data() : nullptr,
                       .columns = columns,
                       .block = block,
                       .bits = bits};
     Floats x = Normal(rows * terms * columns), out(rows * stride);
-    if (extreme) std::fill(x.begin(), x.end(), x[0]);
+    if (extreme) {  // either all as large as can be, or on one side or the other of what lets a block be one run
+      const float rest = Below(2) == 0 ? 1 : static_cast<float>(56 + Below(12)) / kLargestInt8;
+      const float first = x[0];
+      for (size_t i = 0; i < x.size(); ++i) x[i] = i % block == 0 ? first : first * rest;
+    }
     std::vector<int8_t> codes(x.size());
     std::vector<BlockSummary> summaries(rows * terms * blocks);
-    kScalar.quantize(x.data(), rows * terms * columns, block, codes.data(), summaries.data());
-    kernels_.multiply(panel, {codes.data(), summaries.data(), terms}, rows, out.data(), stride);
+    const int32_t heaviest = kScalar.quantize(x.data(), rows * terms * columns, block, codes.data(), summaries.data());
+    kernels_.multiply(panel, {codes.data(), summaries.data(), terms, heaviest}, rows, out.data(), stride);
     return out;
   }
 

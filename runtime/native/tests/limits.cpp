@@ -7,18 +7,21 @@ namespace qwen {
 namespace {
 
 constexpr int kRegisters = kAccumulators * 3 / 2;  // of sums: enough to hide an instruction's latency
-constexpr Index kRounds = 1 << 18, kAhead = 4096;
+constexpr Index kRounds = 1 << 18, kAhead = 1024, kStreams = 4, kSkew = 17 * kCacheLine;
 
 volatile int32_t unknown = 1;  // to the compiler, which must therefore do the work
 
 Index Read(const uint8_t* bytes, Index count) {
   Ints all = {};
-  for (const uint8_t* line = bytes; line < bytes + count; line += kCacheLine) {
-    __builtin_prefetch(line + kAhead, 0, kToSecondCache);
-    QWEN_UNROLL for (Index i = 0; i < kCacheLine; i += sizeof all) all |= Load<Ints>(line + i);
+  const Index part = count / kStreams - kSkew;
+  for (const uint8_t* line = bytes; line < bytes + part; line += kCacheLine) {
+    QWEN_UNROLL for (Index stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(line + stream * part + kAhead, 0, kToSecondCache);
+      QWEN_UNROLL for (Index i = 0; i < kCacheLine; i += sizeof all) all |= Load<Ints>(line + stream * part + i);
+    }
   }
   unknown = MaxOf(all);
-  return count;
+  return kStreams * part;
 }
 
 // Makes the compiler take x for a new value, at no cost.
