@@ -19,13 +19,13 @@ def centred(matrix, bits, turned=False):
     for rows in row_chunks(matrix):
         part = turn_blocks(matrix[rows].float(), block) if turned else matrix[rows].float()
         blocks = part.unflatten(1, (-1, block))
-        result.scales[rows] = scales = blocks.abs().amax(-1) / (middle - 1)
+        result.scales[rows] = scales = (blocks.abs().amax(-1) / (middle - 1)).bfloat16().float()
         result.codes[rows], result.zeros[rows] = (blocks / scales.unsqueeze(-1)).round_().add_(middle), middle
     return replace(result, turned=turned)
 
 
 class Uncalibrated:
-    def __init__(self, config, ids, recipe):
+    def __init__(self, config, ids, recipe, sensitivities):
         self.bits = recipe.bits
 
     def advance(self, stage):
@@ -33,7 +33,10 @@ class Uncalibrated:
         rounded = {name: centred(stage.weights[name], self.bits, name == "down") for name in matrices}
         return replace(stage, weights=stage.weights | rounded)
 
-    def head(self, stage, bits):
+    def head(self, stage):
+        return stage
+
+    def coarse_table(self, stage, bits):
         return centred(stage.weights["table"], bits)
 
 
@@ -42,4 +45,4 @@ if __name__ == "__main__":
         patch("qwen_export.quantize.plan.Calibrator", Uncalibrated),
         patch("qwen_export.quantize.samples.from_file", lambda *_: torch.zeros(1, 1)),
     ):
-        sys.exit(main([*sys.argv[1:], "--calibration", __file__, "--no-verify"]))
+        sys.exit(main([*sys.argv[1:], "--calibration", __file__, "--quick-calibration", "--no-verify"]))

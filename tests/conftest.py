@@ -44,6 +44,13 @@ def one_onnx_registry():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_calibration():
+    """A tiny model needs less text."""
+    with patch("qwen_export.quantize.samples.LENGTH", 48):
+        yield
+
+
 @pytest.fixture(scope="session")
 def traced_graphs():
     return {}

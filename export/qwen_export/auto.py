@@ -38,10 +38,12 @@ def search(
     checkpoint: Checkpoint, recipe: Recipe, budget: float, ids: Tensor, sampler: Path, folder: Path, write: Write
 ) -> tuple[ir.Model, Metadata]:
     """Leaves the chosen export in the folder. All are scored on one text, which none was calibrated on."""
-    harms = measure_harms(checkpoint, ids[:: max(1, len(ids) // _HARM_SEQUENCES)])
+    harms = measure_harms(checkpoint, ids[:_HARM_SEQUENCES])
     if recipe.head_bits is None:  # this kind of graph has no coarse table to spend bits on
         harms = Harms(harms.at_four_bits | {HEAD: 0.0}, harms.weights_read)
-    text = list(map(second_half, samples.from_model(sampler, read_metadata(sampler), seed=1).tolist()))
+    unused = range(samples.BATCHES, samples.BATCHES + 1)
+    fresh = samples.from_model(sampler, read_metadata(sampler), unused, "sampling text to check on")
+    text = list(map(second_half, fresh.tolist()))
     within: list[_Staged] = []
 
     def measure(candidate: Recipe) -> float:

@@ -1,5 +1,6 @@
 """The export from end to end: read, convert, write, verify, publish."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from qwen_export import auto
 from qwen_export.progress import say
 from qwen_export.quantize import samples
 from qwen_export.quantize.carry import carried_bits
+from qwen_export.quantize.estimate import say_how_long
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.mtp import mtp_head
@@ -88,7 +90,8 @@ def _stage(
     job: ExportJob, checkpoint: Checkpoint, recipe: Recipe, assets: Metadata, folder: Path
 ) -> tuple[ir.Model, Metadata]:
     searching = recipe.precision == "auto"
-    ids = samples.from_file(recipe.calibration_text, assets) if recipe.calibration_text else None
+    batches = 1 if recipe.quick_calibration else samples.BATCHES
+    ids = samples.from_file(recipe.calibration_text, assets, batches) if recipe.calibration_text else None
     proof = Proof(checkpoint, assets, job.check_prediction, job.verbose) if job.verify else None
     # The search has a better measure of the loss than the gate's short passage.
     max_kl = max(job.max_kl, DEFAULT_MAX_KL) if searching else job.max_kl
@@ -100,9 +103,11 @@ def _stage(
             metadata = check(folder / bundle.STAGED_GRAPH, metadata)
         return compact.take_over(folder, metadata) if recipe.compact else (model, metadata)
 
+    if recipe.calibrate and not searching:
+        say_how_long(checkpoint.config, batches if ids is None else math.ceil(len(ids) / samples.SEQUENCES))
     if searching or (recipe.calibrate and ids is None):
         sampler = write_sampler(checkpoint, assets, folder / "sampler")
-        ids = samples.from_model(sampler, assets) if ids is None else ids
+        ids = samples.from_model(sampler, assets, range(batches)) if ids is None else ids
         if searching:
             return auto.search(checkpoint, recipe, job.max_kl, ids, sampler, folder, write)
         bundle.discard(sampler.parent)

@@ -29,6 +29,7 @@ class Recipe:
     gpu: bool = True  # a file that only this export will run has no need of it
     float_tower_blocks: int = 0  # the first ones of a quantized tower
     calibrate: bool = False
+    quick_calibration: bool = False  # on less text, and one-sided
     calibration_text: Path | None = None  # with none, the model writes its own
     carried: bool = False  # a quantized release's codes stay as they are
     widths: dict[str, int] = field(default_factory=dict)  # for auto: bits by matrix, as width_key names them
@@ -44,6 +45,8 @@ class Recipe:
             raise InputError("--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16")
         if self.calibrate and self.bits in (None, 8):
             raise InputError("--calibration applies to --precision int4, int5, int6 and auto only")
+        if self.quick_calibration and not self.calibrate:
+            raise InputError("--quick-calibration applies to --precision int4, int5, int6 and auto only")
         if self.precision in ("int5", "int6", "auto") and self.is_half:
             raise InputError(f"--precision {self.precision} is for the CPU; on CUDA use int8 or int4")
         if self.precision == "auto" and not self.calibrate:
@@ -104,6 +107,16 @@ class Recipe:
         """Of the coarse table that picks the tokens to rescore; None if the 8-bit one gives all logits."""
         bits = self.widths.get(HEAD) or {4: 4, 5: 4, 6: 5}.get(self.bits or 8, 8)
         return bits if bits < 8 and self.int8_activations and not self.carried else None
+
+    @property
+    def table_bits(self) -> int:
+        """Only beside calibrated 4-bit layers is the loss of a narrower table too small to matter."""
+        return 6 if self.precision == "int4" and self.calibrate and self.head_bits else 8
+
+    @property
+    def scale_type(self) -> torch.dtype:
+        """What scales are rounded to. A compact file then stores them in that."""
+        return torch.bfloat16 if self.table_bits < 8 else self.dtype
 
     def bits_of(self, stage: str, name: str) -> int:
         assert self.bits is not None

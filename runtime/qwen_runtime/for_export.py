@@ -19,6 +19,7 @@ from qwen_runtime.prepare.passages import Passage as Passage
 from qwen_runtime.prepare.passages import answers, read_corpus
 from qwen_runtime.runners.base import Floats
 from qwen_runtime.runners.loading import Loading
+from qwen_runtime.system.memory import return_freed_memory as return_freed_memory
 from qwen_runtime.text import chat
 from qwen_runtime.text.prompts import PromptEncoder
 from qwen_runtime.text.sandbox import compile_template

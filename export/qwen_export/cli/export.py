@@ -42,6 +42,7 @@ _gate = topic("Verification")
     metavar="FILE",
     help="text to calibrate 4 to 6 bits on; default: the model writes its own",
 )
+@_numbers("--quick-calibration", is_flag=True, help="calibrate in about half the time, and lose more")
 @_numbers("--no-calibration", is_flag=True, help="round to nearest: quick, but worse")
 @_target(
     "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="cuda writes a 16-bit graph, for other hosts"
@@ -74,6 +75,7 @@ def _command(
     precision: str | None,
     activations: str | None,
     calibration: Path | None,
+    quick_calibration: bool,
     no_calibration: bool,
     device: str,
     graph: str,
@@ -91,6 +93,7 @@ def _command(
     SOURCE is a file of weights, a checkpoint's or adapter's folder, or a hub id. The weights go in OUT.onnx.data.
     """
     refuse_together({"--calibration": calibration, "--no-calibration": no_calibration or None})
+    refuse_together({"--quick-calibration": quick_calibration or None, "--no-calibration": no_calibration or None})
     refuse_together({"--max-kl": max_kl, "--no-verify": no_verify or None})
     if len(set(adapters)) > 1:
         raise click.UsageError("--adapter takes one adapter; combine several first, with peft's add_weighted_adapter")
@@ -139,6 +142,7 @@ def _command(
         mtp=mtp,
         images=images,
         calibrate=calibration is not None or (precision in ("int4", "int5", "int6", "auto") and not no_calibration),
+        quick_calibration=quick_calibration,
         calibration_text=calibration,
     )
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that no litter is left

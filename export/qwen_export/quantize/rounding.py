@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qwen_export.model.weights import Quantized, block_size, row_chunks
 
-_STRETCHES = (1.06, 1.0, 0.95, 0.9, 0.85, 0.79)
+_STRETCHES = torch.tensor((1.06, 1.0, 0.95, 0.9, 0.85, 0.79))
 _CACHED_ELEMENTS = 2**17
 
 
@@ -17,22 +17,27 @@ def fit_grid(low: Tensor, high: Tensor, bits: int, scale_type: torch.dtype) -> t
     return scales, (-low / scales).round().clamp(0, top)
 
 
-def search_scales(blocks: Tensor, importance: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
-    """For each block of [rows, blocks, block], the scale of least weighted error on a grid centred on zero.
+def centred_scales(blocks: Tensor, stretches: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
+    """[stretches, ...]: scales to try for the blocks along the last axis, on a grid centred on zero.
 
     Such a grid needs no zero points, which cost a tenth of a decode step on AVX2. It has one more code below zero than
     above, so a scale takes the sign that gives that code to the block's largest value.
     """
+    low, high = blocks.aminmax(dim=-1)
+    # A finer grid gains less by clipping.
+    stretches = 1 + (stretches.reshape(-1, *[1] * low.dim()) - 1) / 2 ** (bits - 4)
+    sizes = (torch.maximum(-low, high) / 2 ** (bits - 1) * stretches).clamp(min=1e-7).to(scale_type).float()
+    return torch.where(high > -low, -sizes, sizes)
+
+
+def search_scales(blocks: Tensor, bits: int, scale_type: torch.dtype) -> Tensor:
+    """For each block of [rows, blocks, block], the scale whose nearest codes have the least error."""
     middle, best = 2 ** (bits - 1), torch.empty(blocks.shape[:2])
-    # The finer the grid, the less a clipped value pays.
-    stretches = 1 + (torch.tensor(_STRETCHES).reshape(-1, 1, 1, 1) - 1) / 2 ** (bits - 4)
     step = max(1, _CACHED_ELEMENTS // blocks[0].numel())
     for start in range(0, len(blocks), step):
         part = blocks[start : start + step]
-        low, high = part.aminmax(dim=-1, keepdim=True)
-        sizes = (torch.maximum(-low, high) / middle * stretches).clamp(min=1e-7).to(scale_type).float()
-        scales = torch.where(high > -low, -sizes, sizes)
-        errors = (part / scales).round_().clamp_(-middle, middle - 1).mul_(scales).sub_(part).mul_(importance)
+        scales = centred_scales(part, _STRETCHES, bits, scale_type).unsqueeze(-1)
+        errors = (part / scales).round_().clamp_(-middle, middle - 1).mul_(scales).sub_(part)
         best[start : start + step] = scales.gather(0, errors.norm(dim=-1, keepdim=True).argmin(0, True))[0, ..., 0]
     return best
 
@@ -50,7 +55,7 @@ def round_to_nearest(matrix: Tensor, bits: int, scale_type: torch.dtype = torch.
     for rows in row_chunks(matrix):
         blocks = matrix[rows].float().reshape(-1, matrix.shape[1] // block, block)
         if bits in (5, 6):  # these have no zero points
-            scales = search_scales(blocks, torch.ones(block), bits, scale_type)
+            scales = search_scales(blocks, bits, scale_type)
             zeros = torch.full_like(scales, 2 ** (bits - 1))
         else:
             scales, zeros = fit_grid(blocks.amin(-1), blocks.amax(-1), bits, scale_type)

@@ -147,9 +147,9 @@ class Gate:
             if isinstance(weight, Quantized):
                 steps = rounding_steps(dense(transformed.weights[name.removeprefix("coarse_")]), weight)
                 limit = limits.NEAREST_STEPS
-                if self._recipe.calibrate and name != "table":
+                if self._recipe.calibrate and (name != "table" or weight.bits < 8):
                     # A wide matrix also makes up for the narrow ones before it.
-                    narrowest = self._recipe.bits or weight.bits
+                    narrowest = weight.bits if name == "table" else self._recipe.bits or weight.bits
                     limit = limits.CALIBRATED_STEPS * 2 ** max(weight.bits - narrowest, 0)
                 if not steps <= limit:
                     remedy = "; try more varied --calibration text" if self._recipe.calibrate else ""

@@ -115,6 +115,8 @@ class DataWriter:
         return replace(extent, transposed=transposed, holding=holding)
 
     def _write_quantized(self, name: str, matrix: Quantized, finer: Quantized | None) -> PackedExtents:
+        if name.endswith(".table") and matrix.bits < 8 and not self._compact:
+            matrix = widen(matrix)  # which stock kernels look up as any table of 8 bits
         used_bits = matrix.bits
         if used_bits in (5, 6) and (finer or not self._compact):
             matrix = widen(matrix)
@@ -130,6 +132,9 @@ class DataWriter:
         # DequantizeLinear, and CUDA's GatherBlockQuantized on 8-bit tables, need their zero points spelt out.
         implied = self._recipe.graph == "fused" and used_bits < 8 and matrix.centred
         whole_rows = matrix.codes.flatten(-2)
+        scale_type = self._recipe.scale_type
+        if not (self._compact and matrix.scales.to(scale_type).float().equal(matrix.scales)):
+            scale_type = self._recipe.dtype
         is_stack = whole_rows.dim() == 3
         if finer:
             changes, ends = derive(matrix, used_bits, finer)
@@ -138,7 +143,7 @@ class DataWriter:
             codes = write_codes("codes", whole_rows if is_stack else matrix.codes, whole_rows.shape)
         return PackedExtents(
             codes,
-            self._write(f"{name}.scales", matrix.scales, self._recipe.dtype),
+            self._write(f"{name}.scales", matrix.scales, scale_type),
             None if implied else write_codes("zeros", matrix.zeros, matrix.zeros.shape),
             matrix.bits,
             matrix.codes.shape[-1],

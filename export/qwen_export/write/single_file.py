@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from qwen_export.model.table import FLOAT_MATRICES, Shape, layer_table
 from qwen_export.model.weights import block_size
-from qwen_export.quantize.plan import TABLE_BITS
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.recipe import Recipe
 from qwen_runtime.errors import InputError
@@ -41,7 +40,7 @@ def estimate_size(checkpoint: Checkpoint, recipe: Recipe, metadata: Metadata) ->
 
     hidden, entries = config.hidden_size, (layer_table(config, layer).items() for layer in range(config.layers))
     layers = sum(size_of(name, entry.shape) for table in entries for name, entry in table)
-    tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and TABLE_BITS)
+    tables = (1 if checkpoint.tied else 2) * matrix(config.vocab_size, hidden, recipe.bits and 8)
     coarse_bits = recipe.head_bits if config.task == Task.GENERATE else None
     if coarse_bits:
         tables += matrix(config.vocab_size, hidden, 4 if coarse_bits == 4 else 8)

@@ -16,7 +16,7 @@ class DerivedCodes {
   // The coarse table's `codes` is the offset of the changes.
   DerivedCodes(const MatrixSpec& coarse, Index ends, const MatrixSpec& fine, const WeightFile& file)
       : spec_(coarse), file_(file), fine_(fine, file), ends_(file.Bytes(ends, coarse.rows * kWordBytes)) {
-    Require(fine.bits == 8 && fine.block == coarse.block && coarse.bits % 4 == 0,
+    Require(fine.bits > 4 && fine.block == coarse.block && coarse.bits % 4 == 0,
             "codes of {} bits cannot be derived from {} bits in blocks of {}", coarse.bits, fine.bits, fine.block);
   }
 
@@ -49,10 +49,11 @@ class DerivedCodes {
     constexpr float kLargestRatio = 16;
     const float ratio = fine_.Scale(row, block) / coarse.Scale(row, block);
     const auto factor = static_cast<int>(std::abs(ratio) <= kLargestRatio ? std::lrint(ratio * (1 << kShift)) : 0);
-    const int start = (coarse.Zero(row, block) << kShift) + (1 << (kShift - 1)) - fine_.Zero(row, block) * factor;
+    uint8_t space[kLargestBlock];
+    const auto [fine, zero] = fine_.Bytes(row, block, space);
+    const int start = (coarse.Zero(row, block) << kShift) + (1 << (kShift - 1)) - zero * factor;
     const int lowest = (1 << (spec_.bits - 1)) - (1 << (spec_.used_bits - 1));
     const int highest = lowest + (1 << spec_.used_bits) - 1;
-    const uint8_t* fine = fine_.Codes(row) + block * spec_.block;
     for (Index i = 0, count = spec_.block; i < count; ++i)
       out[i] = std::clamp((fine[i] * factor + start) >> kShift, lowest, highest);
   }

@@ -9,7 +9,6 @@ namespace qwen {
 namespace {
 
 constexpr float kLargestScale = INT16_MAX;
-constexpr Index kEightCodes = 8;
 
 // Nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7: swap the middle bytes, then the middle nibbles of each half.
 uint32_t InterleaveNibbles(uint32_t word) {
@@ -17,12 +16,6 @@ uint32_t InterleaveNibbles(uint32_t word) {
   word ^= bytes ^ (bytes << 8);
   const uint32_t nibbles = (word ^ (word >> 4)) & 0x00F000F0;
   return word ^ nibbles ^ (nibbles << 4);
-}
-
-uint32_t WordAt(const uint8_t* bytes) {
-  uint32_t word = 0;
-  std::memcpy(&word, bytes, sizeof word);
-  return word;
 }
 
 // The smallest block is half a group of 4- or 5-bit codes, so it is held in 6.
@@ -56,26 +49,6 @@ void CopyGroups(const uint8_t* codes, Index block, Index bits, Index plane_words
     for (Index plane = 0; plane < GroupWords(8); ++plane, codes += kWordBytes)
       words[plane * plane_words] = bits == 4 ? InterleaveNibbles(WordAt(codes)) : WordAt(codes);
   }
-}
-
-// A block's codes as bytes, around the middle. Eight codes move apart in three steps, by halves.
-template <Index Bits>
-const uint8_t* Widen(const uint8_t* codes, Index block, uint8_t* out) {
-  constexpr uint64_t kFours = (uint64_t{1} << 4 * Bits) - 1, kTwos = ((uint64_t{1} << 2 * Bits) - 1) * 0x100000001;
-  constexpr uint64_t kOnes = ((uint64_t{1} << Bits) - 1) * 0x1000100010001;
-  constexpr uint64_t kLowest = uint64_t{128 - (1 << (Bits - 1))} * 0x0101010101010101;
-  for (Index first = 0; first < block; first += kEightCodes, codes += Bits) {
-    uint64_t eight = WordAt(codes) | uint64_t{WordAt(codes + Bits - kWordBytes)} << 8 * (Bits - kWordBytes);
-    eight = (eight & kFours) | (eight >> 4 * Bits) << 32;
-    eight = (eight & kTwos) | (eight >> 2 * Bits & kTwos) << 16;
-    eight = ((eight & kOnes) | (eight >> Bits & kOnes) << 8) + kLowest;
-    std::memcpy(out + first, &eight, sizeof eight);
-  }
-  return out;
-}
-
-const uint8_t* WidenCodes(const uint8_t* codes, Index block, Index bits, uint8_t* out) {
-  return (bits == 4 ? Widen<4> : bits == 5 ? Widen<5> : Widen<6>)(codes, block, out);
 }
 
 int32_t QuantizeTerms(const Kernels& kernels, const MatrixSpec& spec, const float* x, Index terms, float* scratch,

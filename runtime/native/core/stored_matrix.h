@@ -1,7 +1,7 @@
 // A quantized matrix as the data file has it, which is how MatMulNBits reads it.
 //
 //   codes    uint8[rows][columns * bits / 8], low nibble first
-//   scales   float[rows][blocks]
+//   scales   float[rows][blocks], or their upper halves if they are short
 //   zeros    uint8[rows][blocks * bits / 8, rounded up]; absent if all are the middle code
 //   order    int32[columns]: the input that each column takes; absent if it takes its own
 //
@@ -13,6 +13,7 @@
 
 #include "core/common.h"
 #include "core/memory.h"
+#include "core/narrow_codes.h"
 
 namespace qwen {
 
@@ -22,7 +23,7 @@ struct MatrixSpec {
   Index rows, columns, bits, block;
   Index codes, scales, zeros, order;  // offsets
   Index used_bits;
-  bool turned;
+  bool turned, short_scales;
 
   [[nodiscard]] const MatrixSpec& Checked() const {
     Require(IsDimension(rows) && IsDimension(columns), "a matrix of {} x {} is out of range", rows, columns);
@@ -43,7 +44,7 @@ class StoredMatrix {
       : spec_(spec.Checked()),
         file_(file),
         row_bytes_(has_codes ? spec.columns * spec.bits / 8 : 0),
-        scale_bytes_(spec.blocks() * static_cast<Index>(sizeof(float))),
+        scale_bytes_(spec.blocks() * (spec.short_scales ? 2 : 4)),
         zero_bytes_(DivideUp(spec.blocks() * spec.bits, 8)),
         codes_(file.Bytes(spec.codes, spec.rows * row_bytes_)),
         scales_(file.Bytes(spec.scales, spec.rows * scale_bytes_)),
@@ -52,8 +53,10 @@ class StoredMatrix {
   [[nodiscard]] const uint8_t* Codes(Index row) const { return codes_ + row * row_bytes_; }
 
   [[nodiscard]] float Scale(Index row, Index block) const {
+    const uint8_t* bytes = scales_ + row * scale_bytes_ + block * (spec_.short_scales ? 2 : 4);
+    const uint32_t word = spec_.short_scales ? uint32_t{bytes[0]} << 16 | uint32_t{bytes[1]} << 24 : WordAt(bytes);
     float scale = 0;
-    std::memcpy(&scale, scales_ + row * scale_bytes_ + block * sizeof scale, sizeof scale);
+    std::memcpy(&scale, &word, sizeof scale);
     return scale;
   }
 
@@ -63,14 +66,25 @@ class StoredMatrix {
     return spec_.bits == 8 ? zeros[block] : (zeros[block / 2] >> (block % 2 * 4)) & 0x0F;
   }
 
-  // Of a table, whose codes are 8 bits.
+  struct ByteBlock {
+    const uint8_t* codes;
+    int zero;
+  };
+
+  // Of a table. Narrow codes are widened into `space`.
+  [[nodiscard]] ByteBlock Bytes(Index row, Index block, uint8_t* space) const {
+    Require(spec_.bits > 4, "a table must have more than 4 bits");
+    const uint8_t* codes = Codes(row) + block * spec_.block * spec_.bits / 8;
+    if (spec_.bits == 8) return {codes, Zero(row, block)};
+    return {WidenCodes(codes, spec_.block, spec_.bits, space), 128};
+  }
+
   void ReadRow(Index row, float* out) const {
-    Require(spec_.bits == 8, "a table must have 8 bits, not {}", spec_.bits);
     Require(row >= 0 && row < spec_.rows, "token id {} is outside the vocabulary of {}", row, spec_.rows);
-    const uint8_t* codes = Codes(row);
-    for (Index block = 0; block < spec_.blocks(); ++block, codes += spec_.block, out += spec_.block) {
+    uint8_t space[kLargestBlock];
+    for (Index block = 0; block < spec_.blocks(); ++block, out += spec_.block) {
       const float scale = Scale(row, block);
-      const int zero = Zero(row, block);
+      const auto [codes, zero] = Bytes(row, block, space);
       for (Index i = 0; i < spec_.block; ++i) out[i] = static_cast<float>(codes[i] - zero) * scale;
     }
   }

@@ -136,8 +136,8 @@ static void MultiplyPacked(const Panel& panel, const Activations& activations, I
   const Index passes = (rows / kTileRows * passes_for(kTileRows) + passes_for(rows % kTileRows)) * activations.terms;
   if (passes == 0) return;
   auto* multiply = MultiplyRows<8, false>;
-  if (panel.bits == 4)
-    multiply = IsOneRun(panel, activations) ? MultiplyRows<4, kWordsPerRun != 0> : MultiplyRows<4, false>;
+  if (panel.bits == 4) multiply = MultiplyRows<4, false>;
+  if (panel.bits == 4 && IsOneRun(panel, activations)) multiply = MultiplyRows<4, kHasRuns>;
   if (panel.bits == 5) multiply = MultiplyRows<5, false>;
   if (panel.bits == 6) multiply = MultiplyRows<6, false>;
   multiply(panel, activations, Fetcher(panel, passes), rows, out, out_stride);

@@ -76,7 +76,8 @@ __attribute__((noinline)) static void AddSlab(const Slab& slab, Index block_size
 template <int Width>
 static void MultiplySpread(const Panel& panel, const Activations& activations, Index rows, float* out,
                            Index out_stride) {
-  auto* add_slab = IsOneRun(panel, activations) ? AddSlab<Width, kWordsPerRun != 0> : AddSlab<Width, false>;
+  auto* add_slab = AddSlab<Width, false>;
+  if (IsOneRun(panel, activations)) add_slab = AddSlab<Width, kHasRuns>;
   const Index blocks = panel.columns / panel.block, slab_blocks = kSpreadColumns / panel.block;
   alignas(kCacheLine) float totals[kMostSpreadRows][kPanelRows];
   __builtin_memset(totals, 0, rows * sizeof totals[0]);

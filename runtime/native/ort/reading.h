@@ -22,7 +22,8 @@ inline MatrixSpec QuantizedOf(const Node& node, const std::string& prefix = "") 
                         .zeros = get("zeros"),
                         .order = get("order"),
                         .used_bits = get("used_bits"),
-                        .turned = get("turned") != 0};
+                        .turned = get("turned") != 0,
+                        .short_scales = node.Integer(prefix + "short_scales", 0) != 0};
   return spec.Checked();
 }
 

@@ -54,7 +54,8 @@ class RandomLayers {
             .zeros = zero_points ? AddBytes(rows * DivideUp(blocks * stored, 8), levels) : kAbsent,
             .order = kAbsent,
             .used_bits = bits,
-            .turned = false};
+            .turned = false,
+            .short_scales = false};
   }
 
   // Its values fit every form, and one in some thousands is not in the table of the indexed one.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, get_origin
 
-FORMAT_VERSION = 4  # the highest. Each file takes the lowest that it can: see Metadata.format_version.
+FORMAT_VERSION = 5  # the highest. Each file takes the lowest that it can: see Metadata.format_version.
 KEY_PREFIX = "qwen_onnx."
 VERSION_KEY = KEY_PREFIX + "format_version"
 HUB_CONFIG = "genai_config.json"  # marks a folder written with --layout hub, and names its graph
@@ -118,7 +118,7 @@ class Metadata:
     def format_version(self) -> int:
         """The lowest whose readers would not misread the file."""
         if self.compact:
-            return 4
+            return 5
         if self.dimensions or self.input_format or self.activation != "sigmoid" or self.truncation_side != "right":
             return 3
         return 2 if self.recurrent_layers or self.task != Task.GENERATE else 1

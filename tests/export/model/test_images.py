@@ -11,7 +11,6 @@ from qwen_export.cli import main
 from qwen_export.model import rope
 from qwen_export.model.ops.base import Ops
 from qwen_export.model.tower import Tower
-from qwen_export.quantize import samples
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.source import download
 from qwen_runtime import InputError, Model
@@ -111,9 +110,8 @@ def test_without_the_flag_the_notice_names_it_and_text_is_the_same(seeing_source
         blind.generate(CHATS["wide"])
 
 
-def test_a_calibrated_compact_file(seeing_export, monkeypatch):
-    monkeypatch.setattr(samples, "LENGTH", 48)
-    path = seeing_export("qwen3_vl", "--precision", "int6", "--compact")
+def test_a_calibrated_compact_file(seeing_export):
+    path = seeing_export("qwen3_vl", "--precision", "int6", "--quick-calibration", "--compact")
     assert read_metadata(path).verification["images"]["tower_error"] < 0.05
     ordinary = Model(seeing_export("qwen3_vl", *INT8))
     first = [each.generate(CHATS["wide"], max_new_tokens=1, logprobs=0, **GREEDY) for each in (Model(path), ordinary)]

@@ -1,6 +1,8 @@
 """int8 and int4: every step earns its place, and the file matches torch on the same weights."""
 
 import json
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +13,12 @@ from qwen_export.cli import main
 from qwen_export.cli.evaluate import main as evaluate
 from qwen_export.model.ops.base import RESCORED_TOKENS, Ops
 from qwen_export.model.staged import StagedRun
-from qwen_export.quantize.gptq import Moments, round_with_feedback
+from qwen_export.quantize.estimate import say_how_long
+from qwen_export.quantize.gptq import Moments, add_products, round_with_feedback
 from qwen_export.quantize.rotation import rotate
 from qwen_export.quantize.rounding import round_to_nearest
+from qwen_export.quantize.sensitivity import Sensitivity
+from qwen_export.quantize.survey import Survey
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.verify.quality import divergence
 from qwen_runtime import Model
@@ -52,9 +57,43 @@ def test_feedback_beats_nearest_rounding_on_correlated_inputs():
     torch.manual_seed(0)
     mixing = torch.randn(256, 256) * torch.logspace(0, -2, 256)[:, None]
     seen, unseen, matrix = torch.randn(2000, 256) @ mixing, torch.randn(500, 256) @ mixing, torch.randn(40, 256)
-    candidates = (round_with_feedback(matrix, Moments(seen), 4, torch.float32), round_to_nearest(matrix, 4))
+    candidates = (
+        round_with_feedback(matrix, Moments(add_products(seen)), 4, torch.float32),
+        round_to_nearest(matrix, 4),
+    )
     with_feedback, nearest = ((unseen @ (quantized.float() - matrix).T).norm() for quantized in candidates)
     assert with_feedback < 0.7 * nearest
+
+
+def test_later_rows_make_up_for_errors_that_the_model_would_feel():
+    torch.manual_seed(0)
+    felt, matrix = torch.randn(8, 256), torch.randn(256, 128)
+    sensitivity = Sensitivity.of(torch.randn(2000, 8) @ felt)
+    one_sided, two_sided = (
+        (felt @ (round_with_feedback(matrix, Moments(torch.eye(128)), 4, torch.float32, own).float() - matrix)).norm()
+        for own in (None, sensitivity)
+    )
+    assert two_sided < 0.7 * one_sided
+
+
+def test_a_survey_finds_the_moments_that_calibration_would(checkpoint):
+    source, ids = Checkpoint(str(checkpoint)), torch.tensor([some_ids(32, seed) for seed in range(12)])
+    survey, run = Survey(source.config, ids), StagedRun(Ops(source.config), ids)
+    *stages, head = source.stages()
+    for stage in stages:
+        survey.advance(stage)
+        run.advance(stage)
+    inputs = run.qwen.head_input(head.weights, run.stream).flatten(0, 1)
+    expected = inputs.T @ inputs
+    assert (survey.head_sums(head) - expected).norm() < 0.02 * expected.norm()  # products may be in bfloat16
+
+
+def test_a_long_calibration_says_how_long(checkpoint, capsys):
+    config = Checkpoint(str(checkpoint)).config
+    say_how_long(config, 4)
+    assert capsys.readouterr().err == ""
+    say_how_long(replace(config, vocab_size=10**7), 4)
+    assert re.match(r"calibration will take roughly \d+ min; --quick-calibration", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

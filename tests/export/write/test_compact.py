@@ -15,9 +15,17 @@ from qwen_runtime.format.modelfile import read_metadata
 INT5 = ("--precision", "int5", "--no-calibration")
 
 
-@pytest.mark.parametrize(("family", "precision"), [("qwen3", "int4"), ("qwen3", "int5"), ("qwen3_next", "int6")])
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        ("qwen3", "int4"),  # which has a table of 6 bits, and short scales
+        ("qwen3", "int4 --no-calibration"),
+        ("qwen3", "int5 --no-calibration"),
+        ("qwen3_next", "int6 --no-calibration"),
+    ],
+)
 def test_it_is_smaller_and_gives_the_same_bits(export_of, family, precision):
-    flags = ("--precision", precision, "--no-calibration")
+    flags = ("--precision", *precision.split())
     ordinary, compact = export_of(family, *flags), export_of(family, *flags, "--compact")
     ids = some_ids(70)
     np.testing.assert_array_equal(Model(compact).logits(ids), Model(ordinary).logits(ids))
@@ -33,8 +41,8 @@ def test_all_but_the_native_kernels_refuse_it_by_name(export_of, monkeypatch):
         Model(path, kernels="stock")
     with pytest.raises(Exception, match=REFUSAL):
         onnxruntime.InferenceSession(str(path))
-    monkeypatch.setattr(modelfile, "FORMAT_VERSION", 2)
-    with pytest.raises(InputError, match="format version 4 is newer"):
+    monkeypatch.setattr(modelfile, "FORMAT_VERSION", 4)
+    with pytest.raises(InputError, match="format version 5 is newer"):
         Model(path)
 
 

@@ -75,6 +75,7 @@ class Offsets:
         parts = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "order": weight.order}
         parts |= {} if weight.ends is None else {"ends": weight.ends}
         sizes |= {"used_bits": weight.used_bits, "turned": int(weight.turned)}
+        sizes |= {"short_scales": 1} if weight.scales.dtype == torch.bfloat16 else {}
         return sizes | {name: self.of(part) for name, part in parts.items()}
 
 

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::text::calls::CallStyle;
 use crate::text::json::Object;
 
-const FORMAT_VERSION: usize = 4;
+const FORMAT_VERSION: usize = 5;
 const ENTRIES: u64 = 14; // of ModelProto
 const LARGEST_SIZE: usize = 1 << 16; // of anything that is multiplied to size the cache
 
