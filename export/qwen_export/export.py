@@ -107,7 +107,8 @@ def _stage(
         say_how_long(checkpoint.config, batches if ids is None else math.ceil(len(ids) / samples.SEQUENCES))
     if searching or (recipe.calibrate and ids is None):
         sampler = write_sampler(checkpoint, assets, folder / "sampler")
-        ids = samples.from_model(sampler, assets, range(batches)) if ids is None else ids
+        if ids is None:
+            ids = samples.with_surprises(samples.from_model(sampler, assets, range(batches)), assets)
         if searching:
             return auto.search(checkpoint, recipe, job.max_kl, ids, sampler, folder, write)
         bundle.discard(sampler.parent)

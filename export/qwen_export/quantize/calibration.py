@@ -23,6 +23,7 @@ from qwen_export.quantize.samples import SEQUENCES
 from qwen_export.quantize.sensitivity import Sensitivity
 from qwen_export.quantize.survey import Survey
 from qwen_export.recipe import Recipe, width_key
+from qwen_runtime.for_export import return_freed_memory
 
 # The share of earlier matrices' error that each one tries to undo. Undoing all of it overfits the sample.
 _CORRECTION = 0.25
@@ -54,6 +55,7 @@ class Calibrator:
         writers = ("out",) if "router" in stage.weights else ("out", "down")
         self._ops.writers = {id(rounded[name]) for name in writers if name in rounded}
         self._survey.advance(stage)
+        return_freed_memory()
         self._run.advance(stage)
         return replace(
             stage, weights={name: quantized.get(id(weight), weight) for name, weight in stage.weights.items()}
@@ -97,9 +99,13 @@ class _QuantizingOps(PassOps):
     def gated_linear(
         self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
     ) -> tuple[Tensor, Tensor]:
-        """The widest activations are not widened, which would cost as much as gating them."""
+        """The widest activations are gated in place, a sequence at a time, and are not widened."""
         hidden, residual = self.norm(stream, gain)
-        return self.gate_halves(self._multiply(hidden, weight, bias)), residual
+        both = self._multiply(hidden, weight, bias)
+        gated = both.chunk(2, -1)[0]
+        for sequence, out in zip(both, gated, strict=True):
+            out.copy_(self.gate_halves(sequence))
+        return gated.contiguous(), residual
 
     def _multiply(self, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
         matrix = dense(weight).float()

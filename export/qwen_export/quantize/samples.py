@@ -14,6 +14,7 @@ from qwen_runtime.format.contract import Metadata
 SEQUENCES, LENGTH = 32, 256  # of a batch
 BATCHES = 4  # unless calibration is to be quick
 _CHAT_SHARE = 4  # one sequence in this many is a conversation
+_SURPRISES = 0.06  # the share of tokens that are swapped for any other
 
 
 def from_file(path: Path, metadata: Metadata, batches: int) -> Tensor:
@@ -38,6 +39,15 @@ def from_model(path: Path, metadata: Metadata, batches: range, label: str = "sam
         del continuations  # with its cache, before the next is made
     next(steps, None)  # which ends the bar
     return torch.tensor(sequences)
+
+
+def with_surprises(ids: Tensor, metadata: Metadata) -> Tensor:
+    """A model's own text is tamer than what it will be given, which has rare words and unforeseen turns."""
+    random, size = torch.Generator().manual_seed(0), metadata.sampled_ids or metadata.vocab_size
+    swapped = torch.rand(ids.shape, generator=random) < _SURPRISES
+    swapped[:, 0] = False
+    # Special and unused tokens lie at one end of a vocabulary or the other.
+    return torch.randint(size // 100, size - size // 20, ids.shape, generator=random).where(swapped, ids)
 
 
 def _prompts(metadata: Metadata, length: int, seed: int) -> list[list[int]]:
