@@ -4,7 +4,6 @@ QWEN_ONNX_INSTRUCTION_SET and QWEN_ONNX_LIBRARY reach our runtime and the releas
 """
 
 import argparse
-import base64
 import json
 import os
 import statistics
@@ -12,15 +11,9 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import onnx
-
 from contenders import GGUF_TYPES, THREADS, build_genai, build_gguf, build_ours, run
-from qwen_export.model.float_forms import FloatForm
-from qwen_runtime.format.modelfile import read_metadata
 
 PROMPT, STEPS, SHORT, BURSTS = 512, 32, 16, 5
 PAUSE = 0.1  # lets the last contender's threads stop spinning
@@ -122,42 +115,6 @@ class Race:
         return {kind: Worker(kind, self.models[kind], self.release) for kind in kinds}
 
 
-def read_bandwidth():
-    """Bytes a second that two threads can read from memory: the best of a few passes over 1 GiB."""
-    parts, best = np.ones((THREADS, 2**30 // THREADS), np.uint8), 0
-    with ThreadPoolExecutor(THREADS) as pool:
-        for _ in range(5):
-            started = time.perf_counter()
-            list(pool.map(np.max, parts))
-            best = max(best, parts.nbytes / (time.perf_counter() - started))
-    return best
-
-
-def bytes_per_step(path):
-    """What a decode step must read, on the native kernels."""
-    metadata, total = read_metadata(path), 0
-    for node in onnx.load_from_string(base64.b64decode(metadata.native_graph)).graph.node:
-        size = {attribute.name: attribute.i for attribute in node.attribute}
-        if node.op_type == "Experts":
-            total += (matrix_bytes(size, "gate_up_") + matrix_bytes(size, "down_")) * size["active"] / size["experts"]
-        elif node.op_type in ("Product", "NormedProduct", "Head"):
-            total += matrix_bytes(size)
-    return total + 2 * 4 * metadata.state_floats
-
-
-def matrix_bytes(attributes, prefix=""):
-    """A quantized block costs 2 bytes beyond its codes, or 3 with a zero point."""
-    own = {name.removeprefix(prefix): value for name, value in attributes.items() if name.startswith(prefix)}
-    if "held" in own:
-        return own["rows"] * own["columns"] * {FloatForm.FLOAT32: 4, FloatForm.INDEXED: 1.5}.get(own["held"], 2)
-    return own["rows"] * own["columns"] * (own["used_bits"] / 8 + (2 if own["zeros"] < 0 else 3) / own["block"])
-
-
-def file_megabytes(path):
-    files = [path] if path.suffix == ".gguf" else (path if path.is_dir() else path.parent).iterdir()
-    return sum(file.stat().st_size for file in files) / 1e6
-
-
 def summarize(by_contender):
     medians = {kind: statistics.median(values) for kind, values in by_contender.items()}
     for kind, values in by_contender.items():
@@ -193,22 +150,17 @@ def main():
         for kind in GGUF_TYPES[precision]:
             models[f"llama.cpp {kind}"] = build_gguf(checkpoint, work, kind, arguments.llama_cpp)
 
-    race, bandwidths = Race(models, arguments.llama_cpp, arguments.release), []
+    race = Race(models, arguments.llama_cpp, arguments.release)
     for index in range(arguments.rounds):
         print(f"round {index + 1} of {arguments.rounds}", file=sys.stderr)
         race.fresh_processes(index)
-        bandwidths.append(read_bandwidth())
     race.decode(3 * arguments.rounds)
     if arguments.release:
         race.against_release(2 * arguments.rounds + 1)
     for index in range(arguments.deep_rounds if arguments.depth else 0):
         race.at_depth(arguments.depth, index)
-    samples = race.samples
-    samples["files, MB"] = {kind: [file_megabytes(path)] for kind, path in models.items()}
 
-    report = {name: summarize(by_contender) for name, by_contender in samples.items()}
-    used, limit = report["decode, tok/s"]["ours"] * bytes_per_step(models["ours"]), statistics.median(bandwidths)
-    report["read bandwidth, GB/s"] = {"machine": limit / 1e9, "share that our decoding reaches": used / limit}
+    report = {name: summarize(by_contender) for name, by_contender in race.samples.items()}
     (work / f"speed-{precision}.json").write_text(json.dumps(report, indent=2))
     for name, figures in report.items():
         print(f"{name:<26}" + "   ".join(f"{kind} {value:.4g}" for kind, value in figures.items()))

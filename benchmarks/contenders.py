@@ -6,30 +6,34 @@ import sys
 from pathlib import Path
 
 THREADS = 2
-GGUF_TYPES = {"int4": ["Q4_0"], "int8": ["Q8_0"], "fp32": ["F16", "BF16"]}
+GGUF_TYPES = {"int4": ["Q4_0"], "int5": ["Q5_K_M"], "int6": ["Q6_K"], "int8": ["Q8_0"], "fp32": ["F16", "BF16"]}
 FORMATS = [
-    *(f"ours {kind}" for kind in ("int4", "int5", "int6", "int8", "auto-0.05", "auto-0.02")),
+    *(f"ours {kind}" for kind in ("int4", "int5", "int6", "int8")),
     *(f"llama.cpp {kind}" for kind in ("Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")),
     *(f"genai {kind}" for kind in ("int4", "mixed", "int8")),
 ]
 
 
-def run(*command):
+def run(*command, with_errors=True):
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout + done.stderr
+    return done.stdout + done.stderr if with_errors else done.stdout
 
 
-def build_ours(checkpoint, work, precision, quick=False):
-    """A precision may be auto-X, for --max-kl X. A quick file is good for measuring speed only."""
-    name, _, budget = precision.partition("-")
-    command, folder = [Path(sys.executable).with_name("export-onnx")], f"ours-{precision}"
-    if quick and name in ("int4", "int5", "int6"):
+def file_megabytes(path):
+    files = [path] if path.suffix == ".gguf" else (path if path.is_dir() else path.parent).iterdir()
+    return sum(file.stat().st_size for file in files) / 1e6
+
+
+def build_ours(checkpoint, work, precision, *flags, quick=False):
+    """A quick file is good for measuring speed and size only."""
+    command, folder = [Path(sys.executable).with_name("export-onnx")], f"ours-{precision}{''.join(flags)}"
+    if quick and precision in ("int4", "int5", "int6"):
         command, folder = [sys.executable, Path(__file__).with_name("quick_export.py")], f"{folder}-quick"
     out = work / folder / "model.onnx"
     if not out.exists():
-        run(*command, checkpoint, out, "--precision", name, *(["--max-kl", budget] if budget else []))
+        run(*command, checkpoint, out, "--precision", precision, *flags)
     return out
 
 
@@ -63,7 +67,7 @@ def build_gguf(checkpoint, work, kind, llama_cpp, importance_text=None):
             *flags,
         )
     if importance_text and not importance.exists():
-        # As many tokens as we calibrate on, from far past the windows that are scored.
+        # From the kind of text that is scored, which favours it, but from far past those windows.
         sizes = ("-c", 512, "--chunks", 16, "--from-chunk", 100, "--no-ppl", "-t", THREADS)
         run(llama_cpp / "build/bin/llama-imatrix", "-m", full, "-f", importance_text, "-o", importance, *sizes)
     if not out.exists():
@@ -81,7 +85,7 @@ def build_named(checkpoint, work, name, llama_cpp, *, for_speed=False, quick=Fal
     """A name is one of FORMATS."""
     maker, kind = name.split()
     if maker == "ours":
-        return build_ours(checkpoint, work, kind, quick)
+        return build_ours(checkpoint, work, kind, quick=quick)
     if maker == "llama.cpp":
         return build_gguf(checkpoint, work, kind, llama_cpp, None if kind == "Q8_0" else importance_text)
     options = ["prune_lm_head=true"] * for_speed + ["algo_config=k_quant_mixed"] * (kind == "mixed")

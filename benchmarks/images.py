@@ -101,10 +101,8 @@ def main():
         Image.fromarray(np.random.default_rng(0).integers(256, size=(1024, 1024, 3), dtype=np.uint8)).save(file.name)
         runs = {f"ours, {kernels}": ["ours", asked.model, file.name, kernels] for kernels in ("native", "stock")}
         runs["ours, beside a stream"] = ["beside_a_stream", asked.model, file.name]
-        runs |= {
-            f"transformers, {kind}": ["torch_own", asked.checkpoint, file.name, kind]
-            for kind in ("bfloat16", "float32")
-        }
+        kinds = ("bfloat16", "float32") if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else ("float32",)
+        runs |= {f"transformers, {kind}": ["torch_own", asked.checkpoint, file.name, kind] for kind in kinds}
         runs |= {"llama.cpp": ["llama_cpp", *asked.llama_cpp, file.name]} if asked.llama_cpp else {}
         results = {name: [] for name in runs}
         for _ in range(asked.rounds):
@@ -115,9 +113,8 @@ def main():
         ratio = median(
             own["seconds"] / our["seconds"] for own, our in zip(rounds, results["ours, native"], strict=True)
         )
-        print(
-            name, {key: round(median(each[key] for each in rounds), 2) for key in rounds[0]}, f"{ratio:.2f}x our time"
-        )
+        figures = (f"{key.replace('_', ' ')} {median(each[key] for each in rounds):.3g}" for key in rounds[0])
+        print(f"{name}: {', '.join(figures)}; {ratio:.2f}x our time")
 
 
 if __name__ == "__main__":

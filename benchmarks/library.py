@@ -51,23 +51,22 @@ def process(command):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("exports", nargs="+")
+    parser.add_argument("export")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         chat, generate = os.path.join(folder, "chat"), Path(sys.executable).with_name("ort-generate")
         flags = [f"-I{FOLDER}", f"-L{FOLDER}", f"-Wl,-rpath,{FOLDER}", "-lqwen_onnx"]
         subprocess.run(["cc", ROOT / "examples/c/chat.c", "-o", chat, *flags], check=True)
-        for path in arguments.exports:
-            ours = ["stdbuf", "-oL", chat, path, json.dumps({"prompt": "Hello", "max_new_tokens": 8})]
-            theirs = [generate, path, "--prompt", "Hello", "--max-new-tokens", "8"]
-            sides = [(Library(path), ours), (Model(path), theirs)]
-            rounds = [[speeds(host, n) | process(command) for host, command in sides] for n in range(arguments.rounds)]
-            print(path)
-            for name in rounds[0][0]:
-                library, python = (median(each[side][name] for each in rounds) for side in (0, 1))
-                ratio = median(first[name] / second[name] for first, second in rounds)
-                print(f"  {name:26} library {library:8.2f}  Python {python:8.2f}  ratio {ratio:.2f}")
+        path = arguments.export
+        ours = ["stdbuf", "-oL", chat, path, json.dumps({"prompt": "Hello", "max_new_tokens": 8})]
+        theirs = [generate, path, "--prompt", "Hello", "--max-new-tokens", "8"]
+        sides = [(Library(path), ours), (Model(path), theirs)]
+        rounds = [[speeds(host, n) | process(command) for host, command in sides] for n in range(arguments.rounds)]
+        for name in rounds[0][0]:
+            library, python = (median(each[side][name] for each in rounds) for side in (0, 1))
+            ratio = median(first[name] / second[name] for first, second in rounds)
+            print(f"{name:26} library {library:8.2f}  Python {python:8.2f}  ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -107,8 +107,6 @@ def write_checkpoint(shape, folder, tokenizer):
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         tensors = {name: random_tensor(name, dims, family is HYBRID) for name, dims in shard}
-        if family is QWEN3:  # the published file stores its tied head too
-            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
         save_file(tensors, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     if len(shards) > 1:

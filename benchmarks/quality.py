@@ -1,4 +1,4 @@
-"""KL divergence from the original checkpoint for us and the peers, and a plot of it against decoding speed."""
+"""KL divergence from the original checkpoint for us and the peers."""
 
 import argparse
 import json
@@ -19,7 +19,6 @@ VARIANTS = {
     "fp32 cache": {"cache_type": "fp32"},
     "int8 cache": {"cache_type": "int8"},
 }
-COLOURS = {"ours": "#1565c0", "genai": "#e65100", "llama.cpp": "#2e7d32"}
 
 
 def genai_logits(folder):
@@ -70,40 +69,14 @@ def measure(checkpoint, work, text, llama_cpp, saved):
     return report
 
 
-def plot(report, speed_folders, out):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(5.5 * len(speed_folders), 4.4), layout="constrained")
-    for axes, folder in zip(figure.subplots(1, len(speed_folders), squeeze=False)[0], speed_folders, strict=True):
-        speeds = json.loads((folder / "formats.json").read_text())
-        for maker, colour in COLOURS.items():
-            points = sorted((report[name]["kl"], speeds[name], name) for name in speeds if name.startswith(maker))
-            axes.plot(
-                *list(zip(*points, strict=True))[:2], "o-", color=colour, label=maker.replace("ours", "qwen-onnx")
-            )
-            for *point, name in points:
-                offset = (0, -13 if maker == "genai" or "auto" in name else 6)
-                axes.annotate(
-                    name.split()[1], point, offset, textcoords="offset points", ha="center", color=colour, size=8
-                )
-        axes.set(xscale="log", ylim=(0, 1.12 * max(speeds.values())), title=f"Speed on {folder.name}")
-        axes.set(xlabel="KL divergence on SmolLM2-135M, nats", ylabel="decode, tokens a second")
-        axes.grid(alpha=0.3)
-    axes.legend(title="Up and to the left is better", loc="lower right")
-    figure.savefig(out, dpi=100)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path, help="a folder with real weights")
     parser.add_argument("work", type=Path, help="a folder for its models and figures; those already there are reused")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--llama-cpp", type=Path)
-    parser.add_argument("--plot", type=Path, nargs="+", metavar="PATH", help="formats.py's work folders, then OUT.png")
     arguments = parser.parse_args()
     work = arguments.work
     report = measure(arguments.checkpoint, work, arguments.text, arguments.llama_cpp, work / "quality.json")
     for name, figures in report.items():
         print(f"{name:<28}KL {figures['kl']:.4f}   same top token {figures['top_token_agreement']:.1%}")
-    if arguments.plot:
-        plot(report, arguments.plot[:-1], arguments.plot[-1])

@@ -14,8 +14,6 @@ namespace {
 template <int Width>
 constexpr int kGroupFours = GroupColumns(Width) / kWordBytes;
 
-constexpr bool kHasRuns = kWordsPerRun > 0;
-
 inline bool IsOneRun(const Panel& panel, const Activations& activations) {
   return kHasRuns && panel.zeros == nullptr && activations.heaviest_half << (panel.bits - 1) <= INT16_MAX;
 }

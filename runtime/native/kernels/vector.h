@@ -36,6 +36,7 @@ namespace qwen {
 using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
 constexpr float kNan = __builtin_nanf(""), kInfinity = __builtin_inff();
+constexpr bool kHasRuns = kWordsPerRun > 0;
 
 template <typename Value>
 static inline Value Load(const void* p) {
