@@ -104,7 +104,7 @@ class Recipe:
 
     @property
     def head_bits(self) -> int | None:
-        """Of the coarse table that picks the tokens to rescore; None if the 8-bit one gives all logits."""
+        """Of the coarse table that picks the tokens to rescore; None if the fine one gives all logits."""
         bits = self.widths.get(HEAD) or {4: 4, 5: 4, 6: 5}.get(self.bits or 8, 8)
         return bits if bits < 8 and self.int8_activations and not self.carried else None
 

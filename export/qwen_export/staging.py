@@ -101,7 +101,7 @@ def write_staged(
             graphs = _carried_graphs(config, recipe, writers[name].stored, lambda extent: extent.offset)
             by_file[name] = replace(metadata, data_file=name, data_bytes=size, data_id=digest, **graphs)
         if recipe.compact:
-            compact.stage(folder, by_file[compact.DATA])
+            compact.stage(folder, replace(by_file[compact.DATA], narrow=recipe.table_bits < 8))
         metadata = by_file[bundle.STAGED_DATA]
     bundle.save_graph(model, metadata, path)
     return model, metadata

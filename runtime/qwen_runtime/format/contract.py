@@ -113,12 +113,13 @@ class Metadata:
     graph_end: int = 0  # of a single file, whose native graph holds offsets into it
     stock_only: str = ""  # why there is no native graph; files from before there were any say nothing
     compact: bool = False  # only the native graph can read the weights, and the file's own graph is a refusal
+    narrow: bool = False  # a compact file's token table has 6 bits, and its scales have 16
 
     @property
     def format_version(self) -> int:
         """The lowest whose readers would not misread the file."""
         if self.compact:
-            return 5
+            return 5 if self.narrow else 4
         if self.dimensions or self.input_format or self.activation != "sigmoid" or self.truncation_side != "right":
             return 3
         return 2 if self.recurrent_layers or self.task != Task.GENERATE else 1

@@ -36,7 +36,7 @@ def test_it_is_smaller_and_gives_the_same_bits(export_of, family, precision):
 
 
 def test_all_but_the_native_kernels_refuse_it_by_name(export_of, monkeypatch):
-    path = export_of("qwen3", *INT5, "--compact")
+    path = export_of("qwen3", "--precision", "int4", "--compact")
     with pytest.raises(InputError, match="a compact file can run only on the native kernels, but stock"):
         Model(path, kernels="stock")
     with pytest.raises(Exception, match=REFUSAL):
