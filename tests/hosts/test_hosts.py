@@ -200,8 +200,9 @@ def test_a_padded_batch_fails_in_both_hosts(hub):
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(max_length=64, batch_size=2)
     generator = genai.Generator(model, parameters)
+    generator.append_tokens(genai.Tokenizer(model).encode_batch(["a", "a b c"]))
+    generator.generate_next_token()  # it pads on the right, which does no harm until a token follows the padding
     with pytest.raises(RuntimeError, match="send one prompt at a time"):
-        generator.append_tokens(genai.Tokenizer(model).encode_batch(["a", "a b c"]))
         generator.generate_next_token()
     command = ["node", HERE / "transformers_js.js", hub["folder"], "a", "1", "a b c"]
     assert "send one prompt at a time" in subprocess.run(command, capture_output=True, text=True).stderr
