@@ -54,9 +54,9 @@ class Bench:
 
 
 def exporting(bench):
-    """It leaves the files that `quality` scores."""
+    """It leaves two of the files that `quality` scores."""
     (checkpoint, work), costs = bench.real_folders(), {}
-    for precision in ("int8", "int6", "int5", "int4"):
+    for precision in ("int8", "int4"):
         command = Path(sys.executable).with_name("export-onnx"), checkpoint, work / f"ours-{precision}/model.onnx"
         *_, seconds, kilobytes = run("time", "-f", "%e %M", *command, "--precision", precision).split()
         costs[precision] = {"seconds": float(seconds), "megabytes": int(kilobytes) * 1024 / 1e6}

@@ -5,6 +5,7 @@ the original weights and the second with the quantized ones. A Survey adds what 
 layer's weights and activations exist at a time.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -17,7 +18,7 @@ from qwen_export.model.staged import StagedRun
 from qwen_export.model.table import FLOAT_MATRICES, expert_prefix
 from qwen_export.model.weights import Quantized, Stage, Weight, block_size, hadamard
 from qwen_export.quantize.gptq import DAMPING, Moments, add_products, round_with_feedback
-from qwen_export.quantize.passes import PassOps, volumes
+from qwen_export.quantize.passes import SEQUENCES_AT_ONCE, PassOps, volumes
 from qwen_export.quantize.products import factor, rough_product
 from qwen_export.quantize.samples import SEQUENCES
 from qwen_export.quantize.sensitivity import Sensitivity
@@ -94,38 +95,41 @@ class _QuantizingOps(PassOps):
         return hidden, self._stream
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        return self._multiply(x, weight, bias).float()
+        return self._multiply(x, weight, bias, lambda y: y).float()
 
     def gated_linear(
         self, stream: Residual, gain: Weight, weight: Weight, bias: Weight | None
     ) -> tuple[Tensor, Tensor]:
-        """The widest activations are gated in place, a sequence at a time, and are not widened."""
+        """The widest activations are not widened, and exist for only a few sequences at a time."""
         hidden, residual = self.norm(stream, gain)
-        both = self._multiply(hidden, weight, bias)
-        gated = both.chunk(2, -1)[0]
-        for sequence, out in zip(both, gated, strict=True):
-            out.copy_(self.gate_halves(sequence))
-        return gated.contiguous(), residual
+        return self._multiply(hidden, weight, bias, self.gate_halves), residual
 
-    def _multiply(self, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
+    def _multiply(self, x: Tensor, weight: Weight, bias: Weight | None, then: Callable[[Tensor], Tensor]) -> Tensor:
         matrix = dense(weight).float()
         block, bits = block_size(matrix.shape[1]), self.widths.get(id(weight))
         if block is None or bits is None:
-            return Ops(self.config).linear(x.float(), weight, bias)
-        original, actual = factor(x).flatten(0, 1).chunk(2)
-        y = original.new_empty(2, len(actual), len(matrix))
-        torch.mm(original, factor(matrix).T, out=y[0])
-        drift, sums = original - actual, self._survey.sums.pop(id(weight), None)
+            return then(Ops(self.config).linear(x.float(), weight, bias))
+        x = factor(x)
+        quantized = self.quantized[id(weight)] = self._round(x, weight, block, bits)
+        results = []
+        for half, own in zip(x.chunk(2), (factor(matrix), factor(quantized.float())), strict=True):
+            for part in half.split(SEQUENCES_AT_ONCE):
+                results.append(then(part @ own.T if bias is None else (part @ own.T).float().add_(dense(bias))))
+        return torch.cat(results)
+
+    def _round(self, x: Tensor, weight: Weight, block: int, bits: int) -> Quantized:
+        matrix, sums = dense(weight).float(), self._survey.sums.pop(id(weight), None)
+        original, actual = x.flatten(0, 1).chunk(2)
+        drift = original - actual
         if turned := id(weight) == self.turned:
-            matrix, actual, drift = (turn_blocks(part, block) for part in (matrix, actual, drift))
+            drift = turn_blocks(drift, block)
+            matrix, actual = turn_blocks(matrix, block), turn_blocks(actual, block)
             sums = None if sums is None else turn_blocks(turn_blocks(sums, block).T, block)
         owed = self._stream_error() if id(weight) in self.writers else None
         target, moments = _aim(matrix, actual, drift, owed, sums, self._survey.tokens)
+        del actual, drift, owed
         quantized = round_with_feedback(target, moments, bits, self.scale_type, self.sensitivities[id(weight)])
-        torch.mm(actual, factor(quantized.float()).T, out=y[1])
-        self.quantized[id(weight)] = replace(quantized, turned=turned)
-        y = y.reshape(*x.shape[:2], -1)
-        return y if bias is None else y.float().add_(dense(bias))
+        return replace(quantized, turned=turned)
 
     def _stream_error(self) -> Tensor:
         original, actual = self._stream.flatten(0, 1).chunk(2)

@@ -17,7 +17,7 @@ from qwen_export.quantize.sensitivity import RowFeedback, Sensitivity
 DAMPING = 0.03
 _STRETCHES = torch.linspace(0.85, 1.09, 9)
 _PANEL = 16  # columns, whose share of earlier errors is added in one product
-_BAND = 256
+_BAND = 128
 _MOST_ROWS = 1024  # at a time, so that all their candidates stay in the processor's cache
 _LEAST_GROUPS = 8  # of rows, if each makes up for the earlier ones
 

@@ -14,6 +14,7 @@ from qwen_export.model.rope import rotate
 from qwen_export.model.weights import Stage, Weight
 from qwen_export.quantize.products import rough_product
 
+SEQUENCES_AT_ONCE = 8
 # A sequence's first token has huge activations. Left as they are, they would drown out every other token's.
 _LOUDEST_TOKEN = 4.0  # times the median norm
 

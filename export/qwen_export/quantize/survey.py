@@ -8,9 +8,7 @@ from qwen_export.model.ops.base import Ops, Residual, Weights
 from qwen_export.model.qwen import Qwen
 from qwen_export.model.weights import Stage, Weight
 from qwen_export.quantize.gptq import add_products
-from qwen_export.quantize.passes import PassOps, through, volumes
-
-_SEQUENCES_AT_ONCE = 8
+from qwen_export.quantize.passes import SEQUENCES_AT_ONCE, PassOps, through, volumes
 
 
 class Survey(PassOps):
@@ -27,7 +25,7 @@ class Survey(PassOps):
     def advance(self, stage: Stage) -> None:
         self.sums, self._routes = {}, []
         if stage.layer is None:
-            parts = self._ids.split(_SEQUENCES_AT_ONCE) if self.tokens else ()
+            parts = self._ids.split(SEQUENCES_AT_ONCE) if self.tokens else ()
             self._streams = [self.embedding(stage.weights["table"], ids) for ids in parts]
             return
         for stream in self._streams:
