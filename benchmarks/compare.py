@@ -41,6 +41,7 @@ class Worker:
 class Race:
     def __init__(self, models, llama_cpp, release):
         self.models, self.llama_cpp, self.release = models, llama_cpp, release
+        os.sync()  # or writing out models that were just built would disturb the race
         self.samples = defaultdict(lambda: defaultdict(list))
 
     def in_turn(self, index):

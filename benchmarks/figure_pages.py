@@ -69,7 +69,7 @@ def race(shapes, peers):
         [shape.capitalize().replace("b", "B"), name.capitalize().replace(", mb", ", MB"), amount(own["ours"])]
         + [f"{own[key]:.2f}" if (key := f"ours/{peer}") in own else "" for peer in peers]
         for shape, figures in shapes.items()
-        for name, own in figures.items()
+        for name, own in sorted(figures.items())
     ]
     return table(["Shape", "Figure", "Ours", *(f"Over {peer}" for peer in peers)], rows)
 
@@ -91,8 +91,8 @@ def quality(report):
             amount(report["formats"][name]["decode"]),
             size(report, name),
         ]
-        for name, own in report["quality"].items()
-        if name in report["formats"]
+        for name in report["formats"]
+        if (own := report["quality"].get(name))
     ]
     return table(["Format", "KL", "Same top token", "Decode, tok/s", "Size, MB"], rows)
 

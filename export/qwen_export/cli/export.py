@@ -42,7 +42,7 @@ _gate = topic("Verification")
     metavar="FILE",
     help="text to calibrate 4 to 6 bits on; default: the model writes its own",
 )
-@_numbers("--quick-calibration", is_flag=True, help="calibrate in about half the time, and lose more")
+@_numbers("--quick-calibration", is_flag=True, help="calibrate in under half the time, and lose more")
 @_numbers("--no-calibration", is_flag=True, help="round to nearest: quick, but worse")
 @_target(
     "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="cuda writes a 16-bit graph, for other hosts"

@@ -125,6 +125,8 @@ class _QuantizingOps(PassOps):
             drift = turn_blocks(drift, block)
             matrix, actual = turn_blocks(matrix, block), turn_blocks(actual, block)
             sums = None if sums is None else turn_blocks(turn_blocks(sums, block).T, block)
+        else:
+            actual = actual.clone()
         owed = self._stream_error() if id(weight) in self.writers else None
         target, moments = _aim(matrix, actual, drift, owed, sums, self._survey.tokens)
         del actual, drift, owed
@@ -163,13 +165,13 @@ def _aim(
     more_tokens: int = 0,
     damping: float = DAMPING,
 ) -> tuple[Tensor, Moments]:
-    """The matrix to round, and its inputs' moments.
+    """The matrix to round, and its inputs' moments. It uses up the inputs.
 
     `drift` is the original model's inputs, less these. `owed` is the same for the stream that the outputs will join.
     `sums` are of the products of more tokens' inputs.
     """
     volume = volumes(inputs)
-    inputs = inputs * volume
+    inputs = inputs.float().mul_(volume)
     moments = Moments(add_products(inputs, sums), damping)
     weighted = inputs.mul_(volume).T
     # Least squares: the change of weights that best maps the actual inputs to the original outputs.

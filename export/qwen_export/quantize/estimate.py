@@ -28,7 +28,7 @@ def say_how_long(config: Config, batches: int) -> None:
     operations = weights * _TO_ROUND + read * SEQUENCES * LENGTH * (_FIRST_BATCH + (batches - 1) * _LATER_BATCH)
     if operations >= _LEAST_WORTH_SAYING:
         minutes = math.ceil(operations / _operations_a_second() / 60)
-        quicker = "; --quick-calibration takes about half of that" if batches > 1 else ""
+        quicker = "; --quick-calibration takes under half of that" if batches > 1 else ""
         say(f"calibration will take roughly {minutes} min{quicker}")
 
 

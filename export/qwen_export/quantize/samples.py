@@ -30,10 +30,10 @@ def from_file(path: Path, metadata: Metadata, batches: int) -> Tensor:
 def from_model(path: Path, metadata: Metadata, batches: range, label: str = "sampling calibration text") -> Tensor:
     """[sequences, length] ids that the export at `path` writes from next to no prompt. Each batch has its own text."""
     length, sequences = min(LENGTH, metadata.max_positions), []
-    steps = progress(range(len(batches) * SEQUENCES * length), label, len(batches) * SEQUENCES * length)
+    steps = progress(range(len(batches) * length), label, len(batches) * length)
     for batch in batches:
         continuations = Continuations(path, _prompts(metadata, length, batch), length, batch * SEQUENCES)
-        for tokens, _ in zip(range(SEQUENCES * length), steps, strict=False):
+        for tokens, _ in zip(range(0, SEQUENCES * length, SEQUENCES), steps, strict=False):
             continuations.run_to(tokens)
         sequences += continuations.sequences()
         del continuations  # with its cache, before the next is made
