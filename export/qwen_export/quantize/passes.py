@@ -41,10 +41,8 @@ class PassOps(Ops):
         self, net: DeltaNet, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A sequence at a time, too."""
-        recur, sequences = (
-            super().recur,
-            zip(*(part.split(1) for part in (q, k, v, decay, strength, state)), strict=True),
-        )
+        recur = super().recur
+        sequences = zip(*(part.split(1) for part in (q, k, v, decay, strength, state)), strict=True)
         return torch.cat([recur(net, *parts)[0] for parts in sequences]), state
 
 
