@@ -3,7 +3,6 @@
 python archive.py PLATFORM VERSION
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -12,9 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
-CRATE, WORK = ROOT / "runtime/embed", ROOT / "build/dist"
-CARGO_FLAGS = ["--quiet", "--locked", "--manifest-path", CRATE / "Cargo.toml"]
+from folder import CARGO_FLAGS, ROOT, add_header_and_notices, add_onnxruntime
+
+WORK = ROOT / "build/dist"
 
 
 class Target(NamedTuple):
@@ -44,36 +43,22 @@ def add_library(folder: Path, target: Target) -> None:
     shutil.copy(built / target.library.format("qwen_onnx"), folder)
     if is_windows:
         shutil.copy(built / "libqwen_onnx.dll.a", folder / "qwen_onnx.dll.lib")
-    for name in ("include/qwen_onnx.h", "qwen_onnx.pc", "qwen_onnx-config.cmake"):
-        shutil.copy(CRATE / name, folder)
 
 
 def add_kernels(folder: Path, platform: str) -> None:
     name = "qwen_kernels.dll" if platform == "win_amd64" else "libqwen_kernels.so"
-    shutil.copy(WORK / platform / "kernels" / name, folder)
+    for file in (name, "LICENSE.zig"):
+        shutil.copy(WORK / platform / "kernels" / file, folder)
 
 
-def add_onnxruntime(folder: Path, platform: str, target: Target) -> None:
+def fetch_onnxruntime(folder: Path, platform: str) -> None:
     with tempfile.TemporaryDirectory() as site:
         flags = ["--quiet", "--no-deps", "--no-compile", "--only-binary", ":all:", "--platform", platform]
         flags += ["--target", site, "--constraint", ROOT / "constraints.txt"]
-        subprocess.run([sys.executable, "-m", "pip", "install", *flags, "onnxruntime"], check=True)
-        package, name = Path(site, "onnxruntime"), target.library.format("onnxruntime")
-        [library] = package.glob(f"capi/{Path(name).stem}.*")  # with its version in its name, off Windows
-        shutil.copy(library, folder / name)
-        texts = [(package / each).read_bytes() for each in ("LICENSE", "ThirdPartyNotices.txt")]
-        (folder / "LICENSE.onnxruntime").write_bytes(b"\n".join(texts))
-
-
-def add_licences(folder: Path, target: Target) -> None:
-    shutil.copy(ROOT / "LICENSE", folder)
-    command = ["cargo", "metadata", *CARGO_FLAGS, "--format-version", "1", "--filter-platform", target.rust]
-    crates = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["packages"]
-    with (folder / "LICENSE.crates").open("wb") as out:
-        for crate in crates:
-            out.write(f"\n==== {crate['name']} {crate['version']}: {crate['license']}\n\n".encode())
-            texts = sorted(Path(crate["manifest_path"]).parent.glob("LICEN[CS]E*"))
-            out.writelines(text.read_bytes() for text in texts if text.is_file())
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", *flags, "onnxruntime", "onnxruntime-ep-webgpu"], check=True
+        )
+        add_onnxruntime(folder, Path(site))
 
 
 def main(platform: str, version: str) -> None:
@@ -82,8 +67,8 @@ def main(platform: str, version: str) -> None:
         (folder := Path(scratch, name)).mkdir()
         add_library(folder, target)
         add_kernels(folder, platform)
-        add_onnxruntime(folder, platform, target)
-        add_licences(folder, target)
+        fetch_onnxruntime(folder, platform)
+        add_header_and_notices(folder, target.rust)
         print(shutil.make_archive(ROOT / "dist" / name, "zip" if platform == "win_amd64" else "gztar", scratch, name))
 
 

@@ -27,6 +27,8 @@ _ZIG_TARGETS = {  # by the wheel's platform
     "win_amd64": "x86_64-windows-gnu",
     "macosx_14_0_arm64": "aarch64-macos.14.0",
 }
+# Of what zig links into a library. The first is its own, for its compiler runtime.
+_ZIG_NOTICES = ("LICENSE", "lib/libcxx/LICENSE.TXT", "lib/libunwind/LICENSE.TXT", "lib/libc/mingw/COPYING")
 _PREBUILT_FOR = os.environ.get("QWEN_ONNX_PLATFORM")  # make dist sets it
 _IS_REQUIRED = bool(_PREBUILT_FOR) or os.environ.get("QWEN_ONNX_REQUIRE_KERNELS", "") not in ("", "0")
 
@@ -69,6 +71,8 @@ def _compile(folder: Path, zig_platform: str | None) -> Path:
         toolchain = _HERE / "native/cmake/zig.cmake"
         options = [f"-DCMAKE_TOOLCHAIN_FILE={toolchain.as_posix()}", f"-DZIG={zig.as_posix()}"]
         options.append(f"-DZIG_TARGET={_ZIG_TARGETS[zig_platform]}")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "LICENSE.zig").write_bytes(b"\n".join((zig.parent / name).read_bytes() for name in _ZIG_NOTICES))
     elif not _has_compiler():
         raise FileNotFoundError("there is no C++ compiler; install GCC or Clang, or correct CXX")
     subprocess.run(["cmake", "-S", _HERE / "native", "-B", folder, "-G", "Ninja", *options], check=True)
@@ -99,7 +103,8 @@ class KernelsHook(BuildHookInterface):
             (_HERE / place).unlink(missing_ok=True)  # a running process may have it mapped
             shutil.copy(built, _HERE / place)
         else:
-            build_data["force_include"][str(built)] = place.as_posix()
+            for file in (built, *folder.glob("LICENSE.*")):
+                build_data["force_include"][str(file)] = (_BACKEND / file.name).as_posix()
             build_data.update(pure_python=False, tag=f"py3-none-{zig_platform or _own_platform()}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

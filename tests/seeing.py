@@ -1,5 +1,6 @@
 """Tiny checkpoints with a vision tower, pictures, and what transformers makes of them."""
 
+import base64
 import functools
 import io
 import json
@@ -62,6 +63,10 @@ def picture(height, width, seed=0):
 def saved(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def data_url(content):
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
 
 
 def user(*parts):

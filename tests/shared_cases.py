@@ -6,9 +6,12 @@ import itertools
 import json
 from pathlib import Path
 
+from qwen_runtime.errors import ContextFullError
 from qwen_runtime.format.contract import Metadata
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import _reply
+from qwen_runtime.prepare.shortening import with_room_to_answer
+from qwen_runtime.text.images import ImageReader
 from qwen_runtime.text.prompts import PromptEncoder
 from qwen_runtime.text.reply import deltas_of
 
@@ -25,10 +28,22 @@ def metadata_of(template):
     return Metadata(**sizes, tokenizer=json.dumps(read("tokenizer")), **read("templates")[template])
 
 
+def kind_of(error):
+    """As the library names it."""
+    return "context_full" if isinstance(error, ContextFullError) else "bad_request"
+
+
 def outcome(case):
     """The prompt, with each added token as its id; or, if the model `writes` something, the events."""
-    encoder, request = PromptEncoder(metadata_of(case.get("template", "qwen")), 2048), dict(case["request"])
-    prompt, options = request.pop("prompt", request.pop("messages", None)), Options.resolve({}, request)
+    metadata, request = metadata_of(case.get("template", "qwen")), dict(case["request"])
+    encoder, prompt = (
+        PromptEncoder(metadata, case.get("context", 2048)),
+        request.pop("prompt", request.pop("messages", None)),
+    )
+    encoder.images = ImageReader(metadata, opens_paths=True) if metadata.vision else None
+    if request.pop("drop_turns", False):
+        prompt = with_room_to_answer(encoder, prompt, request)
+    options = Options.resolve({}, request)
     encoded, tokenizer = encoder.prepare(prompt, options), encoder.tokenizer
     if "writes" not in case:
         runs = itertools.groupby(encoded.ids, lambda token: token in encoder.style.added)

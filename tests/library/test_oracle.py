@@ -19,7 +19,7 @@ from qwen_runtime.engine import trial
 from qwen_runtime.options import Options, kinds_of
 
 MANIFEST = Path(__file__).parents[2] / "runtime/embed/Cargo.toml"
-PYTHON_ONLY = {"speculate", "adapter", "cache_salt", "user"}
+PYTHON_ONLY = {"cache_salt", "user"}
 SHARED = [option for option in dataclasses.fields(Options) if option.name not in PYTHON_ONLY]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "<|im_end|>", "<|im_start|>"]
 PIECES = [*MARKERS, "\n", "\n\n", " ", "a", "é", "北", "🙂", "{", "}", '"', "<", "\\", "stop"]
@@ -30,7 +30,7 @@ def joined(pieces, most):
 
 
 texts, names = joined(st.sampled_from(PIECES), 4), st.sampled_from(["a", "b", "c"])
-numbers = st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False, allow_infinity=False) | st.integers(-2, 9)
+numbers = st.integers(-(2**100), 2**100) | st.floats(allow_nan=False, allow_infinity=False) | st.integers(-2, 9)
 values = st.recursive(
     st.none() | st.booleans() | numbers | texts,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(names, inner, max_size=2),
@@ -57,7 +57,7 @@ schemas = st.recursive(
 )
 functions = st.fixed_dictionaries(
     {"name": st.just("f"), "parameters": st.fixed_dictionaries({"properties": st.dictionaries(names, schemas)})},
-    optional={"description": texts, "strict": st.sampled_from([False, None]), "defer_loading": st.just(False)},
+    optional={"description": texts, "strict": st.sampled_from([False, None]), "defer_loading": st.booleans()},
 )
 tools = st.lists(functions | functions.map(lambda it: {"type": "function", "function": it}), min_size=1, max_size=1)
 arguments = st.dictionaries(names, values, max_size=2)
@@ -129,24 +129,15 @@ def test_both_give_the_same_or_refuse(tmp_path, kind):
     def ask_python(case):
         try:
             cases.append(case | {"gives": shared_cases.outcome(case)})
-        except InputError:
-            cases.append(case | {"error": ""})
+        except InputError as error:
+            cases.append(case | {"error": "", "kind": shared_cases.kind_of(error)})
 
     ask_python()
     assert sum("gives" in case for case in cases) > 100
     shutil.copytree(shared_cases.FOLDER, tmp_path, dirs_exist_ok=True)
     (tmp_path / "prompts.json").write_text(json.dumps(cases))
-    command = [
-        "cargo",
-        "test",
-        "--quiet",
-        "--locked",
-        "--release",
-        "--manifest-path",
-        MANIFEST,
-        "--lib",
-        "shared_cases",
-    ]
+    command = ["cargo", "test", "--quiet", "--locked", "--release", "--features", "big-integers", "--lib"]
+    command += ["--manifest-path", MANIFEST, "shared_cases"]
     done = subprocess.run(command, env=os.environ | {"QWEN_ONNX_CASES": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
 

@@ -10,9 +10,11 @@ from schemas import RUINOUS_CONSTRAINTS, RUINOUS_TEMPLATES
     ("options", "words"),
     [
         ({"draft": "small.onnx"}, "draft is not supported"),
-        ({"adapters": {"a": "b"}}, "adapters is not supported"),
+        ({"adapters": {"a": "b"}}, "b: No such file"),
         ({"cache_dir": "cache"}, "cache_dir is not supported"),
-        ({"device": "cuda"}, "device cuda is not supported"),
+        ({"device": "cuda"}, "device cuda needs its provider"),
+        ({"device": "tpu"}, "device must be one of cpu, cuda, webgpu"),
+        ({"kernels": "gpu"}, "gpu kernels do not run on cpu"),
         ({"thread": 1}, "unknown option thread"),
         ({"context": 4096}, "this model's 2048"),
         ({"context": 2048, "cache_bytes": 1000}, "more cache_bytes"),
@@ -28,9 +30,8 @@ def test_options_of_a_model(tiny, options, words):
 def test_requests(tiny):
     library = Library(tiny)
     for request, words in [
-        ({"speculate": True}, "speculate is not supported"),
-        ({"adapter": "pirate"}, "adapter is not supported"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "images are not supported"),
+        ({"adapter": "pirate"}, "there is no adapter 'pirate'"),
+        ({"prompt": [{"role": "user", "content": [{"image": "a.png"}]}]}, "takes no images"),
         ({"messages": []}, "either prompt or messages"),
         ({"logit_bias": {"263": 1}}, "no token id from 0 to 262"),
         ({"regex": "("}, "a pattern is not valid"),
@@ -92,8 +93,23 @@ def test_damaged_files(tiny, changed, suffix, damage, words):
     path = changed(tiny)
     file = path.with_name(path.name + suffix)
     file.write_bytes(damage(file.read_bytes()))
-    with pytest.raises(RefusalError, match=words):
+    with pytest.raises(RefusalError, match=words) as refusal:
         Library(path)
+    assert refusal.value.kind == ("bad_request" if "newer" in words or "adapter" in words else "damaged_file")
+
+
+def test_each_error_has_its_kind(tiny):
+    library = Library(tiny, context=64)
+    for kind, attempt in {
+        "bad_request": lambda: library.call("detokenize", token_ids=[9999]),
+        "context_full": lambda: library.start("a" * 64),
+        "out_of_memory": lambda: Library(tiny, context=2048, cache_bytes=1000),
+        "failed": lambda: Library(tiny, device="cuda"),
+    }.items():
+        with pytest.raises(RefusalError) as refusal:
+            attempt()
+        assert refusal.value.kind == kind
+    assert next(Library(tiny).start("hi"))["kind"] == "cancelled"  # that model is closed by then
 
 
 def test_damaged_metadata(tiny, changed, kernels):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from c_library import Library, RefusalError
+from c_library import Library, RefusalError, assert_same
 from checkpoints import data_file, export, make_checkpoint, some_ids
 from qwen_runtime import InputError, Model
 from qwen_runtime.engine import trial
@@ -17,16 +17,8 @@ from retrievers import OWN_PAIR_TEMPLATE
 from schemas import SCHEMA, TOOLS
 from templates import TEMPLATES
 
-FIELDS = ("token_ids", "finish_reason", "prompt_tokens", "reasoning", "content", "tool_calls")
 THINKS = TEMPLATES["qwen"].replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
 TEXTS = ["The sky<|im_end|> is blue.", "é", "long " * 30]
-
-
-def assert_same(library, model, prompt, **options):
-    options = {"max_new_tokens": 24, "speculate": False} | options
-    ours, theirs = library.generate(prompt, **options), dataclasses.asdict(model.generate(prompt, **options))
-    assert {field: ours[field] for field in FIELDS} == {field: theirs[field] for field in FIELDS}, options
-    return ours
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +53,16 @@ def test_a_plain_export_of_bf16_runs_natively(tmp_path, family):
     assert_same(library, Model(path), some_ids(300), ignore_eos=True)
 
 
-def test_a_compact_file_with_a_tower_runs_as_a_text_model(seeing_export):
+def test_a_compact_file(seeing_export):
     path = seeing_export("qwen3_5", "--precision", "int5", "--no-calibration", "--compact", "--no-verify")
-    assert_same(library := Library(path), Model(path), some_ids(40))
-    with pytest.raises(RefusalError, match="images are not supported"):
-        library.start([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}])
+    assert_same(Library(path), Model(path), some_ids(40))
     with pytest.raises(RefusalError, match="a compact file needs the native kernels"):
         Library(path, kernels="stock")
+
+
+def test_detokenize(tiny):
+    for ids in ([], Model(tiny).tokenize("é 北京"), [200, 258]):
+        assert Library(tiny).call("detokenize", token_ids=ids) == {"text": Model(tiny)._loaded.encoder.detokenize(ids)}
 
 
 def test_options(tiny):

@@ -38,6 +38,49 @@ def test_a_hybrid_keeps_the_question_through_a_loop_of_calls(export_of):
     assert library.generate(rewritten, **SAMPLED)["cached_tokens"] == question - 6
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_chats_share_their_system_prompt_even_while_they_are_open(export_of, family):
+    path, options = export_of(family, "--precision", "int8"), SAMPLED | {"system": "Be brief. " * 30}
+    library, questions = Library(path), ["Why?", "How?", "Who?"]
+    replies = [library.start(question, **options) for question in questions]
+    assert all(next(reply) for reply in replies)
+    for question, (*_, last) in zip(questions, replies, strict=True):
+        assert last["cached_tokens"] > 300 or question == questions[0]
+        assert last["token_ids"] == Library(path).generate(question, **options)["token_ids"]
+
+
+def test_guesses_change_no_token(tiny):
+    options = {"logit_bias": {"64": 100, "65": 100}, "temperature": 5, "seed": 0, "max_new_tokens": 300, "logprobs": 1}
+    guessed, plain = (Library(tiny).generate("abab" * 9, speculate=on, **options) for on in (True, False))
+    assert guessed == plain and len(set(plain["token_ids"])) == 2
+
+
+def test_progress_is_told_if_it_is_asked_for(tiny):
+    library, prompt = Library(tiny), some_ids(600)
+    told = [
+        event["progress"] for event in library.start(prompt, max_new_tokens=1, progress=True) if "progress" in event
+    ]
+    assert told == [{"read": read, "total": 600} for read in (256, 512, 600)]
+    assert not any("progress" in event for event in library.start(some_ids(600, seed=1), max_new_tokens=1))
+
+
+def test_the_last_event_says_how_many_messages_were_dropped(tiny):
+    library = Library(tiny, context=200)
+    chat = [{"role": role, "content": f"{turn}"} for turn in range(9) for role in ("user", "assistant")][:-1]
+    answer = library.generate(chat, drop_turns=True, **SAMPLED)
+    rest = library.generate(chat[answer["dropped_messages"] :], drop_turns=True, **SAMPLED)
+    assert "dropped_messages" not in rest and rest["token_ids"] == answer["token_ids"]
+
+
+def test_a_cancelled_reply_has_only_the_tokens_that_were_read(tiny):
+    library, options = Library(tiny), {"logit_bias": {"64": 100}, "max_new_tokens": 9}
+    reply = library.start("hi", **options)
+    assert next(reply) == {"content": "a"}
+    library.generate("The other", **SAMPLED)  # whose steps take the first to its end
+    reply.cancel()
+    assert [(last["finish_reason"], last["token_ids"]) for last in reply] == [("cancelled", [64])]
+
+
 def test_a_seed_repeats_and_others_differ(tiny):
     library = Library(tiny)
     first, again, *others = (

@@ -20,7 +20,7 @@ PLATFORMS = {  # the format, and the libraries that every such system has
 }
 # zig's linker for macOS takes no list of exports, so these stay: its runtime's, Rust's and llguidance's.
 LEFT_ON_MACOS = r"__is(OS|Platform)VersionAtLeast|rust_eh_personality|_ZN3std9panicking11EMPTY_PANIC\w+|llg_.*"
-KERNELS = {"RegisterCustomOps", "QwenInstructionSet"}
+KERNELS = {"RegisterCustomOps", "QwenInstructionSet", "QwenResize"}
 LIBRARY = set(re.findall(r"\b(qwen_\w+)\(.*\);", (ROOT / "runtime/embed/include/qwen_onnx.h").read_text()))
 
 

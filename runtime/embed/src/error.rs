@@ -1,8 +1,33 @@
 use std::fmt;
 
+/// What a program can do about an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    BadRequest,
+    /// A shorter prompt would do.
+    ContextFull,
+    /// The model was closed.
+    Cancelled,
+    DamagedFile,
+    OutOfMemory,
+    Failed,
+}
+
 /// A message of one line that names the cause.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Error(pub(crate) String);
+pub struct Error(pub(crate) String, pub(crate) ErrorKind);
+
+impl Error {
+    pub fn kind(&self) -> ErrorKind {
+        self.1
+    }
+
+    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+        Self(format!("{subject}: {self}"), self.1)
+    }
+}
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -14,8 +39,10 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+/// A bad request, unless a kind comes first.
 macro_rules! error {
-    ($($words:tt)*) => { $crate::Error(format!($($words)*)) };
+    ($kind:ident: $($words:tt)*) => { $crate::Error(format!($($words)*), $crate::ErrorKind::$kind) };
+    ($($words:tt)*) => { error!(BadRequest: $($words)*) };
 }
 
 macro_rules! bail {
@@ -38,7 +65,7 @@ macro_rules! pattern {
 pub fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let words = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        bail!("internal error: {}", words.unwrap_or("a panic"))
+        bail!(Failed: "internal error: {}", words.unwrap_or("a panic"))
     })
 }
 
@@ -48,6 +75,9 @@ pub const DEEP_STACK: usize = 64 << 20;
 pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn_scoped(scope, || catching(work));
-        thread.map_err(|cause| error!("cannot start a thread: {cause}"))?.join().expect("panics are caught")
+        thread
+            .map_err(|cause| error!(OutOfMemory: "cannot start a thread: {cause}"))?
+            .join()
+            .expect("panics are caught")
     })
 }

@@ -7,6 +7,7 @@ mod backend;
 mod engine;
 mod ffi;
 mod file;
+mod generation;
 mod model;
 mod options;
 mod reply;
@@ -16,8 +17,8 @@ mod text;
 #[cfg(test)]
 mod tests;
 
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
-pub use reply::{Canceller, Event, Finish, Reply};
+pub use reply::{Canceller, Event, Finish, Progress, Reply};
 pub use serde_json::{Value, json};
 pub use text::calls::ToolCall;

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -6,13 +7,13 @@ use serde_json::{Value, json};
 use crate::engine::Engine;
 use crate::engine::constraint::Grammars;
 use crate::error::{catching, on_deep_stack};
-use crate::file::Export;
 use crate::file::metadata::Metadata;
+use crate::file::{Export, adapters};
 use crate::options::{Fields, Loading, Options};
 use crate::text::prompts::Encoder;
 use crate::{Reply, Result, backend, retrieval};
 
-/// An export in memory. Threads may share it: their work takes turns, a step at a time.
+/// An export in memory. Threads may share it: their replies run as one batch.
 ///
 /// Dropping it frees the weights and the cache, and any open [`Reply`] then ends with an error.
 pub struct Model(Arc<Loaded>);
@@ -22,6 +23,7 @@ pub(crate) struct Loaded {
     pub encoder: Encoder,
     pub grammars: Grammars,
     pub engine: Engine,
+    pub adapters: HashMap<String, usize>,
     info: Value,
 }
 
@@ -30,27 +32,20 @@ impl Model {
         let asked = Loading::read(Fields::of(options, "the options")?)?;
         let export = Export::open(path.as_ref())?;
         let metadata = export.metadata.clone();
+        let (pool, adapters) = adapters::read(&asked.adapters, &export)?;
         // A large tokenizer takes about as long to load as the weights.
         let (encoder, backend) = std::thread::scope(|scope| {
-            let encoder = scope.spawn(|| catching(|| Encoder::new(metadata.clone())));
-            let backend = backend::open(&export, &asked);
+            let encoder = scope.spawn(|| catching(|| Encoder::new(metadata.clone(), &asked)));
+            let backend = backend::open(export, &asked, pool);
             (encoder.join().expect("panics are caught"), backend)
         });
-        let (encoder, backend) = (encoder?, backend?);
-        let info = json!({
-            "kernels": backend.kernels,
-            "precision": metadata.precision,
-            "device": "cpu",
-            "context": backend.room.context,
-            "cache_type": backend.cache_type,
-            "task": metadata.task,
-            "vocab_size": metadata.vocab_size,
-            "hidden_size": metadata.hidden_size,
-            "threads": backend.threads,
-            "why_stock": backend.why_stock,
-        });
-        let engine = Engine::new(backend, export.weights, &metadata);
-        Ok(Self(Arc::new(Loaded { metadata, encoder, grammars: Grammars::default(), engine, info })))
+        let (encoder, (backend, choice)) = (encoder?, backend?);
+        let (mut info, Metadata { precision, task, vocab_size, hidden_size, .. }) = (json!(choice), &*metadata);
+        (info["precision"], info["task"], info["context"]) =
+            (json!(precision), json!(task), json!(backend.room.context));
+        (info["vocab_size"], info["hidden_size"]) = (json!(vocab_size), json!(hidden_size));
+        let (engine, grammars) = (Engine::new(backend), Grammars::default());
+        Ok(Self(Arc::new(Loaded { metadata, encoder, grammars, engine, adapters, info })))
     }
 
     /// Checks the request. The model runs as the reply is read.
@@ -59,15 +54,16 @@ impl Model {
         on_deep_stack(|| Reply::new(self.0.clone(), request))
     }
 
-    /// `name` is info, tokenize, embed or rerank.
+    /// `name` is info, tokenize, detokenize, embed or rerank.
     pub fn call(&self, name: &str, request: Value) -> Result<Value> {
         let (model, fields) = (&*self.0, Fields::of(request, "the request")?);
         on_deep_stack(|| match name {
             "info" => fields.finish().map(|()| model.info.clone()),
             "tokenize" => Ok(json!({"token_ids": model.tokenize(fields)?})),
+            "detokenize" => Ok(json!({"text": model.detokenize(fields)?})),
             "embed" => Ok(json!({"embeddings": retrieval::embed(model, fields)?})),
             "rerank" => Ok(json!({"scores": retrieval::rerank(model, fields)?})),
-            _ => bail!("there is no call {name:?}; use info, tokenize, embed or rerank"),
+            _ => bail!("there is no call {name:?}; use info, tokenize, detokenize, embed or rerank"),
         })
     }
 }
@@ -83,6 +79,13 @@ impl Loaded {
         let own = &self.metadata.task;
         ensure!(own == task, "this model cannot {task}; it was exported to {own}");
         Ok(())
+    }
+
+    fn detokenize(&self, mut fields: Fields) -> Result<String> {
+        let ids: Vec<Value> =
+            fields.take("token_ids", "a list")?.ok_or_else(|| error!("the request needs token_ids"))?;
+        let vocabulary = fields.finish().and_then(|()| self.encoder.vocabulary())?;
+        Ok(if ids.is_empty() { String::new() } else { vocabulary.decode(&self.encoder.given_ids(&ids)?) })
     }
 
     /// However long, so that a caller can see what does not fit.

@@ -1,5 +1,6 @@
 //! What a caller may ask, checked. The names and the rules are those of Python's `Model`.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -13,18 +14,7 @@ const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_LENGTH: usize = 256;
 const MAX_TOOLS: usize = 1024;
 const MAX_BIAS: f64 = 100.0;
-const PYTHON_ONLY: [&str; 10] = [
-    "speculate",
-    "cuda_graph",
-    "draft",
-    "adapters",
-    "adapter",
-    "cache_dir",
-    "cache_dir_bytes",
-    "image_tokens",
-    "cache_salt",
-    "user",
-];
+const PYTHON_ONLY: [&str; 5] = ["draft", "cache_dir", "cache_dir_bytes", "cache_salt", "user"];
 
 /// An object whose fields are taken one by one, so that any that is left can be refused. Null means not given.
 pub struct Fields(Object);
@@ -48,6 +38,15 @@ impl Fields {
 
     pub fn text(&mut self, name: &str) -> Result<Option<String>> {
         self.take(name, "a string")
+    }
+
+    fn one_of(&mut self, name: &str, known: &[&str]) -> Result<Option<String>> {
+        match self.text(name)? {
+            Some(text) if !known.contains(&&*text) => {
+                bail!("{name} must be one of {}, not {text:.60}", known.join(", "))
+            }
+            text => Ok(text),
+        }
     }
 
     fn flag(&mut self, name: &str) -> Result<Option<bool>> {
@@ -105,6 +104,10 @@ pub struct Loading {
     pub kernels: String,
     pub cache_type: Option<String>,
     pub cache_bytes: Option<usize>,
+    pub adapters: HashMap<String, String>,
+    pub image_tokens: usize,
+    pub image_paths: bool,
+    pub cuda_graph: bool,
     pub onnxruntime: Option<PathBuf>,
 }
 
@@ -112,20 +115,18 @@ impl Loading {
     pub fn read(mut fields: Fields) -> Result<Self> {
         let asked = Self {
             threads: fields.count("threads", 1..=1024)?,
-            device: fields.text("device")?,
+            device: fields.one_of("device", &["cpu", "cuda", "webgpu"])?,
             context: fields.count("context", 2..=usize::MAX)?,
             slots: fields.count("slots", 1..=1024)?.unwrap_or(8),
-            kernels: fields.text("kernels")?.unwrap_or("auto".into()),
-            cache_type: fields.text("cache_type")?,
+            kernels: fields.one_of("kernels", &["auto", "gpu", "native", "stock"])?.unwrap_or("auto".into()),
+            cache_type: fields.one_of("cache_type", &["fp32", "fp16", "int8"])?,
             cache_bytes: fields.count("cache_bytes", 1..=usize::MAX)?,
+            adapters: fields.take("adapters", "an object of names and paths")?.unwrap_or_default(),
+            image_tokens: fields.count("image_tokens", 1..=usize::MAX)?.unwrap_or(1024),
+            image_paths: fields.flag("image_paths")?.unwrap_or(true),
+            cuda_graph: fields.flag("cuda_graph")?.unwrap_or(true),
             onnxruntime: fields.take("onnxruntime", "a path")?,
         };
-        let (kernels, cache_type) = (asked.kernels.as_str(), asked.cache_type.as_deref().unwrap_or("fp16"));
-        ensure!(["auto", "native", "stock"].contains(&kernels), "kernels must be auto, native or stock, not {kernels}");
-        ensure!(
-            ["fp32", "fp16", "int8"].contains(&cache_type),
-            "cache_type must be fp32, fp16 or int8, not {cache_type}"
-        );
         fields.finish().map(|()| asked)
     }
 }
@@ -173,6 +174,10 @@ pub struct Options {
     pub continue_final_message: bool,
     pub chat_template_kwargs: Object,
     pub allow_control_tokens: bool,
+    pub speculate: bool,
+    pub adapter: Option<String>,
+    pub progress: bool,
+    pub drop_turns: bool,
 }
 
 impl Options {
@@ -217,6 +222,10 @@ impl Options {
             continue_final_message: fields.flag("continue_final_message")?.unwrap_or(false),
             chat_template_kwargs: variables,
             allow_control_tokens: fields.flag("allow_control_tokens")?.unwrap_or(false),
+            speculate: fields.flag("speculate")?.unwrap_or(true),
+            adapter: fields.text("adapter")?,
+            progress: fields.flag("progress")?.unwrap_or(false),
+            drop_turns: fields.flag("drop_turns")?.unwrap_or(false),
         };
         fields.finish()?;
         options.check().map(|()| options)

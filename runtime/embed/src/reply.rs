@@ -1,25 +1,24 @@
-//! One generation: its tokens are chosen here, and `text` makes events of them.
+//! A request, and the events of its answer.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use crate::backend::Output;
-use crate::engine::constraint::Constraint;
-use crate::engine::sampling::{Sampler, likeliest, log_softmax};
-use crate::engine::{Job, Mark, Seat};
-use crate::error::catching;
+use crate::backend::Image;
+use crate::engine::{AFTER_QUESTION, AFTER_RESULT, AFTER_SHARED, AFTER_SYSTEM, Job, Seat};
+use crate::generation::Generation;
 use crate::model::Loaded;
 use crate::options::{Fields, Options};
-use crate::text::parser::{Start, THINK_END};
-use crate::text::transcript::Transcript;
+use crate::text::prompts::Encoded;
+use crate::text::shortening::make_room_to_answer;
 use crate::{Result, ToolCall};
 
 const ANSWER_OPENING: usize = 6; // tokens, such as an empty think block, that a template drops from past turns
-const LONGEST_CHARACTER: usize = 4; // in tokens
+const SHORTEST_SYSTEM: usize = 64; // in tokens; a shorter one is not worth a snapshot
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -28,8 +27,16 @@ pub enum Event {
     Reasoning(String),
     Content(String),
     ToolCall(ToolCall),
+    Progress(Progress),
     #[serde(untagged)]
     Finish(Finish),
+}
+
+/// Through the prompt, in tokens.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Progress {
+    pub read: usize,
+    pub total: usize,
 }
 
 /// The last event.
@@ -42,6 +49,9 @@ pub struct Finish {
     pub token_ids: Vec<u32>,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// The oldest after any system prompt, which `drop_turns` left out.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub dropped_messages: usize,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub logprobs: Vec<f32>,
     /// For each token, the likeliest ids and their logprobs, best first.
@@ -62,164 +72,43 @@ impl Canceller {
 /// An iterator of events, which runs the model as it is read. It ends after [`Event::Finish`] or an error.
 pub struct Reply {
     model: Arc<Loaded>,
-    options: Options,
-    tokens: Vec<u32>, // the prompt's too
-    max_length: usize,
-    mark: Mark,
-    seat: Option<Arc<Seat>>, // until it has ended
+    seat: Option<Arc<Mutex<Seat<Generation>>>>, // until it has ended
     canceller: Canceller,
-    sampler: Sampler,
-    constraint: Option<Constraint>,
-    stop_ids: HashSet<u32>,
-    transcript: Transcript,
-    thinking_tokens: usize,
-    forced: VecDeque<u32>,
     events: VecDeque<Event>,
-    finish: Finish,
+    given_tokens: usize,
 }
 
 impl Reply {
     pub(crate) fn new(model: Arc<Loaded>, request: Value) -> Result<Self> {
-        let (metadata, encoder) = (&model.metadata, &model.encoder);
         let mut fields = Fields::of(request, "the request")?;
-        let prompt = fields.prompt()?;
-        let options = Options::read(fields, &metadata.sampling)?;
-        let encoded = encoder.encode(&prompt, &options, model.engine.context)?;
-        ensure!(
-            encoded.start != Start::Thinking || options.think != Some(false),
-            "this model's chat template always thinks, so thinking cannot be turned off"
-        );
-        options.check_ids(metadata.sampled())?;
-        let mut stop_ids: HashSet<u32> = options.stop_token_ids.iter().copied().collect();
-        if !options.stop.is_empty() || options.thinking_budget.is_some() {
-            // By its id, a special token can also be held back until min_tokens.
-            let vocabulary = encoder.vocabulary()?;
-            stop_ids.extend(options.stop.iter().filter_map(|text| vocabulary.special_id(text)));
-        }
-        if !options.ignore_eos {
-            stop_ids.extend(&metadata.stop_ids);
-            stop_ids.extend(if encoded.chat { encoder.turn_end_ids() } else { &[] });
-        }
-        let constrained = options.constrained() || (options.offers_tools() && !encoder.style()?.takes_tools);
-        let thinking = matches!(encoded.start, Start::Thinking | Start::Reasoning);
-        let last_role = prompt.as_array().and_then(|messages| messages.last()).map(|last| &last["role"]);
-        let mut reply = Self {
-            constraint: constrained.then(|| model.grammars.compile(encoder, &options, thinking)).transpose()?,
-            transcript: Transcript::new(encoder, &encoded, &options)?,
-            sampler: Sampler::new(&options, &encoded.ids),
-            max_length: encoded.ids.len().saturating_add(options.max_new_tokens).min(model.engine.context),
-            mark: Mark {
-                length: encoded.ids.len().saturating_sub(ANSWER_OPENING),
-                in_tool_loop: last_role == Some(&json!("tool")),
-            },
-            finish: Finish { prompt_tokens: encoded.ids.len(), ..Finish::default() },
-            tokens: encoded.ids,
-            seat: Some(Arc::default()),
-            canceller: Canceller::default(),
-            thinking_tokens: 0,
-            forced: VecDeque::new(),
-            events: VecDeque::new(),
-            model,
-            options,
-            stop_ids,
-        };
-        reply.end_spent_thought()?;
-        Ok(reply)
+        let (mut prompt, encoder, context) = (fields.prompt()?, &model.encoder, model.engine.context);
+        let options = Options::read(fields, &model.metadata.sampling)?;
+        let messages = prompt.as_array_mut().filter(|_| options.drop_turns);
+        let dropped = messages.map_or(0, |messages| make_room_to_answer(encoder, messages, &options, context));
+        let encoded = encoder.encode(&prompt, &options, context)?;
+        let job = job_of(&model, &prompt, &options, &encoded)?;
+        let seat = Some(Seat::new(job, Generation::new(model.clone(), options, &encoded, dropped)?));
+        Ok(Self { model, seat, canceller: Canceller::default(), events: VecDeque::new(), given_tokens: 0 })
     }
 
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
     }
 
-    fn advance(&mut self, seat: &Arc<Seat>) -> Result<()> {
-        let mut last = None;
-        let job = Job { tokens: &self.tokens, first_row: self.tokens.len() - 1, mark: self.mark, seat };
-        let cached = self.model.engine.run(&job, &self.canceller.0, |output| last = Some(output))?;
-        if self.finish.token_ids.is_empty() {
-            self.finish.cached_tokens = cached;
-        }
-        match last {
-            Some(mut output) => self.choose(&mut output).and_then(|token| self.follow(token)),
-            None => {
-                self.end("cancelled");
-                Ok(())
-            }
-        }
-    }
-
-    fn may_stop(&self) -> bool {
-        self.finish.token_ids.len() >= self.options.min_tokens
-    }
-
-    fn choose(&mut self, output: &mut Output) -> Result<u32> {
-        let size = self.model.metadata.sampled();
-        let Some(count) = self.options.logprobs else { return self.sample(output, size) };
-        let logprobs = log_softmax(&output.logits()[..size]); // before sampling overwrites them
-        let token = self.sample(output, size)?;
-        self.finish.logprobs.push(logprobs[token as usize]);
-        let best = likeliest(&logprobs, count).into_iter().take(count);
-        self.finish.top_logprobs.push(best.map(|(id, logprob)| (id.to_string(), json!(logprob))).collect());
-        Ok(token)
-    }
-
-    fn sample(&mut self, output: &mut Output, size: usize) -> Result<u32> {
-        if let Some(&token) = self.forced.front() {
-            return Ok(token);
-        }
-        if self.may_stop()
-            && self.constraint.is_none()
-            && let Some(token) = output.shortlist.as_ref().and_then(|list| self.sampler.sample_shortlist(list, size))
-        {
-            return Ok(token);
-        }
-        let logits = &mut output.logits()[..size];
-        if let Some(constraint) = &mut self.constraint {
-            constraint.mask(logits)?;
-        }
-        let is_other = |(id, logit): (u32, &f32)| logit.is_finite() && !self.stop_ids.contains(&id);
-        if !self.may_stop() && (0..).zip(&*logits).any(is_other) {
-            for &id in self.stop_ids.iter().filter(|&&id| (id as usize) < size) {
-                logits[id as usize] = f32::NEG_INFINITY;
-            }
-        }
-        Ok(self.sampler.sample(logits))
-    }
-
-    fn follow(&mut self, token: u32) -> Result<()> {
-        let may_stop = self.may_stop();
-        let complete = self.constraint.as_mut().map_or(Ok(false), |constraint| constraint.accept(token))?;
-        if self.forced.pop_front().is_none() {
-            self.sampler.count(token);
-        }
-        self.tokens.push(token);
-        self.finish.token_ids.push(token);
-        self.thinking_tokens += usize::from(self.transcript.is_thinking());
-        let is_stop_id = self.stop_ids.contains(&token);
-        let last = complete || is_stop_id || self.tokens.len() >= self.max_length;
-        self.events.extend(self.transcript.push((!is_stop_id).then_some(token), last, may_stop));
-        if complete || is_stop_id || self.transcript.is_stopped() {
-            self.end("stop");
-        } else if last {
-            self.end("length");
-        }
-        self.end_spent_thought()
-    }
-
-    fn end_spent_thought(&mut self) -> Result<()> {
-        let Some(budget) = self.options.thinking_budget else { return Ok(()) };
-        if self.forced.is_empty() && self.transcript.is_thinking() && self.thinking_tokens >= budget {
-            // A character that is begun may end first. Only a constraint makes sure that it ever does.
-            let overdue = self.constraint.is_none() && self.thinking_tokens - budget >= LONGEST_CHARACTER;
-            if self.transcript.is_settled() || overdue {
-                self.forced = self.model.encoder.vocabulary()?.tokenize(&format!("\n{THINK_END}\n\n"))?.into();
-            }
-        }
+    /// What other replies' steps have made beyond the events so far is not part of a cancelled one.
+    fn advance(&mut self, seat: Arc<Mutex<Seat<Generation>>>) -> Result<()> {
+        self.model.engine.wait(seat.clone(), &self.canceller.0)?;
+        let Generation { unread, finish, .. } = &mut seat.lock().reader;
+        let (count, events) = unread.pop_front().filter(|_| !self.canceller.0.load(Relaxed)).unwrap_or_else(|| {
+            let mut last = Finish { finish_reason: "cancelled", ..finish.clone() };
+            last.token_ids.truncate(self.given_tokens);
+            last.logprobs.truncate(self.given_tokens);
+            last.top_logprobs.truncate(self.given_tokens);
+            (0, vec![Event::Finish(last)])
+        });
+        self.seat = (!matches!(events.last(), Some(Event::Finish(_)))).then(|| seat.clone());
+        (self.given_tokens, self.events) = (count, events.into());
         Ok(())
-    }
-
-    fn end(&mut self, finish_reason: &'static str) {
-        self.seat = None;
-        self.events.push_back(Event::Finish(Finish { finish_reason, ..std::mem::take(&mut self.finish) }));
     }
 }
 
@@ -228,13 +117,43 @@ impl Iterator for Reply {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.events.is_empty() {
-            let seat = self.seat.clone()?;
-            if let Err(error) = catching(|| self.advance(&seat)) {
-                self.seat = None;
-                self.events.clear();
+            if let Err(error) = self.seat.take().map(|seat| self.advance(seat))? {
                 return Some(Err(error));
             }
         }
         self.events.pop_front().map(Ok)
     }
+}
+
+fn job_of(model: &Loaded, prompt: &Value, options: &Options, encoded: &Encoded) -> Result<Job> {
+    let find = |name: &String| {
+        let names = Value::from_iter(model.adapters.keys().cloned());
+        model
+            .adapters
+            .get(name)
+            .copied()
+            .ok_or_else(|| error!("there is no adapter '{name:.60}'; this model has {names}"))
+    };
+    let (ids, adapter) = (&encoded.ids, options.adapter.as_ref().map(find).transpose()?);
+    let keys = ids.iter().map(|&id| id.into()).collect();
+    let mut job = Job { keys, first_row: ids.len() - 1, adapter, speculate: options.speculate, ..Job::default() };
+    for (start, picture) in encoded.pictures.iter().cloned() {
+        let image = Image { start, picture, rows: Default::default() };
+        // Their pads are all one id, so the cache knows each image by its digest.
+        for (key, part) in job.keys[image.tokens()].iter_mut().zip(image.picture.digest.as_chunks().0.iter().cycle()) {
+            *key |= u64::from(u32::from_le_bytes(*part) | 1) << 32;
+        }
+        job.marks[AFTER_SHARED] = image.tokens().end;
+        job.images.push(Arc::new(image));
+    }
+    let has_system = prompt[0]["role"] == "system" || options.system.is_some() || options.offers_tools();
+    let first_end = ids.iter().position(|id| has_system && model.encoder.turn_end_ids().contains(id));
+    job.marks[AFTER_SYSTEM] = first_end.filter(|&end| end >= SHORTEST_SYSTEM).map_or(0, |end| end + 1);
+    let is_result = prompt.as_array().and_then(|messages| messages.last()).is_some_and(|last| last["role"] == "tool");
+    job.marks[if is_result { AFTER_RESULT } else { AFTER_QUESTION }] = ids.len().saturating_sub(ANSWER_OPENING);
+    Ok(job)
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }

@@ -1,12 +1,12 @@
 //! Embeddings and relevance scores.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use serde_json::Value;
 
 use crate::Result;
-use crate::engine::{Job, Mark, common_prefix};
+use crate::backend::Row;
+use crate::engine::{AFTER_QUESTION, Job, Reader, Seat, common_prefix};
 use crate::model::Loaded;
 use crate::options::Fields;
 use crate::text::inputs::Inputs;
@@ -58,16 +58,22 @@ fn listed(fields: &mut Fields, name: &str) -> Result<Vec<Value>> {
 /// For each text, the model's output at its last position, or summed over all of them.
 fn summed_rows(model: &Loaded, texts: &[Vec<u32>], all: bool) -> Result<Vec<Vec<f64>>> {
     let shared = texts.windows(2).map(|pair| common_prefix(&pair[0], &pair[1]).min(pair[0].len() - 1)).min();
-    let mark = Mark { length: shared.unwrap_or(0), in_tool_loop: false };
     let sum_of = |tokens: &Vec<u32>| {
-        let mut sum = vec![0.0; model.metadata.output_size()];
-        let job = Job { tokens, first_row: if all { 0 } else { tokens.len() - 1 }, mark, seat: &Arc::default() };
-        model.engine.run(&job, &AtomicBool::new(false), |mut output| {
-            for row in output.logits().chunks(sum.len()) {
-                sum.iter_mut().zip(row).for_each(|(total, &value)| *total += f64::from(value));
-            }
-        })?;
-        Ok(sum)
+        let (keys, first_row) = (tokens.iter().map(|&id| id.into()).collect(), if all { 0 } else { tokens.len() - 1 });
+        let mut job = Job { keys, first_row, ..Job::default() };
+        job.marks[AFTER_QUESTION] = shared.unwrap_or(0);
+        let seat = Seat::new(job, Sum(vec![0.0; model.metadata.output_size()]));
+        model.engine.wait(seat.clone(), &AtomicBool::new(false))?;
+        Ok(std::mem::take(&mut seat.lock().reader.0))
     };
     texts.iter().map(sum_of).collect()
+}
+
+struct Sum(Vec<f64>);
+
+impl Reader for Sum {
+    fn take(&mut self, row: Row) -> Result<Option<u32>> {
+        self.0.iter_mut().zip(row.logits).for_each(|(total, value)| *total += f64::from(*value));
+        Ok(None)
+    }
 }

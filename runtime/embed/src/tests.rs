@@ -8,18 +8,19 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::backend::{Output, Room, Runner, Shortlist, Span};
+use crate::backend::Shortlist;
+use crate::backend::machine::cgroup_limits;
 use crate::engine::sampling::{Sampler, likeliest};
-use crate::engine::slots::Slots;
-use crate::engine::{Job, Mark};
 use crate::file::metadata::Metadata;
 use crate::file::one_node::as_one_node;
 use crate::file::protobuf::{Message, bytes_field};
-use crate::options::{Fields, Options};
+use crate::options::{Fields, Loading, Options};
 use crate::text::calls::{CallReader, CallStyle};
 use crate::text::grammar::reply_grammar;
+use crate::text::json::as_json;
 use crate::text::parser::{MARKERS, Parser, Start};
 use crate::text::prompts::Encoder;
+use crate::text::shortening::make_room_to_answer;
 use crate::text::transcript::Transcript;
 use crate::{Event, Result, Value, json};
 
@@ -38,9 +39,10 @@ fn encoder(template: &str) -> Encoder {
         tokenizer: read("tokenizer").to_string(),
         chat_template: entries["chat_template"].as_str().unwrap().into(),
         style: serde_json::from_value(entries["style"].clone()).ok(),
+        vision: serde_json::from_value(entries["vision"].clone()).ok(),
         ..Metadata::default()
     };
-    Encoder::new(Arc::new(metadata)).unwrap()
+    Encoder::new(Arc::new(metadata), &Loading::read(Fields::of(json!({}), "").unwrap()).unwrap()).unwrap()
 }
 
 fn options(given: Value) -> Result<Options> {
@@ -62,8 +64,12 @@ fn merged(events: impl IntoIterator<Item = Event>) -> Vec<Value> {
 /// As in tests/shared_cases.py.
 fn outcome(encoder: &Encoder, case: &Value) -> Result<Value> {
     let mut fields = Fields::of(case["request"].clone(), "the request")?;
-    let (prompt, options) = (fields.prompt()?, Options::read(fields, &Default::default())?);
-    let (encoded, vocabulary) = (encoder.encode(&prompt, &options, 2048)?, encoder.vocabulary()?);
+    let (mut prompt, options) = (fields.prompt()?, Options::read(fields, &Default::default())?);
+    let context = case["context"].as_u64().unwrap_or(2048) as usize;
+    if options.drop_turns {
+        make_room_to_answer(encoder, prompt.as_array_mut().unwrap(), &options, context);
+    }
+    let (encoded, vocabulary) = (encoder.encode(&prompt, &options, context)?, encoder.vocabulary()?);
     let Some(text) = case["writes"].as_str() else {
         let is_added = |id: &u32| vocabulary.added.contains_key(id);
         let runs = encoded.ids.chunk_by(|a, b| !is_added(a) && !is_added(b));
@@ -84,20 +90,25 @@ fn outcome(encoder: &Encoder, case: &Value) -> Result<Value> {
 #[test]
 fn the_shared_cases() {
     let mut failures = Vec::new();
-    for case in
-        ["prompts", "replies", "arguments", "refusals"].map(read).iter().flat_map(|file| file.as_array().unwrap())
+    for case in ["prompts", "images", "replies", "arguments", "refusals"]
+        .map(read)
+        .iter()
+        .flat_map(|file| file.as_array().unwrap())
     {
         let found = outcome(&encoder(case["template"].as_str().unwrap_or("qwen")), case);
         let is_right = match &found {
-            Ok(result) => *result == case["gives"],
-            Err(error) => case["error"].as_str().is_some_and(|words| error.0.contains(words)),
+            Ok(result) => as_json(result) == as_json(&case["gives"]), // a float may be spelt in several ways
+            Err(error) => {
+                let is_of_kind = json!(error.kind()) == *case.get("kind").unwrap_or(&json!("bad_request"));
+                is_of_kind && case["error"].as_str().is_some_and(|words| error.0.contains(words))
+            }
         };
         failures.extend((!is_right).then(|| format!("{case}\ngave {}", found.unwrap_or_else(|error| error.0.into()))));
     }
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
-fn rounds(mut check: impl FnMut(&mut ChaCha8Rng)) {
+pub fn rounds(mut check: impl FnMut(&mut ChaCha8Rng)) {
     for seed in 0..std::env::var("QWEN_ONNX_ROUNDS").map_or(3000, |count| count.parse().unwrap()) {
         check(&mut ChaCha8Rng::seed_from_u64(seed));
     }
@@ -179,8 +190,9 @@ fn a_damaged_file_is_read_or_refused() {
     let sizes =
         ["format_version", "layers", "kv_heads", "head_dim", "vocab_size", "max_positions"].map(|key| entry(key, "1"));
     let file = [bytes_field(7, &graph.concat()), sizes.concat()].concat();
-    let is_whole =
-        |bytes: &[u8]| as_one_node(bytes).is_some() & Message::parse(bytes).is_some_and(|m| Metadata::read(&m).is_ok());
+    let is_whole = |bytes: &[u8]| {
+        as_one_node(bytes, true).is_some() & Message::parse(bytes).is_some_and(|m| Metadata::read(&m).is_ok())
+    };
     assert!(is_whole(&file));
     rounds(|random| {
         let mut damaged = file.clone();
@@ -246,32 +258,15 @@ fn a_negative_penalty_can_lift_a_token_from_outside_the_shortlist() {
     }
 }
 
-struct Idle;
-
-impl Runner for Idle {
-    fn forward(&mut self, _: &Span) -> Result<Output> {
-        unreachable!()
-    }
-}
-
 #[test]
-fn a_reused_slot_resumes_from_no_snapshot_of_other_tokens() {
-    let mut slots = Slots::new(Room { slots: 1, pages: 8, context: 256 }, true);
-    let mut resumed = |tokens: &[u32], length, in_tool_loop| {
-        let seat = Arc::default();
-        let job = Job { tokens, first_row: tokens.len() - 1, mark: Mark { length, in_tool_loop }, seat: &seat };
-        let (slot, kept) = slots.claim(&job, &mut Idle).unwrap();
-        let mut end = kept;
-        while end < tokens.len() {
-            let span = slots.next_span(slot, &job, 256);
-            end = span.start + span.tokens.len();
-            slots.commit(slot, &job, end, span.states[1]);
-        }
-        kept
-    };
-    let parting_at = |place: usize| [vec![2; place], vec![3; 10]].concat();
-    assert_eq!(resumed(&[1; 20], 10, true), 0);
-    assert_eq!(resumed(&[2; 40], 30, false), 0);
-    assert_eq!(resumed(&parting_at(35), 30, false), 30);
-    assert_eq!(resumed(&parting_at(15), 20, false), 0); // the snapshot at 10 was of the first conversation
+fn a_memory_limit_may_be_on_any_group_above() {
+    let root = std::env::temp_dir().join(format!("cgroup{}", std::process::id()));
+    for (file, text) in
+        [("a/memory.max", "900\n"), ("a/b/memory.max", "max\n"), ("memory/c/memory.limit_in_bytes", "7")]
+    {
+        std::fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
+        std::fs::write(root.join(file), text).unwrap();
+    }
+    assert_eq!(Vec::from_iter(cgroup_limits(&root, "0::/a/b\n4:memory:/c/d\n3:cpu:/c\n")), [900, 7]);
+    std::fs::remove_dir_all(root).unwrap();
 }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/pool_lender.h"
+#include "core/resize.h"
 #include "kernels/select.h"
 #include "ort/host_call.h"
 #include "ort/operators.h"
@@ -127,4 +128,14 @@ QWEN_EXPORT qwen::ort::Status* RegisterCustomOps(qwen::ort::SessionOptions* opti
 QWEN_EXPORT const char* QwenInstructionSet(size_t index) {
   const auto usable = qwen::UsableKernels();
   return index < usable.size() ? usable[index]->name : nullptr;
+}
+
+// For a host that has no Pillow. Each size is a height and a width. False if memory runs out.
+QWEN_EXPORT bool QwenResize(const uint8_t* source, const int64_t* from, uint8_t* target, const int64_t* to) {
+  try {
+    qwen::Resize(source, {from[0], from[1]}, target, {to[0], to[1]});
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
 }

@@ -18,7 +18,7 @@ from qwen_runtime.format.contract import Task
 from qwen_runtime.loaded import LoadedModel
 from qwen_runtime.options import Options
 from qwen_runtime.prepare.generation import make_request
-from qwen_runtime.prepare.shortening import Conversation, fits, newest_turns
+from qwen_runtime.prepare.shortening import Conversation, with_room_to_answer
 from qwen_runtime.text.image_sources import content_of
 
 HISTORY_VARIABLE = "QWEN_ONNX_HISTORY"
@@ -54,7 +54,7 @@ def run_chat(model: LoadedModel, options: Mapping[str, Any], files: Sequence[Pat
         elif line:
             asked, images = question(line, images), []
             try:
-                messages = _with_room_to_answer(model, [*history, asked], options)
+                messages = with_room_to_answer(model.encoder, [*history, asked], options)
                 request = make_request(model, messages, options)
             except ContextFullError as error:
                 _note(f"That is too long: {error}. Send less, or restart with more --context.")
@@ -103,14 +103,6 @@ def _is_mistyped_command(line: str) -> bool:
     if not re.fullmatch(r"/[a-z?]*", word) or word == "/think":
         return False
     return not rest or bool(difflib.get_close_matches(word, _COMMANDS, cutoff=0.7))
-
-
-def _with_room_to_answer(model: LoadedModel, messages: Conversation, options: Mapping[str, Any]) -> Conversation:
-    """What is left after a drop has to be read again, so one drop frees half of the context."""
-    room = min(Options.resolve({}, options).max_new_tokens, model.context // 4)
-    if fits(model, messages, options, model.context - room):
-        return messages
-    return newest_turns(model, messages, options, model.context // 2)
 
 
 def _line_reader() -> Callable[[], str]:

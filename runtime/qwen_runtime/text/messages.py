@@ -1,6 +1,7 @@
 """Messages and tools, as clients send them, to the form that a model's template takes."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -42,8 +43,11 @@ def newest_question(messages: Sequence[Mapping[str, Any]]) -> int | None:
 
 
 def settled(parts: list[Part]) -> Any:
-    """As a string, unless there are images."""
-    return parts if any(part["type"] == "image" for part in parts) else text_in(parts)
+    """A string, unless there are images. Neighbouring texts become one, or a control token could be typed in halves."""
+    merged: list[Part] = []
+    for are_images, run in itertools.groupby(parts, lambda part: part["type"] == "image"):
+        merged += run if are_images else [text_part(text_in(list(run)))]
+    return merged if any(part["type"] == "image" for part in merged) else text_in(merged)
 
 
 def _check_message(given: Mapping[str, Any], index: int, is_past: bool) -> Message:

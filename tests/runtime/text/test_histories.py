@@ -141,7 +141,7 @@ def test_a_document_of_text_is_read(tiny):
 
 @pytest.mark.parametrize("past", [[user("a"), ANSWER] * 4100, [user("a" * 2**21), ANSWER] * 2], ids=["many", "long"])
 def test_shortening_knows_every_limit(tiny, past):
-    kept = newest_turns(Model(tiny)._loaded, [*past, user("b")], {}, 100)
+    kept = newest_turns(Model(tiny)._loaded.encoder, [*past, user("b")], {}, 100)
     assert kept[-1] == user("b") and len(kept) < 9
 
 

@@ -1,6 +1,6 @@
 //! What each system says about its cores, its memory, and where this library lies.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 const FEWEST_FAST_CORES: usize = 4; // with fewer, the slow ones are most of the processor
 
@@ -12,9 +12,18 @@ pub fn default_threads(hidden_size: usize) -> usize {
 }
 
 pub fn usable_memory() -> usize {
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let read = |path| std::fs::read_to_string(path).ok()?.trim().parse().ok();
-    limits.into_iter().filter_map(read).fold(system::memory(), usize::min)
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limits(Path::new("/sys/fs/cgroup"), &groups).fold(system::memory(), usize::min)
+}
+
+/// Those on memory of the process's groups and of all above them, in cgroup v2 and v1.
+pub fn cgroup_limits(root: &Path, groups: &str) -> impl Iterator<Item = usize> {
+    let own = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+    own.flat_map(move |(controllers, group)| {
+        let file = if controllers.is_empty() { "memory.max" } else { "memory.limit_in_bytes" };
+        let read = move |level| std::fs::read_to_string(root.join(controllers).join(level).join(file)).ok();
+        Path::new(group).ancestors().filter_map(move |level| read(level)?.trim().parse().ok())
+    })
 }
 
 /// The program's, if the crate is linked into it.

@@ -1,110 +1,157 @@
-//! All that touches ONNX Runtime: one forward pass, on the native kernels or on stock ones.
+//! All that touches ONNX Runtime: one forward pass, on the native kernels, on stock ones or on a GPU.
 
-mod machine;
+mod gpu;
+pub mod machine;
 mod native;
 mod ort;
+mod room;
+mod sight;
 mod stock;
+
+use std::ops::DerefMut;
+use std::sync::Arc;
 
 use memmap2::MmapMut;
 
 use crate::Result;
 use crate::file::Export;
-use crate::file::metadata::Metadata;
 use crate::options::Loading;
 use native::{Kernels, Native};
+pub use room::Room;
+pub use sight::{Image, Tower};
 use stock::Stock;
 
-pub const PAGE_TOKENS: usize = 32;
-pub const STATES_PER_SLOT: usize = 4; // one to read, one to write, and two snapshots
-
 /// New tokens of one sequence.
-pub struct Span<'a> {
-    pub slot: usize,
+#[derive(Clone, Default)]
+pub struct Span {
     pub start: usize,
-    pub tokens: &'a [u32],
+    pub tokens: Vec<u32>,
     pub rows: usize, // output is wanted after this many of the last
-    pub pages: &'a [i32],
+    pub pages: Vec<i32>,
     pub states: [usize; 2], // the recurrent state to read, and the one to write; state 0 is blank
+    pub adapter: Option<usize>, // where it begins in the pool
+    pub images: Vec<Arc<Image>>,
 }
 
-/// The likeliest tokens of the last row, best first.
+/// The likeliest tokens of a row, best first.
 pub struct Shortlist {
     pub best: Vec<(u32, f32)>,
     pub bound: f32, // no other logit is higher; NaN if any is not finite
 }
 
 pub struct Output {
-    logits: ort::Tensor,
-    pub shortlist: Option<Shortlist>,
+    pub logits: Box<dyn DerefMut<Target = [f32]> + Send>,
+    pub shortlists: Vec<Shortlist>,
 }
 
 impl Output {
-    pub fn logits(&mut self) -> &mut [f32] {
-        self.logits.elements()
+    pub fn rows(&mut self, width: usize) -> impl Iterator<Item = Row<'_>> {
+        let mut shortlists = self.shortlists.iter();
+        self.logits.chunks_mut(width).map(move |logits| Row { logits, shortlist: shortlists.next() })
     }
+}
 
-    pub fn is_finite(&mut self) -> bool {
-        self.shortlist.as_ref().is_some_and(|list| !list.bound.is_nan())
-            || self.logits().iter().fold(true, |all, logit| all & logit.is_finite())
+pub struct Row<'a> {
+    pub logits: &'a mut [f32],
+    pub shortlist: Option<&'a Shortlist>,
+}
+
+impl Row<'_> {
+    pub fn check_finite(&self) -> Result<()> {
+        ensure!(
+            self.shortlist.is_some_and(|list| !list.bound.is_nan())
+                || self.logits.iter().fold(true, |all, logit| all & logit.is_finite()),
+            Failed: "the model gave non-finite logits (NaN or infinity): its weights are damaged, \
+             or it overflows fp16 and needs a cache_type of fp32"
+        );
+        Ok(())
     }
 }
 
 pub trait Runner: Send {
-    fn forward(&mut self, span: &Span) -> Result<Output>;
+    /// The rows of all spans, in order.
+    fn forward(&mut self, spans: &[Span]) -> Result<Vec<Output>>;
+
+    fn copy_page(&mut self, source: usize, target: usize) -> Result<()>;
 
     /// How many of a prompt's tokens that are in the cache it can start after.
     fn resumable(&self, found: usize, _prompt_tokens: usize) -> usize {
         found
     }
 
-    /// Nothing in this slot will be read again.
-    fn forget(&mut self, _slot: usize) {}
-}
-
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub slots: usize,
-    pub pages: usize,
-    pub context: usize,
+    /// No other page will be read again.
+    fn keep_only(&mut self, _is_held: &dyn Fn(i32) -> bool) {}
 }
 
 pub struct Backend {
     pub runner: Box<dyn Runner>,
     pub room: Room,
-    pub kernels: &'static str,
-    pub why_stock: Option<String>,
-    pub cache_type: String,
-    pub threads: usize,
+    pub width: usize, // of a row
+    pub tower: Option<Tower>,
+    pub check_weights: Box<dyn FnMut() -> Result<()> + Send>,
 }
 
-pub fn open(export: &Export, asked: &Loading) -> Result<Backend> {
+impl Backend {
+    pub fn forward(&mut self, spans: &[Span]) -> Result<Vec<Output>> {
+        (self.check_weights)()?;
+        let (outputs, rows) = (self.runner.forward(spans)?, spans.iter().map(|span| span.rows).sum::<usize>());
+        let is_whole = outputs.iter().map(|output| output.logits.len()).sum::<usize>() == rows * self.width;
+        ensure!(is_whole, DamagedFile: "the file is damaged: its graph and metadata disagree");
+        Ok(outputs)
+    }
+}
+
+/// What was chosen to run the file.
+#[derive(serde::Serialize)]
+pub struct Choice {
+    kernels: &'static str,
+    device: String,
+    cache_type: String,
+    threads: usize,
+    why_stock: Option<String>,
+}
+
+pub fn open(export: Export, asked: &Loading, adapters: Option<MmapMut>) -> Result<(Backend, Choice)> {
     let (metadata, path) = (&*export.metadata, export.path.display());
-    let device = asked.device.as_ref().unwrap_or(&metadata.device);
-    ensure!(
-        device == "cpu" && metadata.cache_type != "bfloat16",
-        "device {device} is not supported by this library, nor is bf16; export {path} with --device cpu"
-    );
     let most = metadata.max_positions;
     ensure!(asked.context <= Some(most), "context must be from 2 to this model's {most} tokens");
     let runtime = ort::Runtime::load(asked.onnxruntime.as_deref())?;
     let threads = asked.threads.unwrap_or_else(|| machine::default_threads(metadata.hidden_size));
-    let reason = match native_kernels(export, asked) {
-        Ok(kernels) => {
-            let cache_type = asked.cache_type.as_ref().unwrap_or(&metadata.native_cache_type).clone();
-            let room = room(metadata, asked, page_bytes(metadata, &cache_type))?;
-            let runner = Box::new(Native::new(runtime, &kernels, export, &cache_type, room, threads)?);
-            return Ok(Backend { runner, room, kernels: "native", why_stock: None, cache_type, threads });
+    let (device, native) = (asked.device.clone().unwrap_or(metadata.device.clone()), native_kernels(&export, asked));
+    let is_gpu = device != "cpu";
+    ensure!(
+        is_gpu == (asked.kernels == "gpu") || asked.kernels == "auto",
+        "{} kernels do not run on {device}",
+        asked.kernels
+    );
+    ensure!(device == "cuda" || metadata.cache_type != "bfloat16", "{path}: bf16 needs CUDA; export it for the CPU");
+    let (kernels, own_type, reason) = match &native {
+        _ if is_gpu => ("gpu", "fp16", Some("they run on cpu only".into())),
+        Ok(_) => ("native", metadata.native_cache_type.as_str(), None),
+        Err(reason) => {
+            ("stock", if metadata.cache_type == "float16" { "fp16" } else { "fp32" }, Some(reason.0.clone()))
         }
-        Err(reason) => reason.0,
     };
-    ensure!(asked.kernels != "native", "{path}: cannot run on the native kernels: {reason}");
-    ensure!(!metadata.compact, "{path}: a compact file needs the native kernels, but {reason}");
-    let own = if metadata.cache_type == "float16" { "fp16" } else { "fp32" };
-    let wanted = asked.cache_type.as_deref().unwrap_or(own);
-    ensure!(wanted == own, "on stock kernels this file's cache is {own}; {wanted} needs the native ones, but {reason}");
-    let room = room(metadata, asked, page_bytes(metadata, own))?;
-    let runner = Box::new(Stock::new(runtime, export, room, threads)?);
-    Ok(Backend { runner, room, kernels: "stock", why_stock: Some(reason), cache_type: own.into(), threads })
+    let cache_type = asked.cache_type.as_deref().unwrap_or(own_type).to_owned();
+    if let Some(reason) = &reason {
+        ensure!(asked.kernels != "native", "{path}: cannot run on the native kernels: {reason}");
+        ensure!(!metadata.compact, "{path}: a compact file needs the native kernels, but {reason}");
+        ensure!(adapters.is_none(), "{path}: adapters can run only on the native kernels, but {reason}");
+        ensure!(
+            cache_type == own_type,
+            "on {kernels} kernels this file's cache is {own_type}; {cache_type} needs the native ones, but {reason}"
+        );
+    }
+    let room = Room::new(metadata, asked, kernels, &device, &cache_type)?;
+    let runner: Box<dyn Runner> = match &native {
+        _ if is_gpu => Box::new(gpu::open(runtime, &export, &device, asked.cuda_graph, room)?),
+        Ok(native) => Box::new(Native::new(runtime, native, &export, &cache_type, room, threads, adapters)?),
+        Err(_) => Box::new(Stock::new(runtime, &export, room, threads)?),
+    };
+    let tower = metadata.vision.map(|_| Tower::new(runtime, &export, native.ok(), threads)).transpose()?;
+    let (width, mut weights) = (metadata.output_size(), export.weights);
+    let choice = Choice { kernels, device, cache_type, threads, why_stock: reason.filter(|_| !is_gpu) };
+    Ok((Backend { runner, room, width, tower, check_weights: Box::new(move || weights.check_unchanged()) }, choice))
 }
 
 /// The error says why they will not be used.
@@ -122,53 +169,11 @@ fn native_kernels(export: &Export, asked: &Loading) -> Result<Kernels> {
     ensure!(!is_rewritten, "another tool has rewritten this file since its export");
     let kernels = Kernels::load()?;
     ensure!(
-        kernels.instruction_set != "scalar" || asked.kernels == "native" || metadata.compact,
+        kernels.instruction_set != "scalar"
+            || asked.kernels == "native"
+            || metadata.compact
+            || !asked.adapters.is_empty(),
         "they are fast only on processors with AVX2, or with Arm's dot product"
     );
     Ok(kernels)
-}
-
-/// `native/core/cache.h` draws the layout.
-fn page_bytes(metadata: &Metadata, cache_type: &str) -> usize {
-    let elements = 2 * PAGE_TOKENS * metadata.head_dim;
-    let tile = match cache_type {
-        "int8" => elements + 8 * PAGE_TOKENS + 4 * metadata.head_dim,
-        "fp16" => 2 * elements,
-        _ => 4 * elements,
-    };
-    metadata.attention_layers() * metadata.kv_heads * tile
-}
-
-/// Recurrent states get up to half of the budget.
-fn room(metadata: &Metadata, asked: &Loading, page_bytes: usize) -> Result<Room> {
-    let memory = machine::usable_memory();
-    let budget = asked.cache_bytes.unwrap_or(memory / 2).min(memory);
-    let slot_bytes = metadata.state_floats().saturating_mul(4 * STATES_PER_SLOT);
-    let slots = (budget / 2 / slot_bytes.max(1)).clamp(1, asked.slots);
-    let context = asked.context.unwrap_or(metadata.max_positions);
-    let needed = asked.context.unwrap_or(1).div_ceil(PAGE_TOKENS);
-    let mut pages = budget.saturating_sub(slots * slot_bytes) / page_bytes;
-    if asked.cache_bytes.is_none() {
-        pages = pages.max(needed.min(memory / page_bytes));
-    }
-    ensure!(
-        pages >= needed,
-        "a cache for {} tokens takes {} bytes, and there is room for {} tokens; \
-         ask for a smaller context, a narrower cache_type or more cache_bytes",
-        needed * PAGE_TOKENS,
-        needed.saturating_mul(page_bytes).saturating_add(slot_bytes),
-        pages * PAGE_TOKENS
-    );
-    let pages = pages.min(slots * context.div_ceil(PAGE_TOKENS));
-    Ok(Room { slots, pages, context: context.min(pages * PAGE_TOKENS) })
-}
-
-/// Address space alone: memory becomes resident as it is written.
-fn untouched(bytes: usize) -> Result<MmapMut> {
-    MmapMut::map_anon(bytes)
-        .map_err(|_| error!("cannot set aside {} MiB for the cache; lower cache_bytes", bytes >> 20))
-}
-
-fn state_pool(metadata: &Metadata, room: Room) -> Result<MmapMut> {
-    untouched(metadata.state_floats().saturating_mul(4 * (1 + STATES_PER_SLOT * room.slots)))
 }

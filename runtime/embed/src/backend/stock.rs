@@ -7,7 +7,9 @@ use std::sync::Arc;
 use memmap2::{Mmap, MmapMut};
 
 use super::ort::{FLOAT, HALF, LONG, Runtime, Session, View};
-use super::{Output, PAGE_TOKENS, Room, Runner, Span, state_pool, untouched};
+use super::room::untouched;
+use super::sight::Sight;
+use super::{Output, Room, Runner, Span};
 use crate::Result;
 use crate::file::Export;
 use crate::file::metadata::Metadata;
@@ -21,8 +23,9 @@ pub struct Stock {
     metadata: Arc<Metadata>,
     cache_names: Vec<[CString; 2]>, // each past, and its present
     state_names: Vec<[CString; 2]>,
-    caches: HashMap<usize, (usize, MmapMut)>, // by slot: its capacity, and [keys or values, heads, capacity, head_dim]
+    caches: HashMap<i32, (usize, MmapMut)>, // by first page: a capacity, and [keys or values, heads, capacity, head_dim]
     states: MmapMut,
+    page_tokens: usize,
 }
 
 impl Stock {
@@ -44,38 +47,38 @@ impl Stock {
             layers.flat_map(|layer| parts.map(|part| [past, "present"].map(|side| name(side, layer, part)))).collect()
         };
         Ok(Self {
-            session: settings.open_file(&export.path).map_err(|cause| error!("{}: {cause}", export.path.display()))?,
+            session: settings.open_file(&export.path).map_err(|cause| cause.about(export.path.display()))?,
             _linked_weights: linked_weights,
             cache_names: names(false, "past_key_values", ["key", "value"]),
             state_names: names(true, "past", ["conv", "recurrent"]),
             caches: HashMap::new(),
-            states: state_pool(&metadata, room)?,
+            page_tokens: room.page_tokens,
+            states: room.state_pool(&metadata)?,
             metadata,
         })
     }
 
     fn make_room(&mut self, span: &Span) -> Result<()> {
-        let (needed, metadata) = (span.pages.len() * PAGE_TOKENS, &self.metadata);
-        if self.caches.get(&span.slot).is_some_and(|(capacity, _)| *capacity >= needed.min(metadata.max_positions)) {
+        let (needed, metadata) = (span.pages.len() * self.page_tokens, &self.metadata);
+        if self.caches.get(&span.pages[0]).is_some_and(|(capacity, _)| *capacity >= needed.min(metadata.max_positions))
+        {
             return Ok(());
         }
         let capacity = needed.max(LEAST_CAPACITY).next_power_of_two().min(metadata.max_positions);
         let row = metadata.head_dim * if metadata.cache_type == "float16" { 2 } else { 4 };
         let mut cache = untouched(self.cache_names.len() * metadata.kv_heads * capacity * row)?;
-        if let Some((old_capacity, old)) = self.caches.get(&span.slot) {
+        if let Some((old_capacity, old)) = self.caches.get(&span.pages[0]) {
             for (target, source) in cache.chunks_mut(capacity * row).zip(old.chunks(old_capacity * row)) {
                 target[..span.start * row].copy_from_slice(&source[..span.start * row]);
             }
         }
-        self.caches.insert(span.slot, (capacity, cache));
+        self.caches.insert(span.pages[0], (capacity, cache));
         Ok(())
     }
-}
 
-impl Runner for Stock {
-    fn forward(&mut self, span: &Span) -> Result<Output> {
+    fn run(&mut self, span: &Span) -> Result<Output> {
         self.make_room(span)?;
-        let (metadata, (capacity, cache)) = (&self.metadata, self.caches.get_mut(&span.slot).expect("just made"));
+        let (metadata, (capacity, cache)) = (&self.metadata, self.caches.get_mut(&span.pages[0]).expect("just made"));
         let ids: Vec<i64> = span.tokens.iter().map(|&id| id.into()).collect();
         let (mask, keep) = (vec![1_i64; span.start + ids.len()], [span.rows.max(1) as i64]);
         let mut inputs = vec![
@@ -83,7 +86,8 @@ impl Runner for Stock {
             View::of(c"attention_mask", LONG, &[1, mask.len()], &mask),
             View::of(c"num_logits_to_keep", LONG, &[], &keep),
         ];
-        let mut targets = Vec::new();
+        let (sight, mut targets) = (Sight::of(std::slice::from_ref(span)), Vec::new());
+        inputs.extend(sight.inputs());
         let (element, bytes) = (if metadata.cache_type == "float16" { HALF } else { FLOAT }, cache.len());
         for ([past, present], memory) in self.cache_names.iter().zip(cache.chunks_mut(bytes / self.cache_names.len())) {
             let view = View::written(past, element, &[1, metadata.kv_heads, *capacity, metadata.head_dim], memory);
@@ -100,7 +104,22 @@ impl Runner for Stock {
                 targets.push(View::written(present, FLOAT, shape, written.split_off_mut(part).expect("sizes add up")));
             }
         }
-        Ok(Output { logits: self.session.run(&inputs, &targets, &[c"logits"])?.swap_remove(0), shortlist: None })
+        let logits = self.session.run(&inputs, &targets, &[c"logits"])?.swap_remove(0);
+        Ok(Output { logits: Box::new(logits), shortlists: Vec::new() })
+    }
+}
+
+impl Runner for Stock {
+    /// The graph gives a row even where none is wanted.
+    fn forward(&mut self, spans: &[Span]) -> Result<Vec<Output>> {
+        spans
+            .iter()
+            .filter_map(|span| self.run(span).map(|output| (span.rows > 0).then_some(output)).transpose())
+            .collect()
+    }
+
+    fn copy_page(&mut self, _: usize, _: usize) -> Result<()> {
+        unreachable!("its sequences share no pages")
     }
 
     /// A quantized model turns any rounding difference from a cold run into another answer. One token alone takes
@@ -110,7 +129,7 @@ impl Runner for Stock {
         if self.state_names.is_empty() { length / ROW_TILE * ROW_TILE } else { length }
     }
 
-    fn forget(&mut self, slot: usize) {
-        self.caches.remove(&slot);
+    fn keep_only(&mut self, is_held: &dyn Fn(i32) -> bool) {
+        self.caches.retain(|&page, _| is_held(page));
     }
 }

@@ -31,7 +31,7 @@ impl Constraint {
         let (sender, tasks) = mpsc::channel::<Task>();
         let serve = move || tasks.into_iter().for_each(|task| task(&mut matcher));
         let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn(serve);
-        thread.map(|_| Self(sender)).map_err(|cause| error!("cannot start a thread: {cause}"))
+        thread.map(|_| Self(sender)).map_err(|cause| error!(OutOfMemory: "cannot start a thread: {cause}"))
     }
 
     fn ask<T: Send + 'static>(&self, work: impl FnOnce(&mut Matcher) -> Result<T> + Send + 'static) -> Result<T> {

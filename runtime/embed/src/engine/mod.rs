@@ -1,123 +1,120 @@
-//! Runs one span at a time, for callers that take turns.
+//! Steps all open work together. It has no thread: whichever caller is waiting steps the whole batch.
 
+mod cache;
 pub mod constraint;
+mod lookup;
 pub mod sampling;
-pub(crate) mod slots;
+mod scheduler;
 mod trial;
+
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
-use parking_lot::FairMutex;
+use parking_lot::{FairMutex, Mutex};
 
-use crate::Result;
-use crate::backend::{Backend, Output, Runner};
-use crate::file::metadata::Metadata;
-use crate::file::weights::Weights;
-use slots::Slots;
+use crate::backend::{Backend, Image, Row, Tower};
+use crate::{Error, Result};
+use scheduler::Scheduler;
 
-const PREFILL_CHUNK: usize = 256;
+/// Where a later prompt may part from this one, from the least likely place to the most. 0 is for none.
+pub type Marks = [usize; 4];
+pub const AFTER_SYSTEM: usize = 0;
+pub const AFTER_SHARED: usize = 1; // after its images, or what another prompt had too
+pub const AFTER_RESULT: usize = 2; // a template may rewrite a whole loop of calls at the next question
+pub const AFTER_QUESTION: usize = 3;
 
-/// Stands for one sequence. Its cache is taken for another only as a last resort, and never while it is in `run`.
+/// What a sequence asks of the model.
 #[derive(Default)]
-pub struct Seat {
-    is_running: AtomicBool,
-}
-
-/// Where the conversation's next prompt is likely to part from this one.
-#[derive(Clone, Copy)]
-pub struct Mark {
-    pub length: usize,
-    pub in_tool_loop: bool, // a template may rewrite the whole loop at the next question
-}
-
-pub struct Job<'a> {
-    pub tokens: &'a [u32],
+pub struct Job {
+    pub keys: Vec<u64>,   // each a token, with a part of its digest above it if it is an image's
     pub first_row: usize, // output is wanted from this position on
-    pub mark: Mark,
-    pub seat: &'a Arc<Seat>,
+    pub marks: Marks,
+    pub adapter: Option<usize>,
+    pub images: Vec<Arc<Image>>,
+    pub speculate: bool,
+}
+
+/// Takes a job's output, on any caller's thread.
+pub trait Reader: Send {
+    /// Gives the token to go on with, if there is one.
+    fn take(&mut self, row: Row) -> Result<Option<u32>>;
+
+    /// After a step, and before its rows: how many tokens the cache had, and how many it has now.
+    fn note_progress(&mut self, _cached: usize, _read: usize) {}
+
+    /// How many results its owner has yet to fetch.
+    fn unread(&self) -> usize {
+        0
+    }
+}
+
+/// A job's place in the engine. Dropping it ends the job.
+pub struct Seat<T: ?Sized> {
+    job: Option<Job>, // until it is first waited for
+    is_awaited: bool,
+    outcome: Option<Result<()>>,
+    pub reader: T,
+}
+
+impl<T> Seat<T> {
+    pub fn new(job: Job, reader: T) -> Arc<Mutex<Self>> {
+        Arc::new(Mutex::new(Self { job: Some(job), is_awaited: false, outcome: None, reader }))
+    }
 }
 
 pub struct Engine {
     pub context: usize,
-    width: usize,
-    open: FairMutex<Option<Open>>,
-}
-
-struct Open {
-    runner: Box<dyn Runner>,
-    slots: Slots,
-    weights: Weights,
+    is_closed: AtomicBool,
+    scheduler: FairMutex<Option<Scheduler>>,
+    tower: Mutex<Option<Tower>>,
 }
 
 impl Engine {
-    pub fn new(backend: Backend, weights: Weights, metadata: &Metadata) -> Self {
-        let slots = Slots::new(backend.room, !metadata.recurrent_layers.is_empty());
-        let open = FairMutex::new(Some(Open { runner: backend.runner, slots, weights }));
-        Self { context: backend.room.context, width: metadata.output_size(), open }
+    pub fn new(mut backend: Backend) -> Self {
+        let (context, tower) = (backend.room.context, Mutex::new(backend.tower.take()));
+        Self { context, tower, is_closed: false.into(), scheduler: FairMutex::new(Some(Scheduler::new(backend))) }
     }
 
-    /// Feeds what the cache lacks of the tokens, unless it is cancelled. Returns how many the cache had.
-    pub fn run(&self, job: &Job, cancelled: &AtomicBool, mut take: impl FnMut(Output)) -> Result<usize> {
-        let _running = Running::new(job.seat);
-        let mut claim = None;
-        while !cancelled.load(Relaxed) {
-            let mut turn = self.open.lock();
-            let open = turn.as_mut().ok_or_else(|| error!("this model is closed; load it again"))?;
-            claim = claim.or_else(|| open.slots.claim(job, &mut *open.runner));
-            let Some((slot, _)) = claim else {
-                drop(turn);
-                std::thread::sleep(Duration::from_millis(1)); // until another job ends
-                continue;
-            };
-            if self.step(open, slot, job, &mut take).inspect_err(|_| open.slots.clear(slot))? {
-                break;
+    /// Until the reader has something unread, or the job has ended or is cancelled.
+    pub fn wait(&self, seat: Arc<Mutex<Seat<dyn Reader>>>, cancelled: &AtomicBool) -> Result<()> {
+        let outcome = || match &*seat.lock() {
+            _ if cancelled.load(Relaxed) => Some(Ok(())),
+            _ if self.is_closed.load(Relaxed) => Some(Err(closed())),
+            seat if seat.reader.unread() > 0 => Some(Ok(())),
+            seat => seat.outcome.clone(),
+        };
+        seat.lock().is_awaited = true;
+        let outcome = loop {
+            if let Some(outcome) = outcome() {
+                break outcome;
             }
-        }
-        Ok(claim.map_or(0, |(_, cached)| cached))
+            let mut turn = self.scheduler.lock();
+            // Another caller's step may have done it meanwhile.
+            let unseen = turn.as_mut().filter(|_| outcome().is_none()).and_then(|scheduler| scheduler.step(&seat));
+            drop(turn);
+            if let Some(image) = unseen {
+                image.rows.get_or_init(|| self.tower.lock().as_mut().ok_or_else(closed)?.look(&image.picture));
+            }
+        };
+        seat.lock().is_awaited = false;
+        outcome
     }
 
-    /// Whether that was the job's last.
-    fn step(&self, open: &mut Open, slot: usize, job: &Job, take: &mut impl FnMut(Output)) -> Result<bool> {
-        open.weights.check_unchanged()?;
-        let span = open.slots.next_span(slot, job, PREFILL_CHUNK);
-        let mut output = open.runner.forward(&span)?;
-        let (end, rows, written) = (span.start + span.tokens.len(), span.rows, span.states[1]);
-        open.slots.commit(slot, job, end, written);
-        if rows > 0 {
-            ensure!(output.logits().len() == rows * self.width, "the file is damaged: its graph and metadata disagree");
-            ensure!(
-                output.is_finite(),
-                "the model gave non-finite logits (NaN or infinity): its weights are damaged, \
-                 or it overflows fp16 and needs a cache_type of fp32"
-            );
-            take(output);
-        }
-        Ok(end == job.tokens.len())
-    }
-
-    /// Returns once no step is running.
+    /// Returns once nothing is running.
     pub fn close(&self) {
-        self.open.lock().take();
+        self.is_closed.store(true, Relaxed);
+        self.scheduler.lock().take();
+        self.tower.lock().take();
     }
 }
 
-struct Running<'a>(&'a Seat);
-
-impl<'a> Running<'a> {
-    fn new(seat: &'a Seat) -> Self {
-        seat.is_running.store(true, Relaxed);
-        Self(seat)
-    }
+fn closed() -> Error {
+    error!(Cancelled: "this model is closed; load it again")
 }
 
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        self.0.is_running.store(false, Relaxed);
-    }
-}
-
-pub fn common_prefix(first: &[u32], second: &[u32]) -> usize {
+pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }

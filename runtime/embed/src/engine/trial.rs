@@ -21,10 +21,10 @@ pub fn within_limits<T: Send + 'static>(work: impl Fn() -> T + Send + 'static) -
 
 /// Where there is no child to try it in, at most one such thread is left running.
 fn on_a_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<Option<T>> {
-    ensure!(OVERDUE.load(Relaxed) == 0, "the constraint cannot be used: a too complex one is still being compiled");
+    ensure!(OVERDUE.load(Relaxed) == 0, Failed: "the constraint cannot be used: a too complex one is still being compiled");
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn(move || sender.send(work()).ok());
-    let thread = thread.map_err(|cause| error!("cannot start a thread: {cause}"))?;
+    let thread = thread.map_err(|cause| error!(OutOfMemory: "cannot start a thread: {cause}"))?;
     let outcome = receiver.recv_timeout(MAX_TIME).ok();
     if outcome.is_none() {
         OVERDUE.fetch_add(1, Relaxed);

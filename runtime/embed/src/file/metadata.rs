@@ -39,6 +39,13 @@ pub struct Metadata {
     pub native_cache_type: String,
     pub stock_only: String,
     pub compact: bool,
+    pub vision: Option<Vision>,
+    pub tower_graph: String,
+    pub native_tower_graph: String,
+    pub gpu_graph: String,
+    pub gpu_copy_graph: String,
+    pub gpu_settings: GpuSettings,
+    pub gpu_probe: GpuProbe,
 
     pub tokenizer: String,
     pub sampled_ids: usize,
@@ -62,6 +69,36 @@ pub struct Metadata {
     pub input_format: String,
     pub input_template: String,
     pub input_variables: Object,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct Vision {
+    pub pad_id: u32,
+    pub token_side: usize,
+    pub min_pixels: usize,
+    pub max_pixels: usize,
+}
+
+/// `format/gpu.py` explains this and the next.
+#[derive(Default, Deserialize)]
+pub struct GpuSettings {
+    pub heads: usize,
+    pub frequencies: Vec<f32>,
+    pub amplitude: f32,
+    pub axes: Vec<usize>,
+    pub image_width: usize,
+    pub experts: bool,
+    pub experts_have_zeros: bool,
+}
+
+#[derive(Default, Deserialize)]
+pub struct GpuProbe {
+    pub start: Vec<u32>,
+    pub endings: [Vec<u32>; 2],
+    pub columns: [Vec<Vec<usize>>; 3],
+    pub values: [Vec<Vec<f32>>; 3],
+    pub spread: f32,
+    pub limit: f32,
 }
 
 /// What the exporter found out about the chat template.
@@ -90,7 +127,8 @@ impl Entries<'_> {
 
     fn json<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T> {
         let Some(text) = self.0.get(key).filter(|text| **text != "{}") else { return Ok(T::default()) };
-        serde_json::from_str(text).map_err(|_| error!("damaged: its {key} cannot be read; copy or export it again"))
+        serde_json::from_str(text)
+            .map_err(|_| error!(DamagedFile: "damaged: its {key} cannot be read; copy or export it again"))
     }
 }
 
@@ -98,7 +136,8 @@ impl Metadata {
     pub fn read(model: &Message) -> Result<Self> {
         let pairs =
             model.all(ENTRIES).map(|entry| Message::parse(entry).and_then(|pair| pair.text(1).zip(pair.text(2))));
-        let pairs: Vec<_> = pairs.collect::<Option<_>>().ok_or_else(|| error!("damaged metadata; copy it again"))?;
+        let pairs: Vec<_> =
+            pairs.collect::<Option<_>>().ok_or_else(|| error!(DamagedFile: "damaged metadata; copy it again"))?;
         let ours = pairs.into_iter().filter_map(|(key, value)| Some((key.strip_prefix("qwen_onnx.")?, value)));
         let entries = Entries(ours.collect());
         let version: usize = entries.json("format_version")?;
@@ -118,18 +157,18 @@ impl Metadata {
         let metadata = fields! {
             layers kv_heads head_dim vocab_size hidden_size max_positions recurrent_layers conv_shape recurrent_shape
             data_bytes graph_end compact sampled_ids bos_ids stop_ids turn_end_ids sampling special_tokens style
-            dimensions prompts end_ids separator_ids input_variables;
+            dimensions prompts end_ids separator_ids input_variables vision gpu_settings gpu_probe;
             task="generate" precision="fp32" device="cpu" graph="fused" cache_type="float32" data_file="" data_id=""
             native_graph="" native_cache_type="fp16" stock_only="" tokenizer="" chat_template="" tool_chat_template=""
             pooling="last" activation="sigmoid" default_prompt="" truncation_side="right" input_format=""
-            input_template=""
+            input_template="" tower_graph="" native_tower_graph="" gpu_graph="" gpu_copy_graph=""
         };
-        ensure!(metadata.has_possible_sizes(), "damaged: its metadata has an impossible size; copy or export it again");
+        ensure!(metadata.has_possible_sizes(), DamagedFile: "damaged: its metadata has an impossible size; copy or export it again");
         Ok(metadata)
     }
 
     fn has_possible_sizes(&self) -> bool {
-        let sizes = [self.layers, self.kv_heads, self.head_dim];
+        let sizes = [self.layers, self.kv_heads, self.head_dim, self.vision.map_or(1, |vision| vision.token_side)];
         sizes.iter().chain(&self.conv_shape).chain(&self.recurrent_shape).all(|size| (1..LARGEST_SIZE).contains(size))
             && self.conv_shape.len() <= 2
             && self.recurrent_shape.len() <= 3

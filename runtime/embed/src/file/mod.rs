@@ -1,5 +1,6 @@
 //! An export on disk, checked before ONNX Runtime sees it.
 
+pub mod adapters;
 pub mod metadata;
 pub mod one_node;
 pub mod protobuf;
@@ -10,9 +11,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use memmap2::Mmap;
 
-use crate::Result;
+use crate::{Error, Result};
 use metadata::Metadata;
 use protobuf::Message;
 use weights::Weights;
@@ -29,15 +31,16 @@ pub struct Export {
 impl Export {
     pub fn open(given: &Path) -> Result<Self> {
         let path = find_graph(given)?;
-        let named = |cause: &dyn std::fmt::Display| error!("{}: {cause}", path.display());
+        let named = |cause: Error| cause.about(path.display());
         ensure!(path.is_file(), "{}: no such file; give the .onnx file that export-onnx wrote", path.display());
         // SAFETY: it is read only while the model loads.
-        let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(|cause| named(&cause))?;
-        let model = Message::parse(&bytes).ok_or_else(|| named(&describe(&bytes)))?;
-        let graph = model.first(GRAPH).ok_or_else(|| named(&describe(&bytes)))?;
+        let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+        let bytes = bytes.map_err(|cause| named(error!(Failed: "{cause}")))?;
+        let model = Message::parse(&bytes).ok_or_else(|| named(describe(&bytes)))?;
+        let graph = model.first(GRAPH).ok_or_else(|| named(describe(&bytes)))?;
         let start = graph.as_ptr().addr() - bytes.as_ptr().addr();
         let graph = start..start + graph.len();
-        let metadata = Arc::new(Metadata::read(&model).map_err(|cause| named(&cause))?);
+        let metadata = Arc::new(Metadata::read(&model).map_err(named)?);
         let weights = Weights::open(&path, &metadata, graph.clone())?;
         Ok(Self { path, metadata, weights, graph })
     }
@@ -56,14 +59,19 @@ fn find_graph(path: &Path) -> Result<PathBuf> {
     }
 }
 
-fn describe(bytes: &[u8]) -> &'static str {
+/// From an entry of the metadata.
+pub fn carried_graph(entry: &str) -> Result<Vec<u8>> {
+    BASE64_STANDARD.decode(entry).map_err(|_| error!(DamagedFile: "a graph in this file is damaged; copy it again"))
+}
+
+fn describe(bytes: &[u8]) -> Error {
     if bytes.starts_with(b"version https://git-lfs") {
-        "a Git LFS pointer, and not the file itself; run git lfs pull"
-    } else if bytes.starts_with(b"qwen-onnx adapter\n") {
-        "an adapter, and not a model; give the export that it was made for"
+        error!(DamagedFile: "a Git LFS pointer, and not the file itself; run git lfs pull")
+    } else if bytes.starts_with(adapters::MARK) {
+        error!("an adapter, and not a model; give the export that it was made for")
     } else if bytes.starts_with(b"GGUF") {
-        "a model in llama.cpp's GGUF format; run export-onnx on the checkpoint that it was made from"
+        error!("a model in llama.cpp's GGUF format; run export-onnx on it")
     } else {
-        "not an ONNX file, or cut short; copy or export it again"
+        error!(DamagedFile: "not an ONNX file, or cut short; copy or export it again")
     }
 }

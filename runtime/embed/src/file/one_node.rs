@@ -17,9 +17,18 @@ const NODE_ATTRIBUTE: u64 = 5;
 const NODE_DOMAIN: u64 = 7;
 const ATTRIBUTE_KIND: u64 = 20;
 
-pub fn as_one_node(model: &[u8]) -> Option<Vec<u8>> {
+const ADAPTER_INPUTS: [(&[u8], u64); 2] = [(b"adapters", 2), (b"adapter_spans", 7)]; // of uint8, and of int64
+const FIRST_ADAPTER_INPUT: usize = 3; // native/ort/adapted.h
+
+/// With `adapted`, the graph and each of its products take the adapters' two inputs too.
+pub fn as_one_node(model: &[u8], adapted: bool) -> Option<Vec<u8>> {
     let model = Message::parse(model)?;
-    let graph = Message::parse(model.first(GRAPH)?)?;
+    let more = ADAPTER_INPUTS.iter().filter(|_| adapted).flat_map(|&(name, element)| {
+        let tensor = bytes_field(2, &bytes_field(1, &number_field(1, element)));
+        bytes_field(GRAPH_INPUT, &[bytes_field(NAME, name), tensor].concat())
+    });
+    let graph: Vec<u8> = model.first(GRAPH)?.iter().copied().chain(more).collect();
+    let (graph, mut products) = (Message::parse(&graph)?, 0..);
     let names = |side| graph.all(side).map(|value| Message::parse(value)?.first(NAME)).collect::<Option<Vec<_>>>();
     let (inputs, outputs) = (names(GRAPH_INPUT)?, names(GRAPH_OUTPUT)?);
     let mut numbers: HashMap<&[u8], usize> = inputs.iter().copied().zip(0..).collect();
@@ -28,7 +37,13 @@ pub fn as_one_node(model: &[u8]) -> Option<Vec<u8>> {
     for (index, node) in graph.all(GRAPH_NODE).enumerate() {
         let node = Message::parse(node)?;
         attributes.push(attribute(&format!("{index}.type"), 3, bytes_field(4, node.first(NODE_TYPE)?)));
-        attributes.push(values(&format!("{index}.inputs"), node.all(NODE_INPUT), &numbers)?);
+        let mut own: Vec<_> = node.all(NODE_INPUT).collect();
+        if adapted && ["Product", "NormedProduct"].contains(&node.text(NODE_TYPE)?) {
+            own.resize(FIRST_ADAPTER_INPUT, b"");
+            own.extend(ADAPTER_INPUTS.map(|(name, _)| name));
+            attributes.push(integer(&format!("{index}.adapted"), products.next()?));
+        }
+        attributes.push(values(&format!("{index}.inputs"), own.into_iter(), &numbers)?);
         attributes.push(integer(&format!("{index}.output_count"), node.all(NODE_OUTPUT).count()));
         for own in node.all(NODE_ATTRIBUTE) {
             // A field that comes again replaces the first.
@@ -52,7 +67,8 @@ fn integer(name: &str, value: usize) -> Vec<u8> {
 }
 
 fn values<'a>(name: &str, names: impl Iterator<Item = &'a [u8]>, numbers: &HashMap<&[u8], usize>) -> Option<Vec<u8>> {
-    let fields: Option<Vec<_>> = names.map(|name| Some(number_field(8, *numbers.get(name)? as u64))).collect();
+    let number = |name: &[u8]| if name.is_empty() { Some(u64::MAX) } else { Some(*numbers.get(name)? as u64) }; // -1
+    let fields: Option<Vec<_>> = names.map(|name| Some(number_field(8, number(name)?))).collect();
     Some(attribute(name, 7, fields?.concat()))
 }
 

@@ -30,11 +30,11 @@ impl Weights {
     pub fn open(graph_path: &Path, metadata: &Metadata, graph: Range<usize>) -> Result<Self> {
         let name = Path::new(&metadata.data_file);
         let is_inside = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(is_inside, "{}: names a data file outside its folder; refused", graph_path.display());
+        ensure!(is_inside, DamagedFile: "{}: names a data file outside its folder; refused", graph_path.display());
         let path = if metadata.data_file.is_empty() { graph_path.into() } else { graph_path.with_file_name(name) };
         let shown = path.display().to_string();
-        ensure!(path.is_file(), "{shown}: missing; it holds the weights, so copy it beside the .onnx file");
-        let failed = |cause| error!("{shown}: {cause}");
+        ensure!(path.is_file(), DamagedFile: "{shown}: missing; it holds the weights, so copy it beside the .onnx file");
+        let failed = |cause| error!(Failed: "{shown}: {cause}");
         let file = File::open(&path).map_err(failed)?;
         let status = file.metadata().map_err(failed)?;
         let (size, id) = (status.len() as usize, metadata.data_id.as_bytes());
@@ -47,7 +47,7 @@ impl Weights {
             let end = size.saturating_sub(id.len());
             ensure!(
                 size == metadata.data_bytes && weights.read(end..size).map_err(failed)? == id,
-                "{shown}: cut short or from another export ({size} bytes of {}); copy both files again",
+                DamagedFile: "{shown}: cut short or from another export ({size} bytes of {}); copy both files again",
                 metadata.data_bytes
             );
             let mark = end.saturating_sub(MARK.len() + HASH_BYTES);
@@ -55,13 +55,13 @@ impl Weights {
                 weights.expect(0..end, id, 0..mark, sampled);
             }
         }
-        ensure!(weights.look_right(), "{shown}: damaged: the weights do not match their stored hash; copy it again");
+        ensure!(weights.look_right(), DamagedFile: "{shown}: damaged: the weights do not match their stored hash; copy it again");
         Ok(weights)
     }
 
     pub fn map(&self) -> Result<Mmap> {
         // SAFETY: `check_unchanged` comes before each use.
-        unsafe { Mmap::map(&self.file) }.map_err(|cause| error!("{}: {cause}", self.path.display()))
+        unsafe { Mmap::map(&self.file) }.map_err(|cause| error!(OutOfMemory: "{}: {cause}", self.path.display()))
     }
 
     /// Mapped weights that are overwritten in place would give garbage, or a bus error.
@@ -70,11 +70,16 @@ impl Weights {
         let written = status.modified().ok();
         ensure!(
             status.len() as usize == self.size && (written == self.written || self.hash.is_some() && self.look_right()),
-            "{}: overwritten while the model was loaded; load it again",
+            DamagedFile: "{}: overwritten while the model was loaded; load it again",
             self.path.display()
         );
         self.written = written;
         Ok(())
+    }
+
+    /// For the first single files, which store no id. Its first half is the hash of the whole graph.
+    pub fn have_id(&self, id: &str, graph: Range<usize>) -> bool {
+        self.read(graph).is_ok_and(|bytes| id.starts_with(&format!("{:x}", Sha256::digest(bytes))))
     }
 
     fn expect(&mut self, whole: Range<usize>, whole_hash: &[u8], sampled: Range<usize>, sampled_hash: &[u8]) {

@@ -158,7 +158,7 @@ impl<'a> Inputs<'a> {
         let total = fixed + ids.len();
         ensure!(total > 0, "{label} is empty");
         let fits = total <= limit || self.truncate && fixed < limit;
-        ensure!(fits, "{label} makes {total} tokens, and the context is {limit}; split it, or set truncate");
+        ensure!(fits, ContextFull: "{label} makes {total} tokens, and the context is {limit}; split it, or set truncate");
         self.encoder.checked([before, self.cut(ids, limit - fixed), after].concat())
     }
 

@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 
 use super::json::{Object, as_json, as_text, is_true, read_leniently};
 use super::parser::{CALL_END, CALL_START};
-use super::parts::{Content, is_given, read_content};
+use super::parts::{Content, is_given, read_content, settled, text_part};
 use super::prompts::content_of;
 use crate::Result;
 use crate::file::metadata::CallForm;
@@ -21,14 +21,14 @@ assistant
 {"name": "get_time", "parameters": {"city": "Unspecified"}}"#;
 const AFTER_RESULTS: &str = "Using this result, answer in words.";
 
-/// A content is a string, calls are whole, and what is null or empty is left out.
+/// A content is a string, or parts if it has images. Calls are whole, and what is null or empty is left out.
 pub fn checked_messages(given: &[Value]) -> Result<Vec<Value>> {
     let asked = newest_question(given);
     given.iter().zip(0..).map(|(each, index)| checked_message(each, index, Some(index) != asked)).collect()
 }
 
 /// What the user has just sent. A fault there is refused; any other would end the conversation.
-fn newest_question(messages: &[Value]) -> Option<usize> {
+pub fn newest_question(messages: &[Value]) -> Option<usize> {
     let has_role = |index: usize, role| messages[index]["role"] == role;
     let mut turns = (0..messages.len()).rev().filter(|&n| !has_role(n, "system") && !has_role(n, "developer"));
     let last = turns.next().and_then(|last| if has_role(last, "assistant") { turns.next() } else { Some(last) });
@@ -43,9 +43,11 @@ fn checked_content(given: &Value, role: &str, is_past: bool) -> Result<Content> 
         Value::Null if ["assistant", "tool"].contains(&role) => Content::default(),
         other => read_content(other, is_past && role != "system")?,
     };
-    if content.text.is_empty() && !given["refusal"].is_null() {
-        content.text = given["refusal"].as_str().ok_or_else(|| error!("a refusal must be text"))?.into();
+    if content.parts.iter().all(|part| part["text"] == "") && !given["refusal"].is_null() {
+        content.parts.push(text_part(given["refusal"].as_str().ok_or_else(|| error!("a refusal must be text"))?));
     }
+    let may_show = ["user", "tool"].contains(&role) || content.parts.iter().all(|part| part["type"] == "text");
+    ensure!(may_show, "only a user's message or a tool's result can hold an image");
     ensure!(content.reasoning.is_empty() || role == "assistant", "only an assistant's message can hold reasoning");
     content.reasoning = reasoning_of(given)?.unwrap_or(content.reasoning);
     Ok(content)
@@ -85,7 +87,7 @@ fn checked_message(given: &Value, index: usize, is_past: bool) -> Result<Value> 
     }
     let may_be_empty = |key: &str| ["name", "function_call", "audio"].contains(&key) || REASONING_KEYS.contains(&key);
     message.retain(|key, value| !may_be_empty(key) || is_given(value));
-    message.insert("content".into(), content.text.into());
+    message.insert("content".into(), settled(&content.parts));
     Ok(message.into())
 }
 
@@ -134,9 +136,16 @@ pub fn with_described_tools(messages: &[Value], tools: &Value) -> Vec<Value> {
     let mut instructions = format!("{BEFORE_FUNCTIONS}\n{}\n\n{AFTER_FUNCTIONS}", functions.join("\n"));
     let turn = |run: &[Value]| {
         if run[0]["role"] == "tool" {
-            let results: Vec<_> =
-                run.iter().map(|each| format!("The function returned: {}", content_of(each))).collect();
-            return json!({"role": "user", "content": format!("{}\n\n{AFTER_RESULTS}", results.join("\n"))});
+            let mut parts = Vec::new();
+            for content in run.iter().map(|result| &result["content"]) {
+                parts.push(text_part("The function returned: "));
+                parts.extend(content.as_array().cloned().unwrap_or_else(|| vec![text_part(&as_text(content))]));
+                parts.push(text_part("\n"));
+            }
+            parts.push(text_part(&format!("\n{AFTER_RESULTS}")));
+            return json!({"role": "user", "content": settled(&parts)});
+        } else if run[0]["content"].is_array() {
+            return json!({"role": run[0]["role"], "content": run[0]["content"]});
         }
         let calls = run[0]["tool_calls"].as_array().into_iter().flatten().map(function_of);
         let written = calls.map(|call| as_json(&json!({"name": call["name"], "parameters": call["arguments"]})));

@@ -6,12 +6,15 @@ pub mod grammar;
 pub mod inputs;
 pub mod json;
 pub mod parser;
+pub mod pictures;
 pub mod prompts;
 pub mod schema;
+pub mod shortening;
 pub mod transcript;
 pub mod vocabulary;
 
 mod call_grammar;
+mod images;
 mod messages;
 mod methods;
 mod parts;

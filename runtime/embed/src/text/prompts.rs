@@ -4,14 +4,17 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
 
-use super::json::Object;
+use super::images::{ImageReader, are_whole, take_images};
+use super::json::{Object, is_true};
 use super::messages::{checked_messages, checked_tool, in_form, with_described_tools};
 use super::parser::{Start, THINK_END, THINK_START};
+use super::parts::settled;
+use super::pictures::Picture;
 use super::template;
 use super::vocabulary::Vocabulary;
 use crate::Result;
 use crate::file::metadata::{Metadata, Style};
-use crate::options::Options;
+use crate::options::{Loading, Options};
 
 const MAX_CHARACTERS: usize = 1 << 21;
 const MAX_MESSAGES: usize = 1 << 13;
@@ -20,21 +23,26 @@ const TOKENS_PER_CUT: usize = 32; // a cut between slices, or an escaped token, 
 
 pub struct Encoded {
     pub ids: Vec<u32>,
-    pub chat: bool,   // whether the template made them
-    pub start: Start, // where in a reply they end
+    pub chat: bool,                      // whether the template made them
+    pub start: Start,                    // where in a reply they end
+    pub pictures: Vec<(usize, Picture)>, // each with its first token
 }
 
 pub struct Encoder {
     pub metadata: Arc<Metadata>,
     vocabulary: Option<Arc<Vocabulary>>,
     turn_end_ids: OnceLock<Vec<u32>>,
+    images: Option<ImageReader>,
 }
 
 impl Encoder {
-    pub fn new(metadata: Arc<Metadata>) -> Result<Self> {
+    pub fn new(metadata: Arc<Metadata>, asked: &Loading) -> Result<Self> {
         let vocabulary =
             (!metadata.tokenizer.is_empty()).then(|| Vocabulary::new(&metadata).map(Arc::new)).transpose()?;
-        Ok(Self { metadata, vocabulary, turn_end_ids: OnceLock::new() })
+        let (tokens, opens_paths) = (asked.image_tokens, asked.image_paths);
+        let images =
+            metadata.vision.map(|vision| ImageReader { vision, tokens, opens_paths, decoded: Default::default() });
+        Ok(Self { metadata, vocabulary, turn_end_ids: OnceLock::new(), images })
     }
 
     pub fn vocabulary(&self) -> Result<&Arc<Vocabulary>> {
@@ -90,6 +98,7 @@ impl Encoder {
             start: start_after(&ending.unwrap_or_default(), ""),
             ids: self.fitting(ids, context)?,
             chat: false,
+            pictures: Vec::new(),
         })
     }
 
@@ -112,25 +121,53 @@ impl Encoder {
     }
 
     fn encode_chat(&self, given: &[Value], options: &Options, context: usize) -> Result<Encoded> {
-        let vocabulary = self.vocabulary()?;
         let mut messages = conversation(given, options)?;
-        let mut tools =
-            if options.offers_tools() { options.tools.iter().map(checked_tool).collect() } else { Value::Null };
+        let mut shown = take_images(&mut messages, self.images.as_ref())?;
+        loop {
+            let (text, start) = self.chat_text(messages.clone(), options)?;
+            let ids = self.tokenize(&text, !options.allow_control_tokens, context)?;
+            let Some(reader) = self.images.as_ref().filter(|_| !shown.is_empty()) else {
+                return Ok(Encoded { ids: self.fitting(ids, context)?, chat: true, start, pictures: Vec::new() });
+            };
+            let (pad, count) = (reader.vision.pad_id, shown.len());
+            let between: Vec<_> = ids.split(|&id| id == pad).collect();
+            let places = between.len() - 1;
+            ensure!(places == count, "the chat template left {places} places for images, and there are {count}");
+            let (mut ids, mut pictures) = (between[0].to_vec(), Vec::new());
+            for (image, &after) in shown.iter().zip(&between[1..]) {
+                pictures.push((ids.len(), image.picture.clone()));
+                ids.extend(std::iter::repeat_n(&pad, image.picture.tokens()).chain(after));
+            }
+            let ids = self.fitting(ids, context)?; // before any image is decoded
+            if are_whole(&mut shown, &mut messages, reader)? {
+                return Ok(Encoded { ids, chat: true, start, pictures });
+            }
+        }
+    }
+
+    fn chat_text(&self, mut messages: Vec<Value>, options: &Options) -> Result<(String, Start)> {
+        let vocabulary = self.vocabulary()?;
+        for content in messages.iter_mut().map(|message| &mut message["content"]) {
+            *content = content.as_array().map(|parts| settled(parts)).unwrap_or_else(|| content.take());
+        }
+        // A deferred tool may be called, but a message is what describes it.
+        let listed = options.tools.iter().filter(|tool| !is_true(&tool["defer_loading"]));
+        let mut tools = if options.offers_tools() { listed.map(checked_tool).collect() } else { Value::Null };
         let mut variables = Value::Object(options.chat_template_kwargs.clone());
         if !options.allow_control_tokens {
             for message in &mut messages {
                 let allowed = if message["role"] == "assistant" { &vocabulary.markers[..] } else { &[] };
-                let content = vocabulary.escape_text(content_of(message), allowed);
+                let text = message["content"].as_str().map(|text| vocabulary.escape_text(text, allowed));
                 *message = vocabulary.escape(message);
-                message["content"] = content.into();
+                text.into_iter().for_each(|text| message["content"] = text.into());
             }
             (tools, variables) = (vocabulary.escape(&tools), vocabulary.escape(&variables));
         }
-        if !tools.is_null() && !self.style()?.takes_tools {
+        if is_true(&tools) && !self.style()?.takes_tools {
             messages = with_described_tools(&messages, &tools.take());
         }
         if messages.iter().any(|message| message.get("tool_calls").or(message.get("tool_call_id")).is_some()) {
-            let form = self.style()?.call_forms[usize::from(!tools.is_null())];
+            let form = self.style()?.call_forms[usize::from(is_true(&tools))];
             messages = messages.into_iter().flat_map(|message| in_form(message, form)).collect();
         }
         // A constrained answer starts at once, unless thinking is asked for. Templates tell unset from false.
@@ -152,8 +189,8 @@ impl Encoder {
         } else {
             (self.render(messages, tools, variables)?, String::new())
         };
-        let ids = self.tokenize(&text, !options.allow_control_tokens, context)?;
-        Ok(Encoded { ids: self.fitting(ids, context)?, chat: true, start: start_after(&text, &begun) })
+        let start = start_after(&text, &begun);
+        Ok((text, start))
     }
 
     fn render(&self, messages: Vec<Value>, tools: Value, variables: Object) -> Result<String> {
@@ -178,7 +215,7 @@ impl Encoder {
             (rest, least) = (after, (least + tokenize(slice)?.len()).saturating_sub(2 * TOKENS_PER_CUT));
             ensure!(
                 least < context,
-                "the prompt has over {least} tokens, which leaves no room to answer in a context of {context}"
+                ContextFull: "the prompt has over {least} tokens, which leaves no room to answer in a context of {context}"
             );
         }
         tokenize(text)
@@ -188,14 +225,14 @@ impl Encoder {
         let count = ids.len();
         ensure!(
             count < context,
-            "the prompt has {count} tokens, which leaves no room to answer in a context of {context}"
+            ContextFull: "the prompt has {count} tokens, which leaves no room to answer in a context of {context}"
         );
         self.checked(ids)
     }
 }
 
 pub fn check_size(characters: usize, label: &str) -> Result<()> {
-    ensure!(characters <= MAX_CHARACTERS, "{label} has {characters} characters, and the limit is {MAX_CHARACTERS}");
+    ensure!(characters <= MAX_CHARACTERS, ContextFull: "{label} has {characters} characters, and the limit is {MAX_CHARACTERS}");
     Ok(())
 }
 
@@ -204,7 +241,7 @@ pub fn content_of(message: &Value) -> &str {
 }
 
 fn conversation(given: &[Value], options: &Options) -> Result<Vec<Value>> {
-    ensure!(given.len() <= MAX_MESSAGES, "there are {} messages, and the limit is {MAX_MESSAGES}", given.len());
+    ensure!(given.len() <= MAX_MESSAGES, ContextFull: "there are {} messages, and the limit is {MAX_MESSAGES}", given.len());
     let mut messages = checked_messages(given)?;
     if let Some(system) = &options.system {
         ensure!(messages[0]["role"] != "system", "the system message is given twice: as an option and in the messages");
@@ -213,6 +250,10 @@ fn conversation(given: &[Value], options: &Options) -> Result<Vec<Value>> {
     ensure!(
         !options.continue_final_message || messages[messages.len() - 1].get("tool_calls").is_none(),
         "a message with tool calls cannot be continued; leave out continue_final_message"
+    );
+    ensure!(
+        !options.continue_final_message || messages[messages.len() - 1]["content"].is_string(),
+        "a message with images cannot be continued; leave out continue_final_message"
     );
     check_size(messages.iter().map(|message| content_of(message).chars().count()).sum(), "the prompt")?;
     Ok(messages)

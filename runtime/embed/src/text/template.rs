@@ -1,7 +1,8 @@
 //! Jinja as transformers sets it up, with a limit on a template's work.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::Kwargs;
+use minijinja::value::ValueKind::{Iterable, Map, Seq};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::json::{Layout, Object, python_float};
@@ -18,9 +19,11 @@ pub fn render(source: &str, variables: &Object) -> Result<String> {
     environment.add_filter("tojson", to_json);
     // Where minijinja's own differ from Python's.
     environment.add_filter("string", |state: &State, value: &Value| pay_for(state, value, 0).map(|()| printed(value)));
-    environment.set_formatter(|out, state, value| match value.is_number() {
-        true => Ok(out.write_str(&printed(value))?),
-        false => minijinja::escape_formatter(out, state, value),
+    environment.set_formatter(|out, state, value| match value.kind() {
+        minijinja::value::ValueKind::Number | Map | Seq => {
+            pay_for(state, value, 0).and_then(|()| Ok(out.write_str(&printed(value))?))
+        }
+        _ => minijinja::escape_formatter(out, state, value),
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| value.len().is_some());
@@ -32,22 +35,41 @@ pub fn render(source: &str, variables: &Object) -> Result<String> {
     let source = pattern!(r"(\{%[-+]?\s*)generation\b").replace_all(source, "${1}if true");
     let source = pattern!(r"(\{%[-+]?\s*)endgeneration\b").replace_all(&source, "${1}endif");
     let source = pattern!(r"\r\n?").replace_all(&source, "\n");
-    let text = environment.render_str(&source, Serde(variables)).map_err(|cause| match cause.kind() {
-        ErrorKind::SyntaxError => error!("the chat template is not valid Jinja: {cause}"),
-        ErrorKind::OutOfFuel => error!(
-            "the chat template failed on these messages: it loops for too long, or makes too many characters; \
+    let text =
+        environment.render_str(&source, converted(&variables.clone().into())).map_err(|cause| match cause.kind() {
+            ErrorKind::SyntaxError => error!("the chat template is not valid Jinja: {cause}"),
+            ErrorKind::OutOfFuel => error!(
+                "the chat template failed on these messages: it loops for too long, or makes too many characters; \
              send fewer messages, or mend the template"
-        ),
-        _ => error!("the chat template failed on these messages: {cause}"),
-    })?;
+            ),
+            _ => error!("the chat template failed on these messages: {cause}"),
+        })?;
     let fits = text.chars().count() <= MAX_CHARACTERS;
     ensure!(fits, "the chat template failed on these messages: it makes over {MAX_CHARACTERS} characters");
     Ok(text)
 }
 
+/// By hand, since serde cannot carry a whole number past 64 bits from one to the other.
+fn converted(value: &serde_json::Value) -> Value {
+    match value {
+        serde_json::Value::Number(number) => match number.as_i128() {
+            Some(whole) => i64::try_from(whole).map_or(whole.into(), Value::from),
+            None => number.as_f64().into(),
+        },
+        serde_json::Value::Array(items) => items.iter().map(converted).collect(),
+        serde_json::Value::Object(fields) => {
+            Value::from_pairs(fields.iter().map(|(key, item)| (key.as_str(), converted(item))))
+        }
+        other => minijinja::value::Serde(other).into(),
+    }
+}
+
 fn printed(value: &Value) -> String {
-    let float = f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
-    float.map_or_else(|| value.to_string(), python_float)
+    let text = value.to_string();
+    let respell = |found: &regex::Captures| found[0].parse().map_or(found[0].to_owned(), python_float);
+    // Strings are matched so that they are passed over. Only floats are spelt otherwise than in Python.
+    let parts = pattern!(r#"'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+(?:\.\d+)?e-?\d+|\d+\.\d+"#);
+    if value.as_str().is_some() { text } else { parts.replace_all(&text, respell).into() }
 }
 
 /// Python's json.dumps. Jinja's own filter escapes for HTML and sorts keys; models were trained on neither.
@@ -76,7 +98,6 @@ fn to_json(state: &State, value: Value, named: Kwargs) -> std::result::Result<St
 
 /// Before a value is printed, since a template can make one that holds a list a billion times over.
 fn pay_for(state: &State, value: &Value, depth: usize) -> std::result::Result<(), Error> {
-    use minijinja::value::ValueKind::{Iterable, Map, Seq};
     state.consume_fuel(1 + value.as_str().map_or(0, |text| text.len() as u64 / 16))?;
     match value.kind() {
         _ if depth > 256 => Err(failure("a value nests too deeply")),

@@ -28,7 +28,8 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn new(metadata: &Metadata) -> Result<Self> {
-        let unreadable = |cause: &dyn std::fmt::Display| error!("the tokenizer in this export cannot be read: {cause}");
+        let unreadable =
+            |cause: &dyn std::fmt::Display| error!(DamagedFile: "the tokenizer in this export cannot be read: {cause}");
         let tokenizer: Tokenizer = metadata.tokenizer.parse().map_err(|cause| unreadable(&cause))?;
         let added: BTreeMap<_, _> = tokenizer.get_added_tokens_decoder().into_iter().collect();
         let templates = [&metadata.chat_template, &metadata.tool_chat_template, &metadata.input_template];

@@ -71,8 +71,9 @@ fn typed(text: &str, branches: &[Value]) -> Value {
     for value in readings(text.trim(), !may_be_text) {
         if let Some(branch) = if value.is_string() { &listed } else { branches }.iter().find(|each| fits(&value, each))
         {
-            let whole = value.as_f64().filter(|&x| value.is_f64() && x as i64 as f64 == x);
-            return whole.filter(|_| types_of(branch).contains("integer")).map_or(value, |x| json!(x as i64));
+            let is_spelt_otherwise = |x: &f64| x.fract() == 0.0 && (value.is_f64() || *x == 0.0); // as 7.0 and -0 are
+            let whole = value.as_f64().filter(is_spelt_otherwise).filter(|_| types_of(branch).contains("integer"));
+            return whole.and_then(|x| read_leniently(&format!("{:.0}", x + 0.0))).unwrap_or(value);
         }
     }
     if may_be_text || listed.iter().any(|branch| types_of(branch).contains("string")) {
@@ -84,7 +85,9 @@ fn typed(text: &str, branches: &[Value]) -> Value {
 /// What it may stand for, the likeliest first. Only `loosely` do 007 and no stand for anything.
 fn readings(text: &str, loosely: bool) -> Vec<Value> {
     let is_python = loosely || text.starts_with(['[', '{']) || ["True", "False", "None"].contains(&text);
-    let number = text.parse::<i64>().map(Value::from).ok().or_else(|| text.parse::<f64>().map(Value::from).ok());
+    let digits = pattern!(r"(\d)_(\d)").replace_all(text, "$1$2");
+    let whole = digits.parse().ok().and_then(serde_json::Number::from_i128).map(Value::Number);
+    let number = whole.or_else(|| digits.parse::<f64>().map(Value::from).ok());
     let number = number.filter(|number| loosely && number.is_number());
     let mut found = Vec::new();
     for value in [read_leniently(text), number, is_python.then(|| read_python(text)).flatten()].into_iter().flatten() {

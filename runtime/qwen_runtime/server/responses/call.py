@@ -43,8 +43,8 @@ class ResponsesCall(BlockCall):
         messages = for_template(with_one_system_prompt(messages), model)
         effort, most = body.reasoning.effort if body.reasoning else None, body.max_output_tokens or model.context
         options = with_effort(body.options(list(self._tools.values())) | {"max_new_tokens": most}, effort, model)
-        if body.truncation == "auto" and not fits(model, messages, options, model.context - 1):
-            messages = newest_turns(model, messages, options, model.context - min(most, model.context // 4))
+        if body.truncation == "auto" and not fits(model.encoder, messages, options, model.context - 1):
+            messages = newest_turns(model.encoder, messages, options, model.context - min(most, model.context // 4))
         self.requests = [make_request(model, messages, with_budget(options, effort, model, messages))]
 
         given = body.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"input"})

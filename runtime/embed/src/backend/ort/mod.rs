@@ -1,6 +1,7 @@
 //! The little of ONNX Runtime's C API that a forward pass needs. Its library is found when the first model opens.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char};
+use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
@@ -10,7 +11,7 @@ use ort_sys::{self as sys, OrtLoggingLevel::ORT_LOGGING_LEVEL_FATAL};
 use parking_lot::Mutex;
 
 use super::machine;
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 pub const BYTE: Element = Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
 pub const HALF: Element = Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
@@ -33,6 +34,8 @@ macro_rules! make {
     }};
 }
 
+pub mod device;
+
 pub struct Runtime {
     path: PathBuf,
     api: &'static sys::OrtApi,
@@ -43,6 +46,7 @@ pub struct Runtime {
 // SAFETY: ONNX Runtime's objects belong to no thread, and these two are never changed.
 unsafe impl Sync for Runtime {}
 unsafe impl<T> Send for Owned<T> {}
+unsafe impl Send for Tensor {}
 
 impl Runtime {
     /// A process keeps the first that loads, since the kernels hold on to its functions.
@@ -60,8 +64,10 @@ impl Runtime {
             );
             return Ok(runtime);
         }
-        let name = libloading::library_filename("onnxruntime");
-        let path = given.or_else(|| machine::own_folder().join(&name).canonicalize().ok()).unwrap_or(name.into());
+        // The first name is for a folder that may hold another package's too.
+        let [own, usual] = ["qwen_onnxruntime", "onnxruntime"].map(libloading::library_filename);
+        let beside = [&own, &usual].into_iter().find_map(|name| machine::own_folder().join(name).canonicalize().ok());
+        let path = given.or(beside).unwrap_or(usual.into());
         Ok(*loaded.insert(Box::leak(Box::new(Self::open(path)?))))
     }
 
@@ -75,7 +81,7 @@ impl Runtime {
                 true => "it needs the Microsoft Visual C++ runtime, so install its latest redistributable",
                 false => "put it beside this library, or give its path as onnxruntime",
             };
-            error!("cannot load ONNX Runtime from {} ({cause}); {remedy}", path.display())
+            error!(Failed: "cannot load ONNX Runtime from {} ({cause}); {remedy}", path.display())
         };
         // SAFETY: the library stays loaded for as long as anything of it is used.
         let library = unsafe { Library::new(&path) }.map_err(failed)?;
@@ -84,7 +90,7 @@ impl Runtime {
         let named = unsafe { CStr::from_ptr((base.GetVersionString)()) }.to_string_lossy();
         let version =
             [0, 1, 2].map(|place| named.split('.').nth(place).and_then(|part| part.parse().ok()).unwrap_or(0));
-        let too_old = || error!("{}: ONNX Runtime {named} is too old; use 1.31 or later", path.display());
+        let too_old = || error!(Failed: "{}: ONNX Runtime {named} is too old; use 1.31 or later", path.display());
         let api = (version >= OLDEST).then(|| unsafe { (base.GetApi)(sys::ORT_API_VERSION).as_ref() });
         let api = api.flatten().ok_or_else(too_old)?;
         std::mem::forget(library);
@@ -100,6 +106,13 @@ impl Runtime {
         call!(self.api, SetSessionLogSeverityLevel(options.0, ORT_LOGGING_LEVEL_FATAL as i32))?;
         call!(self.api, DisableMemPattern(options.0))?; // it keeps a plan for each shape, and shapes never repeat
         Ok(Settings { runtime: self, options })
+    }
+
+    fn value_of(&self, View { element, shape, memory, .. }: &View) -> Result<Owned<sys::OrtValue>> {
+        let (start, bytes, rank) = (memory.cast(), memory.len(), shape.len());
+        let value =
+            make!(self.api, CreateTensorWithDataAsOrtValue(self.cpu, start, bytes, shape.as_ptr(), rank, *element));
+        Ok(Owned(value?, self.api.ReleaseValue))
     }
 }
 
@@ -135,10 +148,21 @@ impl Settings {
         Ok(Session { runtime: self.runtime, session: Owned(session, api.ReleaseSession) })
     }
 
-    pub fn open_native(self, graph: &[u8], kernels: &Path) -> Result<Session> {
+    pub fn add_operators(&self, library: &Path) -> Result<()> {
+        call!(self.runtime.api, RegisterCustomOpsLibrary_V2(self.options.0, os_string(library).as_ptr()))
+    }
+
+    pub fn leave_graph_as_it_is(&self) -> Result<()> {
+        let level = sys::GraphOptimizationLevel::ORT_DISABLE_ALL;
+        call!(self.runtime.api, SetSessionGraphOptimizationLevel(self.options.0, level))
+    }
+
+    pub fn keep_no_scratch(&self) -> Result<()> {
+        call!(self.runtime.api, DisableCpuMemArena(self.options.0))
+    }
+
+    pub fn open(self, graph: &[u8]) -> Result<Session> {
         let Runtime { api, env, .. } = *self.runtime;
-        call!(api, SetSessionGraphOptimizationLevel(self.options.0, sys::GraphOptimizationLevel::ORT_DISABLE_ALL))?;
-        call!(api, RegisterCustomOpsLibrary_V2(self.options.0, os_string(kernels).as_ptr()))?;
         let session = make!(api, CreateSessionFromArray(env, graph.as_ptr().cast(), graph.len(), self.options.0))?;
         Ok(Session { runtime: self.runtime, session: Owned(session, api.ReleaseSession) })
     }
@@ -170,12 +194,20 @@ impl<'a> View<'a> {
 /// One that the graph made, of elements four bytes wide.
 pub struct Tensor {
     _value: Owned<sys::OrtValue>,
-    memory: *mut [u32],
+    memory: *mut [f32],
 }
 
-impl Tensor {
-    pub fn elements<T: bytemuck::Pod>(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(if self.memory.is_empty() { &mut [] } else { unsafe { &mut *self.memory } })
+impl Deref for Tensor {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        if self.memory.is_empty() { &[] } else { unsafe { &*self.memory } }
+    }
+}
+
+impl DerefMut for Tensor {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        if self.memory.is_empty() { &mut [] } else { unsafe { &mut *self.memory } }
     }
 }
 
@@ -188,28 +220,14 @@ impl Session {
     /// Fills `targets`, and returns the `wanted` outputs.
     pub fn run(&mut self, inputs: &[View], targets: &[View], wanted: &[&CStr]) -> Result<Vec<Tensor>> {
         let api = self.runtime.api;
-        let values = inputs.iter().chain(targets).map(|view| self.value_of(view)).collect::<Result<Vec<_>>>()?;
+        let values =
+            inputs.iter().chain(targets).map(|view| self.runtime.value_of(view)).collect::<Result<Vec<_>>>()?;
         let mut pointers: Vec<_> =
             values.iter().map(|value| value.0).chain(wanted.iter().map(|_| null_mut())).collect();
         let names = inputs.iter().chain(targets).map(|view| view.name).chain(wanted.iter().copied());
         let names: Vec<_> = names.map(CStr::as_ptr).collect();
-        let ((fed, results), (fed_names, result_names)) =
-            (pointers.split_at_mut(inputs.len()), names.split_at(inputs.len()));
-        let (fed_names, result_names, count) = (fed_names.as_ptr(), result_names.as_ptr(), results.len());
-        call!(
-            api,
-            Run(
-                self.session.0,
-                null(),
-                fed_names,
-                fed.as_ptr().cast(),
-                fed.len(),
-                result_names,
-                count,
-                results.as_mut_ptr()
-            )
-        )?;
-        let made: Vec<_> = results[targets.len()..].iter().map(|&value| Owned(value, api.ReleaseValue)).collect();
+        self.invoke(null(), &names, &mut pointers, inputs.len())?;
+        let made: Vec<_> = pointers[values.len()..].iter().map(|&value| Owned(value, api.ReleaseValue)).collect();
         let tensor = |value: Owned<sys::OrtValue>| {
             let mut bytes = 0;
             call!(api, GetTensorSizeInBytes(value.0, &mut bytes))?;
@@ -219,12 +237,19 @@ impl Session {
         made.into_iter().map(tensor).collect()
     }
 
-    fn value_of(&self, view: &View) -> Result<Owned<sys::OrtValue>> {
-        let (Runtime { api, cpu, .. }, View { element, shape, memory, .. }) = (self.runtime, view);
-        let (start, bytes) = (memory.cast(), memory.len());
-        let value =
-            make!(api, CreateTensorWithDataAsOrtValue(*cpu, start, bytes, shape.as_ptr(), shape.len(), *element))?;
-        Ok(Owned(value, api.ReleaseValue))
+    /// The inputs come first, and there are `fed` of them.
+    fn invoke(
+        &mut self,
+        how: *const sys::OrtRunOptions,
+        names: &[*const c_char],
+        values: &mut [*mut sys::OrtValue],
+        fed: usize,
+    ) -> Result<()> {
+        let (wanted, count, values) = (names[fed..].as_ptr(), names.len() - fed, values.as_mut_ptr());
+        call!(
+            self.runtime.api,
+            Run(self.session.0, how, names.as_ptr(), values.cast(), fed, wanted, count, values.add(fed))
+        )
     }
 }
 
@@ -233,10 +258,12 @@ fn checked(api: &sys::OrtApi, status: sys::OrtStatusPtr) -> Result<()> {
         return Ok(());
     }
     let status = Owned(status.0, api.ReleaseStatus);
-    bail!(
-        "ONNX Runtime failed: {}",
-        unsafe { CStr::from_ptr((api.GetErrorMessage)(status.0)) }.to_string_lossy().trim()
-    )
+    let words = unsafe { CStr::from_ptr((api.GetErrorMessage)(status.0)) }.to_string_lossy();
+    let is_memory = pattern!("(?i)out of memory|bad.alloc|failed to allocate").is_match(&words);
+    Err(Error(
+        format!("ONNX Runtime failed: {}", words.trim()),
+        if is_memory { ErrorKind::OutOfMemory } else { ErrorKind::Failed },
+    ))
 }
 
 fn c_string(text: &str) -> Result<CString> {
