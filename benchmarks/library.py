@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -21,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 from c_library import FOLDER, Library  # noqa: E402
 
-PROMPT_TOKENS, NEW_TOKENS = 512, 128
+PROMPT_TOKENS, NEW_TOKENS, TOGETHER = 512, 128, 4
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "seed": 0, "ignore_eos": True, "speculate": False}
 
 
@@ -32,9 +33,13 @@ def speeds(host, seed):
         return time.perf_counter() - started
 
     prompt = np.random.default_rng(seed).integers(1000, size=PROMPT_TOKENS).tolist()
+    prefill, alone = PROMPT_TOKENS / seconds(prompt, 1), NEW_TOKENS / seconds(prompt[-1:], NEW_TOKENS)
+    with ThreadPoolExecutor(TOGETHER) as pool:
+        slowest = max(pool.map(lambda token: seconds([token], NEW_TOKENS), prompt[:TOGETHER]))
     return {
-        "prefill, tokens/s": PROMPT_TOKENS / seconds(prompt, 1),
-        "decode, tokens/s": NEW_TOKENS / seconds(prompt[-1:], NEW_TOKENS),
+        "prefill, tokens/s": prefill,
+        "decode, tokens/s": alone,
+        f"{TOGETHER} at once, over one": TOGETHER * NEW_TOKENS / slowest / alone,
     }
 
 

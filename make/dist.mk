@@ -4,10 +4,11 @@ DIST := build/dist
 DIST_TOOLS := $(DIST)/tools/.ready
 WITH_DIST_TOOLS := PATH="$(abspath $(DIST)/tools/bin):$$PATH"
 
-.PHONY: dist wheels archives test-dist test-install
+.PHONY: dist wheels archives packages test-dist test-install
 
 # From one Linux machine. Also for one platform: make wheels-win_amd64 archive-win_amd64
 dist: wheels archives
+	$(MAKE) packages
 wheels: $(PLATFORMS:%=wheels-%)
 archives: $(PLATFORMS:%=archive-%)
 
@@ -31,14 +32,20 @@ $(DIST)/rust: | $(DIST_TOOLS)
 archive-%: wheels-% $(DIST)/rust
 	PATH="$(abspath $(DIST)/tools/bin):$(abspath $(DIST)/rust/bin):$$PATH" python make/archive.py $* $(VERSION)
 
+# Each binding, with the libraries of all archives in dist/.
+packages: $(LANGUAGES:%=package-%)
+package-%:
+	$(PYTHON) make/packages.py $* dist dist/qwen_onnx_library-$(VERSION)-*
+
 # The kernels' own tests, linked with the objects that the wheels hold.
 kernel-tests-%: wheels-%
 	$(WITH_DIST_TOOLS) cmake -DQWEN_TESTS=ON $(DIST)/$*/kernels
 	$(WITH_DIST_TOOLS) cmake --build $(DIST)/$*/kernels
 
 # Needs Debian's llvm, qemu-user, libc6-arm64-cross and wine.
-test-dist: $(READY) dist $(addprefix kernel-tests-,$(filter-out macos%,$(PLATFORMS)))
+test-dist: $(READY) dist $(PACKED)/smollm2.onnx build/ort-oldest $(addprefix kernel-tests-,$(filter-out macos%,$(PLATFORMS)))
 	$(BIN)/pytest tests/packaging
+	QWEN_ONNX_PACKAGES=$(abspath dist) $(PYTEST) --dist loadgroup tests/bindings
 	cd $(DIST)/manylinux_2_28_x86_64/kernels && ./compare_kernels avx2 && ./compare_threads
 	cd $(DIST)/manylinux_2_28_aarch64/kernels && $(QEMU) -cpu max compare_kernels neon_i8mm neon_dot \
 		&& $(QEMU) -cpu neoverse-n1 compare_threads neon_dot

@@ -84,10 +84,16 @@ jobs:
     permissions:
       contents: write
     steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
       - uses: actions/download-artifact@v4
         with:
           merge-multiple: true
           path: dist
+      - name: The bindings, with every system's library
+        run: make package-csharp package-java package-node
+        env:
+          NPM_FROM: ${{ github.server_url }}/${{ github.repository }}/releases/download/${{ github.ref_name }}
       - run: gh release create "$GITHUB_REF_NAME" dist/* --repo "$GITHUB_REPOSITORY" --draft --generate-notes
         env:
           GH_TOKEN: ${{ github.token }}

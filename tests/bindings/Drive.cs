@@ -24,12 +24,12 @@ async Task<List<object>> Read(string name, Action? each = null, CancellationToke
     }
     catch (Exception error) when (error is QwenException or ObjectDisposedException)
     {
-        events.Add(new { Error = error is QwenException ? error.Message : "closed" });
+        events.Add(error is QwenException own ? new { Error = own.Message, Kind = $"{own.Kind}" } : new { Error = "closed" });
     }
     return events;
 }
 
-foreach (var name in new[] { "chat", "unicode", "tool", "unknown" })
+foreach (var name in new[] { "chat", "unicode", "tool", "unknown", "overlong", "shortened" })
 {
     seen[name] = await Read(name);
 }
@@ -56,4 +56,6 @@ catch (QwenException error)
 {
     seen["missing"] = error.Message;
 }
+model = new Model((string)requests["seeing"]!, requests["adapted"]);
+seen["pictured"] = await Read("pictured");
 Console.Write(JsonSerializer.Serialize(seen, new JsonSerializerOptions { PropertyNamingPolicy = JsonNamingPolicy.SnakeCaseLower }));

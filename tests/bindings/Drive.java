@@ -33,7 +33,9 @@ class Drive {
         events.add(event);
         each.accept(reply);
       }
-    } catch (QwenException | IllegalStateException error) {
+    } catch (QwenException error) {
+      events.add(Map.of("error", error.getMessage(), "kind", error.kind()));
+    } catch (IllegalStateException error) {
       events.add(Map.of("error", error.getMessage()));
     }
     return events;
@@ -43,7 +45,7 @@ class Drive {
     requests = JsonParser.parseString(Files.readString(Path.of(arguments[1]))).getAsJsonObject();
     model = new Model(Path.of(arguments[0]), Map.of("threads", 1));
     Map<String, Object> seen = new HashMap<>();
-    for (String name : List.of("chat", "unicode", "tool", "unknown")) {
+    for (String name : List.of("chat", "unicode", "tool", "unknown", "overlong", "shortened")) {
       seen.put(name, read(name, NOTHING, NOTHING));
     }
     read("endless", NOTHING, Reply::close);
@@ -79,6 +81,8 @@ class Drive {
     } catch (QwenException error) {
       seen.put("missing", error.getMessage());
     }
+    model = new Model(Path.of(requests.get("seeing").getAsString()), requests.get("adapted"));
+    seen.put("pictured", read("pictured", NOTHING, NOTHING));
     var json =
         new GsonBuilder().setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES);
     System.out.print(json.create().toJson(seen));

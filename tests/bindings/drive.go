@@ -35,14 +35,16 @@ func main() {
 			case errors.Is(err, ctx.Err()):
 				events = append(events, qwen.Event{FinishReason: "cancelled"})
 			default:
-				events = append(events, qwen.Object{"error": err.Error()})
+				var kind qwen.ErrorKind
+				errors.As(err, &kind)
+				events = append(events, qwen.Object{"error": err.Error(), "kind": kind})
 			}
 		}
 		return events
 	}
 	always, nothing, seen, done := context.Background(), func() {}, qwen.Object{}, make(chan []any)
 
-	for _, name := range []string{"chat", "unicode", "tool", "unknown"} {
+	for _, name := range []string{"chat", "unicode", "tool", "unknown", "overlong", "shortened"} {
 		seen[name] = read(always, name, nothing)
 	}
 	for range model.Generate(always, requests["endless"]) {
@@ -72,5 +74,10 @@ func main() {
 	seen["after_close"] = read(always, "chat", nothing)
 	_, err = qwen.Open(os.Args[1]+"é", nil)
 	seen["missing"] = err.Error()
+	var seeing string
+	check(json.Unmarshal(requests["seeing"], &seeing))
+	model, err = qwen.Open(seeing, requests["adapted"])
+	check(err)
+	seen["pictured"] = read(always, "pictured", nothing)
 	check(json.NewEncoder(os.Stdout).Encode(seen))
 }

@@ -1,9 +1,11 @@
 // node drive.js MODEL REQUESTS.json: prints what test_bindings.py checks.
 import { readFileSync } from "node:fs";
+import { readFile } from "node:fs/promises";
+import { setTimeout } from "node:timers/promises";
 import { Model, QwenError } from "qwen-onnx";
 
 const requests = JSON.parse(readFileSync(process.argv[3], "utf8"));
-const model = await Model.open(process.argv[2], { threads: 1 });
+let model = await Model.open(process.argv[2], { threads: 1 });
 const seen = {};
 
 async function read(name, each, signal) {
@@ -15,12 +17,14 @@ async function read(name, each, signal) {
     }
   } catch (error) {
     if (!(error instanceof QwenError) && error !== signal?.reason) throw error;
-    events.push(error instanceof QwenError ? { error: error.message } : { finish_reason: "cancelled" });
+    events.push(
+      error instanceof QwenError ? { error: error.message, kind: error.kind } : { finish_reason: "cancelled" },
+    );
   }
   return events;
 }
 
-for (const name of ["chat", "unicode", "tool", "unknown"]) seen[name] = await read(name);
+for (const name of ["chat", "unicode", "tool", "unknown", "overlong", "shortened"]) seen[name] = await read(name);
 for await (const event of model.generate(requests.endless)) if (event) break;
 seen.together = await Promise.all(Array.from({ length: 6 }, () => read("chat")));
 seen.tokenize = await model.call("tokenize", requests.unicode);
@@ -28,9 +32,17 @@ seen.info = await model.call("info");
 const atOnce = new AbortController();
 seen.cancelled = await read("endless", () => atOnce.abort(), atOnce.signal);
 seen.cancelled_waiting = await read("silent", undefined, AbortSignal.timeout(200));
+const crowd = new AbortController();
+const crowded = Promise.all(Array.from({ length: 6 }, () => read("silent", undefined, crowd.signal)));
+await setTimeout(300);
+await readFile(process.argv[3]); // which would wait for minutes, if those held the thread pool
+crowd.abort();
+seen.crowded = await crowded;
 const waiting = read("silent");
 seen.closed = await read("endless", () => model.close());
 seen.closed_waiting = await waiting;
 seen.after_close = await read("chat");
 seen.missing = await Model.open(`${process.argv[2]}é`).catch((error) => error.message);
+model = await Model.open(requests.seeing, requests.adapted);
+seen.pictured = await read("pictured");
 console.log(JSON.stringify(seen));

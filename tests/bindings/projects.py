@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PACKED, LIBRARY = ROOT / "build/bindings", ROOT / "build/library"
+PACKED = Path(os.environ.get("QWEN_ONNX_PACKAGES", ROOT / "build/bindings"))
+GO_MODULE = "example.invalid/qwenonnx.git"
 CSPROJ = """<Project Sdk="Microsoft.NET.Sdk">
   <PropertyGroup>
     <TargetFramework>net$(BundledNETCoreAppTargetFrameworkVersion)</TargetFramework>
@@ -25,27 +26,40 @@ def run(*command, cwd=None, **variables):
     return done.stdout
 
 
-def csharp(source, folder):
+def run_as_shipped(*command):
+    """From another folder, and with no variable but the one that tells Java how paths are spelt."""
+    return run("env", "-i", "LC_ALL=C.UTF-8", shutil.which(command[0]), *command[1:], cwd="/")
+
+
+def csharp(source, folder, *others):
+    """The others are folders that each hold one more package."""
     dotnet = Path(os.environ["DOTNET_ROOT"], "dotnet")
     shutil.copy(source, folder)
-    (folder / "App.csproj").write_text(CSPROJ)
-    flags = ["--disable-build-servers", "--source", PACKED, "--output", "out"]
+    more = "".join(f'<PackageReference Include="{each.name}" Version="*" />' for each in others)
+    (folder / "App.csproj").write_text(CSPROJ.replace("</ItemGroup>", f"{more}</ItemGroup>"))
+    flags = ["--disable-build-servers", "--output", "out", *(f"--source={each}" for each in (PACKED, *others))]
     run(dotnet, "build", *flags, cwd=folder, NUGET_PACKAGES=folder.parent / "nuget")  # a cache would hide a new pack
     return [dotnet, folder / "out/App.dll"]
 
 
-def go(source, folder):
-    shutil.copy(source, folder)
-    run("go", "mod", "init", "app", cwd=folder)
-    module = ROOT / "runtime/embed/bindings/go"
-    run("go", "mod", "edit", "-require=qwenonnx@v0.1.0", f"-replace=qwenonnx={module}", cwd=folder)
-    for verb in ("build", "vet"):
-        run("go", verb, cwd=folder, PKG_CONFIG_PATH=LIBRARY)
-    return ["env", f"LD_LIBRARY_PATH={LIBRARY}", folder / "app"]
+def go(source, folder, **target):
+    """git is told that the module's address means the repository on this disk."""
+    (folder / source.name).write_text(source.read_text().replace('"qwenonnx"', f'"{GO_MODULE}"'))
+    variables = {"GOPRIVATE": "example.invalid", "GOMODCACHE": folder.parent / "go", "GOFLAGS": "-modcacherw"}
+    variables |= {"GIT_ALLOW_PROTOCOL": "https:file", "GIT_CONFIG_COUNT": "1"}
+    variables |= {
+        "GIT_CONFIG_KEY_0": f"url.{PACKED.as_uri()}/.insteadOf",
+        "GIT_CONFIG_VALUE_0": "https://example.invalid/",
+    }
+    for step in (["mod", "init", "app"], ["get", f"{GO_MODULE}@v0.1.0"], ["build", "-o", "app"], ["vet"]):
+        run("go", *step, cwd=folder, CGO_ENABLED="0", **variables | target)
+    return [folder / "app"]
 
 
 def java(source, folder):
-    return ["java", f"-Djna.library.path={LIBRARY}", "-cp", PACKED / "java/*", shutil.copy(source, folder)]
+    [own], needed = PACKED.glob("**/qwen-onnx-*.jar"), (ROOT / "build/bindings/java").glob("[gj]*.jar")
+    jars = os.pathsep.join(shutil.copy(jar, folder) for jar in (own, *needed))
+    return ["java", f"-Duser.home={folder}", "-cp", jars, shutil.copy(source, folder)]
 
 
 def node(source, folder):

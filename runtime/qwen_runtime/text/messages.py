@@ -46,7 +46,8 @@ def settled(parts: list[Part]) -> Any:
     """A string, unless there are images. Neighbouring texts become one, or a control token could be typed in halves."""
     merged: list[Part] = []
     for are_images, run in itertools.groupby(parts, lambda part: part["type"] == "image"):
-        merged += run if are_images else [text_part(text_in(list(run)))]
+        own = list(run)
+        merged += own if are_images else [text_part(text_in(own))]
     return merged if any(part["type"] == "image" for part in merged) else text_in(merged)
 
 

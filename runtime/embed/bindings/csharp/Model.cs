@@ -30,7 +30,7 @@ public sealed class Model : IDisposable
         }
     }
 
-    /// <summary>Runs <c>info</c>, <c>tokenize</c>, <c>embed</c> or <c>rerank</c>.</summary>
+    /// <summary>Runs <c>info</c>, <c>tokenize</c>, <c>detokenize</c>, <c>embed</c> or <c>rerank</c>.</summary>
     public Task<JsonNode> CallAsync(string name, object? request = null)
     {
         var json = Serialize(request);
@@ -54,7 +54,9 @@ public sealed class Model : IDisposable
             return null;
         }
         var next = JsonNode.Parse(json)!;
-        return next["error"] is { } error ? throw new QwenException((string)error!) : next.Deserialize<ReplyEvent>(Json);
+        return next["error"] is { } error
+            ? throw QwenException.Of((string)next["kind"]!, (string)error!)
+            : next.Deserialize<ReplyEvent>(Json);
     }
 
     private static string Serialize(object? value) => value is null ? "{}" : JsonSerializer.Serialize(value);

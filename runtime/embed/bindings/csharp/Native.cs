@@ -24,6 +24,9 @@ internal static partial class Native
     internal static partial nint qwen_call(ModelHandle model, string name, string request, out nint error);
 
     [LibraryImport(Library)]
+    private static partial nint qwen_error_kind(nint error);
+
+    [LibraryImport(Library)]
     private static partial void qwen_free_reply(nint reply);
 
     [LibraryImport(Library)]
@@ -39,7 +42,8 @@ internal static partial class Native
         return copy;
     }
 
-    internal static T Checked<T>(T result, nint error) => error == 0 ? result : throw new QwenException(Take(error));
+    internal static T Checked<T>(T result, nint error) =>
+        error == 0 ? result : throw QwenException.Of(Marshal.PtrToStringUTF8(qwen_error_kind(error))!, Take(error));
 
     internal sealed class ModelHandle() : SafeHandleZeroOrMinusOneIsInvalid(true)
     {

@@ -2,7 +2,7 @@ using System.Text.Json.Nodes;
 
 namespace QwenOnnx;
 
-/// <summary>A piece of reasoning or of content, a tool call, or the last event, which has a finish reason.</summary>
+/// <summary>A piece of reasoning or of content, a tool call, progress, or the last event, which has a finish reason.</summary>
 public sealed record ReplyEvent(
     string? Reasoning,
     string? Content,
@@ -12,10 +12,12 @@ public sealed record ReplyEvent(
     int PromptTokens,
     int CachedTokens,
     IReadOnlyList<double?>? Logprobs,
-    IReadOnlyList<IReadOnlyDictionary<int, double?>>? TopLogprobs);
+    IReadOnlyList<IReadOnlyDictionary<int, double?>>? TopLogprobs,
+    Progress? Progress = null,
+    int DroppedMessages = 0);
+
+/// <summary>How many of the prompt's tokens have been read.</summary>
+public sealed record Progress(int Read, int Total);
 
 /// <summary>A call of one of the request's tools.</summary>
 public sealed record ToolCall(string Name, JsonNode Arguments);
-
-/// <summary>What the library refused or failed to do, in one line.</summary>
-public sealed class QwenException(string message) : Exception(message);

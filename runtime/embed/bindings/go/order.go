@@ -1,14 +1,13 @@
 package qwenonnx
 
 import (
-	"errors"
 	"reflect"
 	"strings"
 )
 
 // ErrUnordered is returned for a schema whose properties are in a map, which would sort them.
-var ErrUnordered = errors.New(
-	"the model writes a schema's properties in their order, which a map loses; give them as a struct or json.RawMessage")
+var ErrUnordered error = &Error{BadRequest,
+	"the model writes a schema's properties in their order, which a map loses; give them as a struct or json.RawMessage"}
 
 // losesOrder looks where the order binds the answer: in json_schema, and in a strict tool.
 func losesOrder(value reflect.Value, isBound bool) bool {

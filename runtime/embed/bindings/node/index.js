@@ -23,7 +23,7 @@ export class Model {
       for (let text; (text = await native.next(reply));) {
         signal?.throwIfAborted();
         const event = JSON.parse(text);
-        if ("error" in event) throw new QwenError(event.error);
+        if ("error" in event) throw new QwenError(event.error, event.kind);
         yield event;
       }
     } finally {
@@ -45,7 +45,7 @@ export class Model {
   }
 
   async #use(run, ...values) {
-    if (this.#closing) throw new QwenError("the model is closed");
+    if (this.#closing) throw new QwenError("the model is closed", "cancelled");
     const running = run(this.#handle, ...values);
     this.#calls.add(running);
     try {

@@ -1,12 +1,16 @@
-// qwen_onnx.h. What may take long runs on Node's thread pool.
-import { existsSync } from "node:fs";
-import { fileURLToPath } from "node:url";
+// qwen_onnx.h. Node's thread pool has four threads, which files and DNS need too, so no long wait is spent there.
+import { createRequire } from "node:module";
 import { promisify } from "node:util";
 import koffi from "koffi";
 
 /** What the library refused or failed to do, in one line. */
 export class QwenError extends Error {
   name = "QwenError";
+
+  constructor(message, kind = "bad_request") {
+    super(message);
+    this.kind = kind;
+  }
 }
 
 try {
@@ -16,11 +20,19 @@ try {
   // Another package has used koffi first, and its settings stand.
 }
 
-const name = { win32: "qwen_onnx.dll", darwin: "libqwen_onnx.dylib" }[process.platform] ?? "libqwen_onnx.so";
-const packed = fileURLToPath(new URL(`native/${process.platform}-${process.arch}/${name}`, import.meta.url));
-const library = koffi.load(existsSync(packed) ? packed : name);
+function locate() {
+  const name = { win32: "qwen_onnx.dll", darwin: "libqwen_onnx.dylib" }[process.platform] ?? "libqwen_onnx.so";
+  const own = `qwen-onnx-${process.platform}-${process.arch}`;
+  try {
+    return createRequire(import.meta.url).resolve(`${own}/${name}`);
+  } catch (cause) {
+    throw Object.assign(new QwenError(`the package ${own} is not installed, or there is none`, "failed"), { cause });
+  }
+}
 
+const library = koffi.load(locate());
 const inPool = (declaration) => promisify(library.func(declaration).async);
+const errorKind = library.func("const char *qwen_error_kind(void *)");
 const freeString = library.func("void qwen_free_string(void *)");
 
 export function take(pointer) {
@@ -37,15 +49,44 @@ function checked(declaration) {
     }
     const error = [null];
     const result = await run(...values, error);
-    if (!result) throw new QwenError(take(error[0]));
-    return result;
+    if (result) return result;
+    const kind = errorKind(error[0]);
+    throw new QwenError(take(error[0]), kind);
   };
 }
 
 export const open = checked("void *qwen_open(const char *, const char *, _Out_ void **)");
 export const start = checked("void *qwen_start(void *, const char *, _Out_ void **)");
-export const call = checked("void *qwen_call(void *, const char *, const char *, _Out_ void **)");
-export const next = inPool("const char *qwen_next(void *)");
 export const close = inPool("void qwen_close(void *)");
 export const freeReply = inPool("void qwen_free_reply(void *)");
 export const cancel = library.func("void qwen_cancel(void *)");
+
+const callNow = checked("void *qwen_call(void *, const char *, const char *, _Out_ void **)");
+let lastLongCall = Promise.resolve();
+
+/** Those that run the model go one at a time. */
+export function call(model, name, request) {
+  if (name !== "embed" && name !== "rerank") return callNow(model, name, request);
+  const answer = lastLongCall.then(() => callNow(model, name, request));
+  lastLongCall = answer.catch(() => {});
+  return answer;
+}
+
+const Ready = koffi.pointer(koffi.proto("void", ["size_t"]));
+const whenReady = library.func("qwen_when_ready", "void", ["void *", Ready, "size_t"]);
+const nextNow = library.func("const char *qwen_next(void *)");
+const waiting = new Map();
+const wake = koffi.register((ticket) => waiting.get(ticket)(), Ready);
+let tickets = 0;
+
+export async function next(reply) {
+  const ticket = ++tickets;
+  const alive = setInterval(() => {}, 2 ** 30); // Node does not know that a callback is to come
+  await new Promise((resolve) => {
+    waiting.set(ticket, resolve);
+    whenReady(reply, wake, ticket);
+  });
+  waiting.delete(ticket);
+  clearInterval(alive);
+  return nextNow(reply);
+}

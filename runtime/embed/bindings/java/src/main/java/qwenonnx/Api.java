@@ -9,7 +9,7 @@ import java.util.function.Function;
 
 /** qwen_onnx.h. */
 interface Api extends Library {
-  Api C = Native.load("qwen_onnx", Api.class, Map.of(OPTION_STRING_ENCODING, "UTF-8"));
+  Api C = Native.load(NativeFiles.locate(), Api.class, Map.of(OPTION_STRING_ENCODING, "UTF-8"));
 
   Pointer qwen_open(String path, String options, PointerByReference error);
 
@@ -22,6 +22,8 @@ interface Api extends Library {
   void qwen_free_reply(Pointer reply);
 
   Pointer qwen_call(Pointer model, String name, String request, PointerByReference error);
+
+  String qwen_error_kind(Pointer error);
 
   void qwen_free_string(Pointer text);
 
@@ -37,7 +39,7 @@ interface Api extends Library {
     PointerByReference error = new PointerByReference();
     Pointer result = function.apply(error);
     if (result == null) {
-      throw new QwenException(take(error.getValue()));
+      throw new QwenException(C.qwen_error_kind(error.getValue()), take(error.getValue()));
     }
     return result;
   }

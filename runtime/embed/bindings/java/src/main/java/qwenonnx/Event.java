@@ -4,8 +4,8 @@ import java.util.List;
 import java.util.Map;
 
 /**
- * A piece of reasoning or of content, a tool call, or the last event, which has a finish reason.
- * Text that an event lacks is empty, and the rest is null or 0.
+ * A piece of reasoning or of content, a tool call, progress, or the last event, which has a finish
+ * reason. Text that an event lacks is empty, and the rest is null or 0.
  */
 public record Event(
     String reasoning,
@@ -16,13 +16,18 @@ public record Event(
     int promptTokens,
     int cachedTokens,
     List<Double> logprobs,
-    List<Map<Integer, Double>> topLogprobs) {
+    List<Map<Integer, Double>> topLogprobs,
+    Progress progress,
+    int droppedMessages) {
 
   public Event {
     reasoning = reasoning == null ? "" : reasoning;
     content = content == null ? "" : content;
     finishReason = finishReason == null ? "" : finishReason;
   }
+
+  /** How many of the prompt's tokens have been read. */
+  public record Progress(int read, int total) {}
 
   /** A call of one of the request's tools. */
   public record ToolCall(String name, Map<String, Object> arguments) {}

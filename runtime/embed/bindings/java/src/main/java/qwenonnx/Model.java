@@ -36,7 +36,7 @@ public final class Model implements AutoCloseable {
             error -> handle.use(model -> Api.C.qwen_start(model, json, error), Model::closed)));
   }
 
-  /** Runs info, tokenize, embed or rerank. */
+  /** Runs info, tokenize, detokenize, embed or rerank. */
   public JsonObject call(String name, Object request) {
     if (name.contains("\0")) {
       throw new QwenException("a name cannot hold NUL");

@@ -67,7 +67,7 @@ public final class Reply implements Iterable<Event>, AutoCloseable {
     JsonObject event = JsonParser.parseString(json).getAsJsonObject();
     if (event.has("error")) {
       close();
-      throw new QwenException(event.get("error").getAsString());
+      throw new QwenException(event.get("kind").getAsString(), event.get("error").getAsString());
     }
     return JSON.fromJson(event, Event.class);
   }
