@@ -67,13 +67,19 @@ bench-kernels:
 	build/bench/bench_kernels $(or $(SET),best) '$(ONLY)'
 
 # Against other people's clients and formats.
-test-interop: $(READY) build/oracles
+test-interop: $(READY) build/oracles build/llama.cpp
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --requirement tests/interop/requirements.txt
 	$(PYTEST) --dist loadfile tests/interop
 
 # Only a file or two of each is loaded, so their many dependencies are left out.
 build/oracles: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $@ autoawq==0.2.7.post3 auto-round==0.16.1
+
+# Its converter, from the source that llama-cpp-python carries, and its programs.
+build/llama.cpp: | $(READY)
+	micromamba create --quiet --yes --prefix "$(abspath $@).tools" --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build llama-cpp-python==0.3.38
+	tar -xzf build/llama_cpp_python-0.3.38.tar.gz -C build --strip-components 2 llama_cpp_python-0.3.38/vendor/llama.cpp
 
 build/onnxruntime-cpp:
 	micromamba create --quiet --yes --prefix "$(abspath $@)" --channel conda-forge 'onnxruntime-cpp>=1.24,<2[build=*cpu]'

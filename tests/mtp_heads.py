@@ -6,17 +6,22 @@ from transformers.modeling_layers import MtpModel
 from checkpoints import edit_tensors, load_transformers, make_checkpoint
 
 
-def make_mtp_checkpoint(folder, family):
+def add_mtp_head(folder):
     def add_head(tensors):
         layer = {name: tensor for name, tensor in tensors.items() if ".layers.2." in name}
         shapes = {f"layers.0.{name.partition('.layers.2.')[2]}": tensor.shape for name, tensor in layer.items()}
-        shapes |= {f"{name}.weight": (64,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+        [hidden] = shapes["layers.0.input_layernorm.weight"]
+        shapes |= {f"{name}.weight": (hidden,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
         torch.manual_seed(1)
-        for name, shape in (shapes | {"fc.weight": (64, 128)}).items():
+        for name, shape in (shapes | {"fc.weight": (hidden, 2 * hidden)}).items():
             tensors[f"mtp.{name}"] = torch.randn(shape) * (0.2 if len(shape) == 1 else 0.1)
 
-    edit_tensors(make_checkpoint(folder, family), add_head)
+    edit_tensors(folder, add_head)
     return folder
+
+
+def make_mtp_checkpoint(folder, family):
+    return add_mtp_head(make_checkpoint(folder, family))
 
 
 @torch.no_grad()

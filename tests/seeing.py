@@ -29,9 +29,9 @@ TEMPLATE = (
 )
 
 
-def make_seeing_checkpoint(folder, family):
+def make_seeing_checkpoint(folder, family, **overrides):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    text = SHAPE | NEWER_FAMILIES.get(family, {"num_hidden_layers": 3}) | {"rope_parameters": rope}
+    text = SHAPE | NEWER_FAMILIES.get(family, {"num_hidden_layers": 3}) | {"rope_parameters": rope} | overrides
     tower = TOWER | ({"deepstack_visual_indexes": [0, 1]} if family == "qwen3_vl" else {})
     ids = {"image_token_id": PAD, "vision_start_token_id": START, "vision_end_token_id": END, "video_token_id": 300}
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower, **ids)

@@ -14,6 +14,7 @@ from qwen_export.quantize.estimate import say_how_long
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
 from qwen_export.read.mtp import mtp_head
+from qwen_export.read.provenance import provenance
 from qwen_export.read.tensors import MTP, VISION
 from qwen_export.read.tower import TowerReader
 from qwen_export.recipe import Recipe
@@ -57,7 +58,7 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     kept = [part for part, is_kept in ((MTP, recipe.mtp), (VISION, recipe.images)) if is_kept]
     checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn, kept)
     config = checkpoint.config
-    recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default) if checkpoint.scheme else recipe
+    recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default)
     recipe.check(config)
     if (recipe.compact or recipe.mtp) and (reason := why_stock_only(config, recipe) or library.why_unusable()):
         raise InputError(f"{'--compact' if recipe.compact else '--mtp'} needs the native kernels, but {reason}")
@@ -116,14 +117,18 @@ def _stage(
 
 
 def _for_quantized_source(checkpoint: Checkpoint, recipe: Recipe, precision_is_default: bool) -> Recipe:
-    assert checkpoint.scheme is not None
-    method = checkpoint.scheme.method
+    if checkpoint.rounding is None:
+        return recipe
+    method, least, _ = checkpoint.rounding
     if precision_is_default and (bits := carried_bits(checkpoint)):
         say(f"the {method} codes carry over as they are, in {bits} bits")
         return replace(recipe, precision=f"int{bits}", carried=True)
-    recipe = replace(recipe, precision="int8") if precision_is_default else recipe
+    recipe = replace(recipe, precision="int8" if recipe.is_half else least) if precision_is_default else recipe
     if recipe.bits:
-        say(f"the {method} weights are dequantized and converted to {recipe.precision}, which rounds them twice")
+        say(
+            f"the {method} weights are dequantized and converted to {recipe.precision}, which rounds them twice; "
+            "the model's original weights would give a better file"
+        )
     return recipe
 
 
@@ -133,9 +138,9 @@ def _origin(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, object]:
     origin = {
         "exporter": __version__,
         "family": checkpoint.config.family,
-        "adapter": checkpoint.adapter_folder is not None,
+        **provenance(checkpoint.source, checkpoint.adapter_file),
         "yarn": checkpoint.config.rope.kind == "yarn" and checkpoint.config.rope.factor,
-        "quantized_source": checkpoint.scheme and checkpoint.scheme.method,
+        "quantized_source": checkpoint.rounding and checkpoint.rounding.name,
         "rounding": recipe.bits and rounding,
     }
     return {key: value for key, value in origin.items() if value}

@@ -90,7 +90,8 @@ def _command(
 ) -> None:
     """Export a Qwen or Llama checkpoint to a verified ONNX file.
 
-    SOURCE is a file of weights, a checkpoint's or adapter's folder, or a hub id. The weights go in OUT.onnx.data.
+    SOURCE is a file of weights, a checkpoint's or adapter's folder, a GGUF, or a hub id, perhaps with :FILE.gguf.
+    The weights go in OUT.onnx.data.
     """
     refuse_together({"--calibration": calibration, "--no-calibration": no_calibration or None})
     refuse_together({"--quick-calibration": quick_calibration or None, "--no-calibration": no_calibration or None})

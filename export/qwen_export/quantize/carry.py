@@ -7,30 +7,60 @@ from torch import Tensor
 
 from qwen_export.model.table import FLOAT_MATRICES, Entry, layer_table
 from qwen_export.model.weights import Quantized, Stage, block_size
+from qwen_export.quantize.packing import widen
 from qwen_export.quantize.rounding import round_to_nearest
 from qwen_export.read.checkpoint import Checkpoint
-from qwen_export.read.quantized import Coded
-from qwen_export.read.tensors import Header
+from qwen_export.read.tensors import EMBEDDING, HEAD, Header
 from qwen_runtime.errors import InputError
 
 
 def carried_bits(checkpoint: Checkpoint) -> int | None:
     """The width of its codes, if they can stay. Merging an adapter would change them."""
-    coded = (entry for entry in checkpoint.entries.values() if isinstance(entry, Coded) and entry.is_integer)
-    first = next(coded, None)
-    return first.codes().bits if first and not checkpoint.adapter_folder else None
+    if checkpoint.adapter_folder or not checkpoint.rounding:
+        return None
+    if not checkpoint.scheme:
+        return checkpoint.rounding.code_bits
+    first = next((entry for entry in checkpoint.entries.values() if entry.is_integer), None)
+    return first.codes().bits if first else None
 
 
 def carry(checkpoint: Checkpoint, stage: Stage) -> Stage:
-    assert stage.layer is not None
+    if stage.layer is None:
+        return _with_table(checkpoint, stage)
     weights = dict(stage.weights)
     for name, entry in layer_table(checkpoint.config, stage.layer).items():
         headers = [checkpoint.entries[f"{stage.name}.{part}"] for part in entry.parts]
-        if name not in FLOAT_MATRICES and any(isinstance(each, Coded) and each.is_integer for each in headers):
+        if name not in FLOAT_MATRICES and any(each.is_integer for each in headers):
             weights[name] = matrix = _joined(entry, headers)
             if matrix.order is not None and name.startswith("experts."):
                 raise _cannot(headers[0], "experts in act-order are not supported")
-    return replace(stage, weights=weights)
+    return replace(
+        stage, weights=weights | _alike({name: weights[name] for name in weights if name.startswith("experts.")})
+    )
+
+
+def _with_table(checkpoint: Checkpoint, stage: Stage) -> Stage:
+    """Tables are held in 8 bits."""
+    header = checkpoint.entries.get(EMBEDDING if stage.name == "embedding" or checkpoint.tied else HEAD)
+    if "table" not in stage.weights or not (header and header.is_integer):
+        return stage
+    table = _in_blocks(header)
+    return stage if table.order is not None else replace(stage, weights={**stage.weights, "table": widen(table)})
+
+
+def _alike(experts: dict[str, Tensor | Quantized]) -> dict[str, Quantized]:
+    """A layer's experts are stored together, so if they differ they take the widest codes and the smallest blocks."""
+    if len({(each.bits, each.codes.shape[-1]) if isinstance(each, Quantized) else () for each in experts.values()}) < 2:
+        return {}
+    matrices = {name: each if isinstance(each, Quantized) else _in_8_bits(each) for name, each in experts.items()}
+    block, bits = min(each.codes.shape[-1] for each in matrices.values()), max(each.bits for each in matrices.values())
+    return {name: (widen(each) if bits == 8 else each).in_blocks_of(block) for name, each in matrices.items()}
+
+
+def _in_8_bits(matrix: Tensor) -> Quantized:
+    rounded = round_to_nearest(matrix, 8)
+    assert isinstance(rounded, Quantized)
+    return rounded
 
 
 def _joined(entry: Entry, headers: list[Header]) -> Quantized:
@@ -46,10 +76,8 @@ def _joined(entry: Entry, headers: list[Header]) -> Quantized:
 
 
 def _in_blocks(header: Header) -> Quantized:
-    if not (isinstance(header, Coded) and header.is_integer):
-        rounded = round_to_nearest(header.load(), 8)
-        assert isinstance(rounded, Quantized)
-        return rounded
+    if not header.is_integer:
+        return _in_8_bits(header.load())
     codes, zeros, scales, groups, bits = header.codes()
     order: Tensor = groups.argsort(stable=True)
     sizes = [block_size(size) for size in groups.bincount().tolist() if size]

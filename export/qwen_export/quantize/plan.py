@@ -37,7 +37,7 @@ class Converter:
 
     def round(self, stage: Stage) -> Stage:
         """The changes that cost accuracy."""
-        if self._recipe.carried and stage.layer is not None:
+        if self._recipe.carried:
             stage = carry(self._checkpoint, stage)
         if self._calibrator is not None:
             stage = self._calibrator.head(stage) if stage.name == "head" else self._calibrator.advance(stage)

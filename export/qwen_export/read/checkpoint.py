@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from qwen_export.model.table import Entry, Shape, gain, layer_table
 from qwen_export.model.weights import Stage
 from qwen_export.read.adapter import Adapter
 from qwen_export.read.config import read_config
+from qwen_export.read.located import Rounding
 from qwen_export.read.quantized import gather_quantized
 from qwen_export.read.scheme import read_scheme
 from qwen_export.read.source import locate
@@ -33,7 +35,6 @@ from qwen_export.read.tensors import (
     without_prefix,
 )
 from qwen_export.read.vision_config import read_vision
-from qwen_export.read.weightfiles import read_headers
 from qwen_runtime.errors import InputError
 from qwen_runtime.format.contract import Task
 
@@ -57,10 +58,10 @@ class Checkpoint:
     ) -> None:
         located, adapter_file = locate(source, revision, adapter)
         adapter_folder = adapter_file.parent if adapter_file else None
-        self.folder = located.folder
+        self.source, self.folder, self.adapter_file = located, located.folder, adapter_file
         self.adapter_folder, self.folders = adapter_folder, [*filter(None, [adapter_folder]), self.folder]
         config, self.scheme = read_config(self.folder / "config.json", yarn), read_scheme(self.folder)
-        headers = read_headers(located.files)
+        headers, self.rounding = located.headers(), Rounding(self.scheme.method) if self.scheme else located.rounding
         if lora := next((entry for key, entry in headers.items() if ".lora_" in key), None):
             raise InputError(f"{lora.file}: {lora.key} belongs to a LoRA adapter; save that apart, and pass --adapter")
         has_other_parts = config.family not in ("llama", "qwen2", "qwen3")
@@ -82,10 +83,20 @@ class Checkpoint:
                 "%s: its task_type says that it was trained to %s; if so, pass --task %s", adapter_folder, own, own
             )
         self._check_against(self._expected_shapes())
+        if VISION in kept and located.scratch:
+            raise InputError(f"{located.path}: holds no vision tower; for images, export the original checkpoint")
         if VISION in kept:
             self.config = replace(self.config, vision=read_vision(self.folders, self.config))
         # As in transformers, a stored head that differs from the embedding is used, whatever the config says.
         self.tied = self.config.task != Task.GENERATE or same_values(self.entries[HEAD], self.entries[EMBEDDING])
+
+    @property
+    def _place(self) -> Path:
+        """For a message. The folder of a source that has none is only scratch."""
+        return self.source.path if self.source.scratch else self.folder
+
+    def has(self, part: str) -> bool:
+        return bool(part_of(self._headers, part))
 
     def without_adapter(self) -> "Checkpoint":
         base = copy.copy(self)
@@ -97,7 +108,7 @@ class Checkpoint:
         part = copy.copy(self)
         part.config, part.entries = config, self._as_floats(part_of(self._headers, kind))
         if not part.entries:
-            raise InputError(f"{self.folder}: has no {kind} tensors; some fine-tunes and conversions leave them out")
+            raise InputError(f"{self._place}: has no {kind} tensors; some fine-tunes and conversions leave them out")
         part._check_against(expected)
         return part
 
@@ -137,7 +148,7 @@ class Checkpoint:
         expected: dict[str, Shape] = {EMBEDDING: table, NORM: (config.hidden_size,)}
         if SCORE in self.entries:
             if config.task != Task.RERANK or self.entries[SCORE].shape[0] > 2:
-                raise InputError(f"{self.folder}: a classifier, which is exported only as a reranker of 1 or 2 labels")
+                raise InputError(f"{self._place}: a classifier, which is exported only as a reranker of 1 or 2 labels")
             expected[SCORE] = (self.entries[SCORE].shape[0], config.hidden_size)
         if HEAD in self.entries or (config.task != Task.EMBED and SCORE not in expected):
             expected[HEAD] = table
@@ -165,7 +176,7 @@ class Checkpoint:
         faults = [f"{label}: {_some(names)}" for label, names in (("missing", missing), ("unexpected", extra)) if names]
         if faults:
             hint = " (tie_word_embeddings is not true)" if missing == [HEAD] else ""
-            raise InputError(f"{self.folder}: the tensors do not match config.json; {'; '.join(faults)}{hint}")
+            raise InputError(f"{self._place}: the tensors do not match config.json; {'; '.join(faults)}{hint}")
 
     def _is_idle(self, name: str) -> bool:
         """AutoGPTQ saves a bias of zeros for a matrix that has none."""

@@ -14,10 +14,6 @@ from qwen_runtime.format.contract import ADAPTER_MARK
 _ORIGINAL = "export the Hugging Face checkpoint that it was made from"
 _FUSE = "run `mlx_lm.fuse --model BASE --adapter-path ADAPTER --dequantize`, and export the folder that it writes"
 _AS_MLX_LEAVES_THEM = ("llama", "qwen2", "qwen3")  # in other families it renames, reshapes or shifts tensors
-_STARTS = {
-    b"GGUF": "a GGUF file for llama.cpp; download the model's original safetensors",
-    ADAPTER_MARK: "an adapter that is converted already; give it to ort-generate or ort-serve as --adapter",
-}
 _MADE_FOR = {
     "openvino_*model.xml": "OpenVINO",
     "mlc-chat-config.json": "MLC LLM",
@@ -38,9 +34,9 @@ def refuse_other_tools(path: Path) -> None:
     folder = path if path.is_dir() else path.parent
     if path.is_file():
         with path.open("rb") as file:
-            start = file.read(len(ADAPTER_MARK))
-        if words := next((words for mark, words in _STARTS.items() if start.startswith(mark)), ""):
-            raise InputError(f"{path}: {words}")
+            if file.read(len(ADAPTER_MARK)) == ADAPTER_MARK:
+                words = "an adapter that is converted already; give it to ort-generate or ort-serve as --adapter"
+                raise InputError(f"{path}: {words}")
     refuse_mlx(folder)
     if path.is_dir() and not (model_files(folder) or adapter_file(folder)):
         for pattern, tool in _MADE_FOR.items():

@@ -1,14 +1,13 @@
 """The matrices of a quantized release, each gathered from the several tensors that store it."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qwen_export.read import zero_points
 from qwen_export.read.scheme import Scheme
-from qwen_export.read.tensors import FLOAT_TYPES, Header
+from qwen_export.read.tensors import FLOAT_TYPES, Codes, Header
 from qwen_runtime.errors import InputError
 
 _PARTS = ["qweight", "qzeros", "scales", "g_idx", "weight", "weight_packed", "weight_shape", "weight_scale"]
@@ -16,16 +15,6 @@ _PARTS += ["weight_scale_inv", "weight_zero_point", "weight_g_idx"]
 # Scales for rounding activations and the cache, which we do our own way.
 _UNUSED = ("input_scale", "input_zero_point", "activation_scale", "k_scale", "v_scale")
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of eight neighbours
-
-
-class Codes(NamedTuple):
-    """A matrix as (code - zero) * scale, with a zero and a scale for each group of a row."""
-
-    codes: Tensor  # [rows, columns], from 0
-    zeros: Tensor  # [rows, groups]
-    scales: Tensor
-    groups: Tensor  # [columns]: each one's group
-    bits: int
 
 
 @dataclass(frozen=True)

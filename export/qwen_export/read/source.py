@@ -3,12 +3,15 @@
 import logging
 import re
 import shlex
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from qwen_export.read import pickled
 from qwen_export.read.config import read_config
+from qwen_export.read.gguf.find import download_gguf, gguf_at
+from qwen_export.read.gguf.source import open_gguf
 from qwen_export.read.jsonfile import is_present, read_json
+from qwen_export.read.located import Source
 from qwen_export.read.lora_settings import ADAPTER_CONFIG
 from qwen_export.read.other_tools import refuse_mlx, refuse_other_tools
 from qwen_export.read.saved_modules import saved_task
@@ -16,16 +19,17 @@ from qwen_export.read.scheme import read_scheme
 from qwen_export.read.weightfiles import (
     ADAPTER_WEIGHTS,
     INDEX,
-    OTHER_FORMATS,
     PICKLE,
     SAFETENSORS,
     adapter_file,
     files_in,
     files_named_by,
     model_files,
+    read_headers,
     shard_names,
 )
 from qwen_runtime.errors import InputError
+from qwen_runtime.hub.ids import parse
 
 _log = logging.getLogger("qwen_export")
 
@@ -37,21 +41,14 @@ _SMALL_FILES += [ADAPTER_CONFIG, "quantize_config.json", "quant_config.json"]
 _SMALL_FILES += ["modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/*config.json"]
 # transformers loads a model and its tokenizer without these, so offline a snapshot may lack them.
 _OTHER_FILES = [SAFETENSORS + INDEX, "special_tokens_map.json"]
-_OTHER_FILES += ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_OTHER_FILES += ["preprocessor_config.json", "processor_config.json", "chat_template.json", "README.md"]
 _BITSANDBYTES_NAME = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Source:
-    folder: Path
-    files: list[Path]
 
 
 def locate(source: str, revision: str | None = None, adapter: str | None = None) -> tuple[Source, Path | None]:
     """The weights, and the file of any adapter. The source itself may be one."""
     path = _find(source, revision)
-    if _is_adapter(path):
+    if _is_adapter(path) and not gguf_at(path):
         if adapter is not None:
             raise InputError(f"{source}: is an adapter too; with --adapter, SOURCE is the base model")
         file = _adapter_at(path)
@@ -67,24 +64,38 @@ def _find(source: str, revision: str | None = None) -> Path:
     # Paths stay as typed: in a hub cache, resolving a link leaves the folder that has config.json.
     path = Path(source).expanduser()
     if not path.exists():
-        is_file_name = path.suffix in (".safetensors", ".json", *pickled.SUFFIXES, *OTHER_FORMATS)
-        if is_file_name or is_present(path) or not _HUB_ID.fullmatch(source):
+        asked, is_file_name = (
+            parse(source),
+            path.suffix in (".safetensors", ".json", ".gguf", ".onnx", *pickled.SUFFIXES),
+        )
+        if asked is None or is_present(path) or (is_file_name and not asked.file):
             raise InputError(f"{source}: no such file or folder, and not a hub id such as Qwen/Qwen3-0.6B")
-        path = download(source, revision)
+        if asked.revision and revision:
+            raise InputError(f"{source}: names its revision already; leave out --revision")
+        name, revision = asked.repository, asked.revision or revision
+        path = (
+            download_gguf(asked.file, partial(_snapshot, name, revision), name)
+            if asked.file
+            else download(name, revision)
+        )
     elif revision is not None:
         raise InputError(f"{source}: is on this machine, and --revision applies to a hub id only")
+    if file := gguf_at(path):
+        return file
     refuse_other_tools(path)
     return path
 
 
 def _weights_at(path: Path) -> Source:
+    if gguf_at(path):
+        return open_gguf(path)
     folder = _folder_of(path)
     if not is_present(folder / "config.json"):
         saved_task([folder])  # refuses by name the modules that keep their models in folders of their own
     files = files_in(folder) if path.is_dir() or path.name == "config.json" else files_named_by(path)
     if not is_present(folder / "config.json"):
         raise InputError(f"{folder / 'config.json'}: missing; download the model's config.json beside its weights")
-    return Source(folder, files)
+    return Source(path, folder, partial(read_headers, files))
 
 
 def _folder_of(path: Path) -> Path:
@@ -101,6 +112,8 @@ def _is_adapter(path: Path) -> bool:
 
 
 def _adapter_at(path: Path) -> Path:
+    if gguf_at(path):
+        raise InputError(f"{path}: a GGUF adapter is not read; give the PEFT adapter that it came from")
     folder = _folder_of(path)
     file = path if path.name in ADAPTER_WEIGHTS else adapter_file(folder) or folder / ADAPTER_WEIGHTS[0]
     for needed in (file, folder / ADAPTER_CONFIG):
@@ -160,7 +173,9 @@ def download(repository: str, revision: str | None = None) -> Path:
         if (folder / ADAPTER_CONFIG).exists() and not adapter_file(folder):
             _snapshot(repository, revision, [name])
     if not (has_model or model_files(folder) or adapter_file(folder)):
-        raise InputError(f"{repository}: has no safetensors or {PICKLE}; GGUF is not supported, so use the original")
+        raise InputError(
+            f"{repository}: has no safetensors or {PICKLE}; if it has GGUF files, give {repository}:FILE.gguf"
+        )
     return folder
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,10 +18,20 @@ EMBEDDING, HEAD, NORM, SCORE = "embed_tokens.weight", "lm_head.weight", "norm.we
 FLOAT_TYPES = ("BF16", "F16", "F32")
 VISION, MTP = "vision", "MTP"
 _PARTS = {VISION: re.compile(r"(model\.)*(language_model\.)?visual\."), MTP: re.compile(r"(model\.)?mtp\.")}
-_FLAGS = {VISION: "--images", MTP: "--mtp"}
+FLAGS = {VISION: "--images", MTP: "--mtp"}
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 _log = logging.getLogger("qwen_export")
+
+
+class Codes(NamedTuple):
+    """A matrix as (code - zero) * scale, with a zero and a scale for each group of a row."""
+
+    codes: Tensor  # [rows, columns], from 0
+    zeros: Tensor  # [rows, groups]
+    scales: Tensor
+    groups: Tensor  # [columns]: each one's group
+    bits: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,14 @@ class Header:
     shape: tuple[int, ...]
     dtype: str
     part: tuple[int, int] | None = None  # in a stack of experts: which one, and its first row
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether it has codes."""
+        return False
+
+    def codes(self) -> Codes:
+        raise NotImplementedError
 
     def load(self) -> Tensor:
         # Opened anew each time, so that the pages of tensors already read are let go.
@@ -83,7 +102,7 @@ def text_model_only(entries: dict[str, Header]) -> dict[str, Header]:
 def mention_skipped(entries: dict[str, Header], kept: Collection[str]) -> None:
     for kind in _PARTS:
         if kind not in kept and (count := len(part_of(entries, kind))):
-            _log.warning("the checkpoint's %d %s tensors are skipped; %s keeps them", count, kind, _FLAGS[kind])
+            _log.warning("the checkpoint's %d %s tensors are skipped; %s keeps them", count, kind, FLAGS[kind])
 
 
 def unstacked(entries: dict[str, Header]) -> dict[str, Header]:

@@ -12,10 +12,6 @@ from qwen_runtime.errors import InputError
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX = ".index.json"  # follows the name of the file that was split
-OTHER_FORMATS = {
-    ".gguf": "a GGUF file for llama.cpp; download the model's original safetensors",
-    ".onnx": "an ONNX file; SOURCE is the safetensors checkpoint, and comes first",
-}
 _SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin)")
 
 
@@ -51,7 +47,7 @@ def files_in(folder: Path) -> list[Path]:
             return files_named_by(folder / name)
     if len(found) > 1 and not _SHARD.fullmatch(found[0].name):
         raise InputError(f"{folder}: holds several files of weights and no {usual}{INDEX}; name the one to export")
-    if not (found := found or sorted(folder.glob("*.gguf"))):
+    if not found:
         raise InputError(
             f"{folder}: no safetensors file or {PICKLE} here; download the model's weights into it, or name their file"
         )
@@ -59,8 +55,8 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def files_named_by(path: Path) -> list[Path]:
-    if path.suffix in OTHER_FORMATS:
-        raise InputError(f"{path}: {OTHER_FORMATS[path.suffix]}")
+    if path.suffix == ".onnx":
+        raise InputError(f"{path}: an ONNX file; SOURCE is the checkpoint, and comes first")
     if path.name.endswith(INDEX):
         return _shards(path)
     index = path.parent / ((PICKLE if path.suffix == ".bin" else SAFETENSORS) + INDEX)

@@ -65,6 +65,6 @@ def _why_not(checkpoint: Checkpoint, metadata: Metadata, original: Original) -> 
 
 
 def _base_predicts(adapted: Checkpoint, ids: list[int]) -> bool:
-    base = Checkpoint(str(adapted.folder), task=Task.GENERATE)
+    base = Checkpoint(str(adapted.source.path), task=Task.GENERATE)
     ids = [token for token in ids if token < base.config.vocab_size]  # an adapter may add tokens
     return tokens_predicted(ids, run_original(base, ids).logits) >= limits.LEAST_PREDICTED

@@ -1,6 +1,7 @@
 """Export a checkpoint from the hub, once. The exporter runs in a process of its own, so torch never enters this one."""
 
 import importlib.util
+import shlex
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from qwen_runtime.errors import InputError, QwenOnnxError
 from qwen_runtime.hub.ids import HubId
-from qwen_runtime.hub.kept import PRECISION, is_whole
+from qwen_runtime.hub.kept import is_whole
 
 # Not by its script, which may be off the PATH or belong to another install. -P keeps the current folder's modules out.
 _EXPORTER = [sys.executable, "-P", "-c", "import sys; from qwen_export.cli.kept import main; sys.exit(main())"]
@@ -17,7 +18,7 @@ _EXPORTER = [sys.executable, "-P", "-c", "import sys; from qwen_export.cli.kept 
 def export_once(pinned: HubId, out: Path) -> None:
     from filelock import FileLock, Timeout  # late, since it is slow to import
 
-    name = pinned.repository
+    name = str(pinned._replace(revision=""))
     if importlib.util.find_spec("qwen_export") is None:
         raise InputError(
             f"{name}: is a checkpoint, and exporting it needs torch; install the qwen-onnx wheel, "
@@ -33,8 +34,8 @@ def export_once(pinned: HubId, out: Path) -> None:
     try:
         if is_whole(out):
             return
-        _say(f"{name}: is a checkpoint; exporting it at {PRECISION}, which is done once")
-        status = _run([*_EXPORTER, name, str(out), "--revision", pinned.revision, "--precision", PRECISION])
+        _say(f"{name}: is a checkpoint; exporting it, which is done once")
+        status = _run([*_EXPORTER, str(pinned), str(out)])
     finally:
         lock.release()
     if status:
@@ -42,7 +43,7 @@ def export_once(pinned: HubId, out: Path) -> None:
         raise QwenOnnxError(f"{name}: the export {cause}")
     _say(
         f"{name}: is kept as {out}\n"
-        f"for another precision, run `export-onnx {name} out.onnx --precision int5`, and give out.onnx"
+        f"for another precision, run `export-onnx {shlex.quote(name)} out.onnx --precision int5`, and give out.onnx"
     )
 
 

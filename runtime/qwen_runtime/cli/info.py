@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from qwen_runtime.cli.common import MODEL, Command
+from qwen_runtime.cli.common import MODEL, Command, refuse_together
 from qwen_runtime.format.contract import Metadata, Task
 from qwen_runtime.format.integrity import StoredWeights
 from qwen_runtime.format.modelfile import check_data_file, find_graph, read_metadata
@@ -16,11 +16,42 @@ _SHAPE = ["layers", "hidden_size", "kv_heads", "head_dim", "vocab_size", "max_po
 
 
 @click.command("ort-info", cls=Command)
-@click.argument("model", type=MODEL)
+@click.argument("model", type=MODEL, required=False)
 @click.option("--json", "as_json", is_flag=True, help="print one JSON object")
 @click.option("--verify", is_flag=True, help="read all the weights, and fail unless they match their stored hash")
-def _command(model: str, as_json: bool, verify: bool) -> None:
-    """Say what a file is, how it was made and what the gate measured. Only --verify reads the weights."""
+@click.option("--kept", is_flag=True, help="list what hub ids have left on this machine")
+@click.option("--remove", metavar="HUB_ID", help="delete the exports that are kept for this id")
+def _command(model: str | None, as_json: bool, verify: bool, kept: bool, remove: str | None) -> None:
+    """Say what a file is, where it came from and what the gate measured. Only --verify reads the weights."""
+    refuse_together({"MODEL": model, "--kept": kept or None, "--remove": remove})
+    refuse_together({"--verify": verify or None, "--kept": kept or None, "--remove": remove})
+    if model is not None:
+        _describe(model, as_json, verify)
+    elif kept or remove is not None:
+        _list_kept(remove, as_json)
+    else:
+        raise click.UsageError("give a MODEL, --kept or --remove")
+
+
+def _list_kept(to_remove: str | None, as_json: bool) -> None:
+    from qwen_runtime.hub.inventory import inventory, remove
+
+    items, left = (inventory(), []) if to_remove is None else remove(to_remove)
+    if as_json:
+        listed = [{"id": str(name), "kind": kind, "bytes": size, "path": str(path)} for name, kind, size, path in items]
+        print(json.dumps({"kept" if to_remove is None else "removed": listed}))
+        return
+    for item in items:
+        kind = item.kind if to_remove is None else "removed"
+        print(f"{item.bytes / 1e6:9,.1f} MB  {kind:<17}  {_shown(str(item.name))}")
+    for item in left:
+        print(f"{item.bytes / 1e6:,.1f} MB of downloads stay, since other programs may use them; to delete them, run")
+        print(f"  hf cache rm model/{item.name.repository}")
+    if not items:
+        print("No hub id has left anything here.")
+
+
+def _describe(model: str, as_json: bool, verify: bool) -> None:
     path = find_graph(find_model(model).path)
     metadata = read_metadata(path)
     facts = _facts(metadata, path.stat().st_size)

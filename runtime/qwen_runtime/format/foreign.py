@@ -9,7 +9,6 @@ from qwen_runtime.format.contract import ADAPTER_MARK, HUB_CONFIG
 
 EXPORT_IT = "run export-onnx on the Hugging Face checkpoint that it was made from, and give the file that it writes"
 _GIVE_EXPORT = "give the .onnx file that export-onnx wrote"
-_GGUF = f"llama.cpp's GGUF format, which this runtime does not read; {EXPORT_IT}"
 _MOST_NAMED = 4
 
 
@@ -43,7 +42,7 @@ def describe_file(path: Path) -> str:
     if words := describe_stand_in(path) or describe_adapter(path):
         return words
     if start.startswith(b"GGUF"):
-        return f"a model in {_GGUF}"
+        return f"a GGUF model, which is not exported yet; {_export_command(path)}"
     if start[4:8] == b"ORTM":
         return f"a model in ONNX Runtime's .ort format; {_GIVE_EXPORT}"
     if graph := re.fullmatch(r"(.+\.onnx)[._]data", path.name):
@@ -71,7 +70,7 @@ def describe_folder(folder: Path, is_export: Callable[[Path], bool]) -> str:
         foreign = f"holds ONNX files from optimum or another tool, not written by export-onnx; {EXPORT_IT}"
         return f"{graphs[0].name} is {words}" if words else foreign
     if _holds(folder, "*.gguf"):
-        return f"holds a model in {_GGUF}"
+        return f"holds a GGUF model, which is not exported yet; {_export_command(folder)}"
     return f"a folder with no export in it; {_GIVE_EXPORT}"
 
 

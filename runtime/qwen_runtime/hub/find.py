@@ -1,6 +1,7 @@
 """From a path or a hub id to an export."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -55,19 +56,31 @@ def _fetch(repository: "Repository", asked: HubId, pinned: HubId, exporter: Expo
     graphs = [file for file in repository.files if file.endswith(".onnx")]
     if asked.file in graphs and repository.is_export(asked.file):
         return _download(repository, asked, asked.file)
+    if asked.file in _sources_in(repository):
+        return _exported(asked, pinned, exporter)
     exports = [file for file in graphs if repository.is_export(file)]
     if asked.file:
-        choices = f"give {_spelt(asked, exports)}" if exports else f"give {asked._replace(file='')} alone"
+        files = exports or _sources_in(repository)
+        choices = f"give {_spelt(asked, files)}" if files else f"give {asked._replace(file='')} alone"
         raise InputError(f"{asked}: no such file written by export-onnx; {choices}")
     if exports:
         return _download(repository, asked, _choose(repository, asked, exports))
     _check_checkpoint(repository, asked, bool(graphs))
+    return _exported(asked, pinned, exporter)
+
+
+def _sources_in(repository: "Repository") -> list[str]:
+    """The files that the exporter takes by name."""
+    return [file for file in repository.files if file.endswith(".gguf")]
+
+
+def _exported(asked: HubId, pinned: HubId, exporter: Exporter | None) -> Path:
     if not kept.is_whole(path := kept.export_path(pinned)):
         if exporter is None:
-            revision = f" --revision {asked.revision}" if asked.revision else ""
+            name = shlex.quote(str(asked))
             raise InputError(
-                f"{asked}: is a checkpoint, which is not exported yet; run `ort-generate {asked} --prompt Hi` once, "
-                f"which keeps an export for this id, or `export-onnx {asked.repository} out.onnx{revision}`"
+                f"{asked}: is a checkpoint, which is not exported yet; run `ort-generate {name} --prompt Hi` once, "
+                f"which keeps an export for this id, or `export-onnx {name} out.onnx`"
             )
         exporter(pinned, path)
     return path
@@ -107,12 +120,9 @@ def _check_checkpoint(repository: "Repository", asked: HubId, has_graphs: bool) 
         return
     if repository.is_offline:
         raise InputError(f"{asked}: the hub is out of reach, and this machine has only a part of it")
-    if has_graphs:
-        holds = "ONNX files from another tool, and no checkpoint"
-    elif any(file.endswith(".gguf") for file in repository.files):
-        holds = "GGUF files, which this runtime does not read"
-    else:
-        holds = "neither an export nor a checkpoint"
+    if sources := _sources_in(repository):
+        raise InputError(f"{asked}: holds GGUF files; give {_spelt(asked, sources)}")
+    holds = "ONNX files from another tool, and no checkpoint" if has_graphs else "neither an export nor a checkpoint"
     raise InputError(f"{asked}: holds {holds}; give the id of the original model")
 
 

@@ -28,14 +28,19 @@ class HubId(NamedTuple):
         return bool(self.revision) and not re.fullmatch(r"[0-9a-f]{40}", self.revision)
 
 
+def parse(text: str) -> HubId | None:
+    """By its form alone."""
+    return HubId(*parts.groups("")) if (parts := _FORM.fullmatch(text)) else None
+
+
 def hub_id(given: Given) -> HubId | None:
     """None for a path, even a mistyped one. A Path is always that, since it forgets a leading "./"."""
-    if not isinstance(given, str) or not (parts := _FORM.fullmatch(given)) or os.path.lexists(given):
+    if not isinstance(given, str) or not (asked := parse(given)) or os.path.lexists(given):
         return None
     path, has_extension = Path(given), Path(given).suffix[1:].isalpha()  # the ".6B" of Qwen3-0.6B is none
-    if parts[1] == given and (has_extension or path.parent.is_dir()):
+    if asked.repository == given and (has_extension or path.parent.is_dir()):
         return None
-    return HubId(*parts.groups(""))
+    return asked
 
 
 def local_path(given: Given) -> Path:

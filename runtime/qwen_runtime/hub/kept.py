@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import xxhash
 
@@ -25,7 +26,9 @@ class Found(NamedTuple):
 
 
 def export_path(pinned: HubId) -> Path:
-    return _folder(pinned) / pinned.revision / f"{PRECISION}.onnx"
+    if pinned.file:
+        return folder_of(pinned) / f"{pinned.revision}-{quote(pinned.file, safe='')}" / "model.onnx"
+    return folder_of(pinned) / pinned.revision / f"{PRECISION}.onnx"
 
 
 def is_whole(path: Path) -> bool:
@@ -76,9 +79,12 @@ def remember(asked: HubId, found: Found) -> None:
 def _note(asked: HubId) -> Path:
     """An id with no revision shares the note of @main, which is how that moves it on."""
     name = hashlib.sha256(json.dumps([asked.revision or "main", asked.file]).encode()).hexdigest()[:32]
-    return _folder(asked) / "notes" / f"{name}.json"
+    return folder_of(asked) / "notes" / f"{name}.json"
 
 
-def _folder(asked: HubId) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return home / "qwen-onnx" / asked.repository.replace("/", "--")
+def folder_of(asked: HubId) -> Path:
+    return home() / asked.repository.replace("/", "--")
+
+
+def home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "qwen-onnx"

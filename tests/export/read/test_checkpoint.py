@@ -145,7 +145,7 @@ def test_half_a_download(checkpoint, refused, name, share):
     ("name", "remedy"),
     [
         ("pytorch_model.bin", "not the zip file that torch.save writes"),
-        ("model.gguf", "original safetensors"),
+        ("model.gguf", "not a GGUF file"),
         ("adapter_model.safetensors", "adapter_config.json: missing"),
     ],
 )
@@ -178,7 +178,7 @@ def test_another_engines_folder_is_named(checkpoint, refused, name, words):
     (checkpoint / "model.safetensors").rename(checkpoint / name)
     refused(checkpoint, words, "Hugging Face checkpoint")
     (checkpoint / "sha256-12ab").write_bytes(b"GGUF" + bytes(99))
-    refused(checkpoint / "sha256-12ab", "a GGUF file")
+    refused(checkpoint / "sha256-12ab", "a GGUF that is cut short or damaged")
 
 
 def test_missing_files(checkpoint, refused):

@@ -20,7 +20,7 @@ CHECKPOINT = {"config.json": b"{}", "model.safetensors": b'\x10\0\0\0\0\0\0\0{"a
 @pytest.mark.parametrize(
     ("files", "given", "words"),
     [
-        ({"q4.gguf": GGUF}, "q4.gguf", "GGUF.*run export-onnx"),
+        ({"q4.gguf": GGUF}, "q4.gguf", "GGUF.*`export-onnx q4.gguf out.onnx`"),
         ({"sha256-ab": GGUF}, "sha256-ab", "GGUF"),
         ({"q4.gguf": GGUF}, "", "GGUF"),
         (GENAI | {"model.onnx": FOREIGN}, "", "onnxruntime-genai.*run export-onnx"),

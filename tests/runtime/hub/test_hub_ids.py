@@ -18,8 +18,12 @@ from filelock import FileLock
 from huggingface_hub import constants, hf_api, scan_cache_dir, snapshot_download
 from mock_hub import MockHub
 
+from adapters import make_adapter
 from checkpoints import make_checkpoint
+from ggufs import write_gguf
+from mtp_heads import add_mtp_head
 from qwen_export.cli import kept as kept_command
+from qwen_export.read.provenance import provenance
 from qwen_export.read.source import locate
 from qwen_export.write import bundle
 from qwen_runtime import InputError, Model
@@ -143,7 +147,7 @@ def test_offline_what_the_client_has_downloaded_is_used(hub, int8, monkeypatch):
         (CHECKPOINT, "me/modle", "no such file or folder, and no such model on the hub.*HF_TOKEN"),
         (CHECKPOINT, "me/model@v9", "no revision v9"),
         ({"config.json": b"{}", "onnx/model.onnx": FOREIGN}, "me/model", "another tool"),
-        ({"q4.gguf": b"GGUF"}, "me/model", "GGUF"),
+        ({"q4.gguf": b"GGUF"}, "me/model", "GGUF files; give me/model:q4.gguf"),
         ({"README.md": b""}, "me/model", "neither"),
     ],
 )
@@ -199,7 +203,7 @@ sys.exit(generate.main(["me/model", *{FLAGS[2:]}]))
     outputs, notices = [each.stdout.read() for each in both], "".join(each.stderr.read() for each in both)
     assert [each.wait() for each in both] == [0, 0], notices
     assert [json.loads(output)["token_ids"] for output in outputs] == [answer(int8)] * 2
-    assert notices.count("exporter ran --revision") == notices.count("--precision int5`") == 1
+    assert notices.count("exporter ran") == notices.count("--precision int5`") == 1
     assert f"is kept as {os.environ['XDG_CACHE_HOME']}" in notices
     assert "onnx/model.onnx" not in hub.downloads
     hub.requests.clear()
@@ -285,7 +289,7 @@ def test_offline_a_sharded_snapshot_that_transformers_fetched_is_found(hub, tmp_
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     transformers.AutoTokenizer.from_pretrained("me/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert len(locate("me/model")[0].files) > 1
+    assert len({header.file for header in locate("me/model")[0].headers().values()}) > 1
 
 
 def flip_a_bit(path, place):
@@ -321,3 +325,72 @@ def test_a_kept_export_waits_for_an_orphan_and_is_made_again_if_it_decays(checkp
     monkeypatch.setattr("qwen_runtime.format.integrity.StoredWeights.look_right", lambda _: True)  # as in a large file
     flip_a_bit(tmp_path / name, 999)
     assert not is_whole(out)
+
+
+def printed(capsys, *arguments):
+    capsys.readouterr()
+    assert info.main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_gguf_goes_from_its_id_to_an_answer_and_says_where_it_came_from(
+    hub, checkpoint_of, tmp_path, monkeypatch, capsys
+):
+    def export_here(command):
+        monkeypatch.setattr(sys, "argv", ["-c", *command[-2:], "--no-verify"])
+        return kept_command.main()
+
+    monkeypatch.setattr(exporting, "_run", export_here)
+    file = write_gguf(tmp_path / "made", checkpoint_of("qwen3"), {"general.license": "mit"})
+    commit = hub.publish("me/model", {"q/[a] b.gguf": file, "other.gguf": b"GGUF"})
+    assert generate.main(["me/model:q/[a] b.gguf", *FLAGS]) == 0
+    assert hub.downloads == ["q/[a] b.gguf"]
+    origin = {"source": "me/model", "commit": commit, "file": "q/[a] b.gguf", "licence": "mit"}
+    assert origin.items() <= printed(capsys, "me/model:q/[a] b.gguf")["origin"].items()
+    assert printed(capsys, "--kept")["kept"][0]["id"] == f"me/model@{commit}:q/[a] b.gguf"
+
+
+def test_a_kept_export_has_every_part_that_can_be_exported(seeing_source, tmp_path, capsys):
+    source = add_mtp_head(shutil.copytree(seeing_source("qwen3_5"), tmp_path / "source"))
+    assert kept_command._flags_for(str(source)) == ["--images", "--mtp", "--precision", "int8"]
+    (source / "preprocessor_config.json").unlink()
+    assert kept_command._flags_for(str(source)) == ["--mtp", "--precision", "int8"]
+    assert "the vision part is left out" in capsys.readouterr().err
+
+
+def test_the_origin_names_the_source_and_the_adapter(hub, checkpoint_of, tmp_path):
+    def publish(name, folder, card):
+        return hub.publish(name, {path.name: path for path in folder.iterdir()} | {"README.md": card})
+
+    base = publish(
+        "me/base", checkpoint_of("qwen3"), b"\xef\xbb\xbf---\r\nlicense: other\r\nlicense_name: own\r\n---\r\nHi"
+    )
+    tuned = publish("me/tuned", make_adapter(tmp_path / "adapter", checkpoint_of("qwen3")), b"---\n: [\n---\n")
+    origin = provenance(*locate(f"me/base@{base}", adapter="me/tuned"))
+    assert [origin[key] for key in ("source", "commit", "licence")] == ["me/base", base, "own"]
+    assert [origin[f"adapter_{key}"] for key in ("source", "commit", "licence")] == ["me/tuned", tuned, ""]
+
+
+def test_what_ids_have_left_is_listed_and_removed(hub, int8, monkeypatch, capsys):
+    assert printed(capsys, "--kept") == {"kept": []}
+    exporter_is(monkeypatch, copying(int8))
+    first, commit = hub.publish("me/export", files_of(int8)), hub.publish("me/source", CHECKPOINT)
+    assert generate.main(["me/export", *FLAGS]) == generate.main(["me/source", *FLAGS]) == 0
+    second = hub.publish("me/export", files_of(int8) | {"README.md": b""})  # it shares the first one's bytes
+    expected, size = answer("me/export@main"), sum(path.stat().st_size for path in files_of(int8).values())
+    assert {(each["id"], each["kind"], each["bytes"]) for each in printed(capsys, "--kept")["kept"]} == {
+        (f"me/export@{first}:out.onnx", "downloaded export", size),
+        (f"me/export@{second}:out.onnx", "downloaded export", size),
+        (f"me/source@{commit}", "exported here", size),
+        ("me/source", "other downloads", 2),
+    }
+    [kept] = [each["path"] for each in printed(capsys, "--kept")["kept"] if each["kind"] == "exported here"]
+    with FileLock(f"{kept}/lock"):
+        assert info.main(["--remove", "me/source"]) == 1
+    assert [info.main(["--remove", given]) for given in ("me/other", "../..", "me/source@0000")] == [1, 1, 1]
+    assert info.main(["--remove", f"me/export@{first[:7]}"]) == info.main(["--remove", "me/source"]) == 0
+    assert "hf cache rm model/me/source" in capsys.readouterr().out
+    hub.is_down = True
+    assert answer("me/export") == expected and not os.path.exists(kept)
+    assert len(printed(capsys, "--remove", "me/export")["removed"]) == 1
+    assert [each["id"] for each in printed(capsys, "--kept")["kept"]] == ["me/source"]

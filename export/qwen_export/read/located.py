@@ -1,0 +1,26 @@
+"""A model that has been found, in whatever format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qwen_export.read.tensors import Header
+
+
+class Rounding(NamedTuple):
+    """How a source is quantized."""
+
+    name: str
+    precision: str = "int8"  # the smallest that adds little to its loss, if its codes cannot carry over
+    code_bits: int | None = None  # of most of its weights, if it is known that they can
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # which leads to it again
+    folder: Path  # with config.json, and the tokenizer
+    headers: Callable[[], dict[str, Header]]
+    rounding: Rounding | None = None  # unless config.json says
+    about: dict[str, Any] = field(default_factory=dict)  # what it says of itself, for the export's origin
+    scratch: object = None  # which lives as long as it does
