@@ -45,6 +45,7 @@ class ExportJob:
     chat_template: Path | None = None
     yarn: float | None = None
     precision_is_default: bool = False
+    may_calibrate: bool = True  # if the source decides the precision
     verify: bool = True
     verbose: bool = False
     max_kl: float = DEFAULT_MAX_KL
@@ -58,7 +59,7 @@ def export(job: ExportJob, recipe: Recipe) -> None:
     kept = [part for part, is_kept in ((MTP, recipe.mtp), (VISION, recipe.images)) if is_kept]
     checkpoint = Checkpoint(job.source, job.revision, job.adapter, job.task, job.yarn, kept)
     config = checkpoint.config
-    recipe = _for_quantized_source(checkpoint, recipe, job.precision_is_default)
+    recipe = _for_quantized_source(checkpoint, recipe, job)
     recipe.check(config)
     if (recipe.compact or recipe.mtp) and (reason := why_stock_only(config, recipe) or library.why_unusable()):
         raise InputError(f"{'--compact' if recipe.compact else '--mtp'} needs the native kernels, but {reason}")
@@ -116,14 +117,17 @@ def _stage(
     return write(recipe, folder)
 
 
-def _for_quantized_source(checkpoint: Checkpoint, recipe: Recipe, precision_is_default: bool) -> Recipe:
+def _for_quantized_source(checkpoint: Checkpoint, recipe: Recipe, job: ExportJob) -> Recipe:
     if checkpoint.rounding is None:
         return recipe
-    method, least, _ = checkpoint.rounding
-    if precision_is_default and (bits := carried_bits(checkpoint)):
+    method, calibrated, uncalibrated, _ = checkpoint.rounding
+    if job.precision_is_default and (bits := carried_bits(checkpoint)):
         say(f"the {method} codes carry over as they are, in {bits} bits")
         return replace(recipe, precision=f"int{bits}", carried=True)
-    recipe = replace(recipe, precision="int8" if recipe.is_half else least) if precision_is_default else recipe
+    if job.precision_is_default:
+        calibrates = job.may_calibrate and checkpoint.config.task == Task.GENERATE and calibrated != "int8"
+        precision = "int8" if recipe.is_half else calibrated if calibrates else uncalibrated
+        recipe = replace(recipe, precision=precision, calibrate=calibrates and not recipe.is_half)
     if recipe.bits:
         say(
             f"the {method} weights are dequantized and converted to {recipe.precision}, which rounds them twice; "

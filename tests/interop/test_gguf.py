@@ -23,6 +23,7 @@ from checkpoints import (
     transformers_logits,
 )
 from mtp_heads import add_mtp_head
+from qwen_export.export import ExportJob, _for_quantized_source
 from qwen_export.quantize.plan import Converter
 from qwen_export.read.assets import read_assets
 from qwen_export.read.checkpoint import Checkpoint
@@ -184,6 +185,14 @@ def test_carried_codes_pass_the_gate(made, kind, flags, tmp_path):
     assert (metadata.precision, metadata.origin["rounding"]) == (f"int{kind[1]}", "carried over")
 
 
+@pytest.mark.parametrize(("kind", "precisions"), [("IQ4_NL", ["int5", "int6"]), ("Q5_0", ["int6", "int8"])])
+def test_other_types_get_a_precision_above_their_own(made, kind, precisions, tmp_path):
+    checkpoint = Checkpoint(str(llama_cpp.quantize(made / "qwen3.gguf", tmp_path / "in.gguf", kind)))
+    jobs = [ExportJob("", tmp_path, precision_is_default=True, may_calibrate=may) for may in (True, False)]
+    recipes = [_for_quantized_source(checkpoint, Recipe(), job) for job in jobs]
+    assert [(each.precision, each.calibrate) for each in recipes] == list(zip(precisions, [True, False], strict=True))
+
+
 def test_shards_a_blob_and_a_folder_give_the_same_weights(made, tmp_path):
     llama_cpp.program("gguf-split", "--split-max-tensors", 10, made / "qwen3.gguf", tmp_path / "m")
     shards, blob = sorted(tmp_path.iterdir()), shutil.copy(made / "qwen3.gguf", made / "sha256-0a1b")
@@ -221,7 +230,11 @@ def test_an_adapter_merges_in_and_one_in_gguf_is_refused_as_is_a_projector(made,
 
 
 def test_smollm2_in_q4_k_m_passes_the_gate_and_answers(made, tmp_path, capsys):
-    path = export(llama_cpp.quantize(made / "smollm2.gguf", tmp_path / "in.gguf", "Q4_K_M"), tmp_path / "out.onnx")
+    path = export(
+        llama_cpp.quantize(made / "smollm2.gguf", tmp_path / "in.gguf", "Q4_K_M"),
+        tmp_path / "out.onnx",
+        "--no-calibration",
+    )
     said = capsys.readouterr().err
     assert "reads as a trained model" in said and "original weights would give a better file" in said
     assert "Paris" in Model(path).generate("What is the capital of France?", max_new_tokens=12, temperature=0).text

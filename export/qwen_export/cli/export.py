@@ -126,6 +126,7 @@ def _command(
         chat_template=chat_template,
         yarn=yarn,
         precision_is_default=precision is None,
+        may_calibrate=not no_calibration,
         verify=not no_verify,
         verbose=verbose,
         max_kl=max_kl or DEFAULT_MAX_KL,

@@ -42,7 +42,7 @@ def _flags_for(source: str) -> list[str]:
         return []
     finally:
         logging.disable(logging.NOTSET)
-    return flags if checkpoint.source.rounding else [*flags, "--precision", PRECISION]
+    return [*flags, "--no-calibration"] if checkpoint.source.rounding else [*flags, "--precision", PRECISION]
 
 
 def _can_keep(source: str, part: str) -> bool:

@@ -12,7 +12,9 @@ class Rounding(NamedTuple):
     """How a source is quantized."""
 
     name: str
-    precision: str = "int8"  # the smallest that adds little to its loss, if its codes cannot carry over
+    # The smallest precisions that add little to its loss, for when its codes cannot carry over.
+    calibrated: str = "int8"
+    uncalibrated: str = "int8"
     code_bits: int | None = None  # of most of its weights, if it is known that they can
 
 

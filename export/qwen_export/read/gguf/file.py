@@ -87,7 +87,7 @@ class _CheckedReader(GGUFReader):
         """A list becomes one part."""
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        kind, count = struct.unpack_from("<IQ", self.data, orig_offs)
+        kind, count = struct.unpack_from("<IQ", self.data.data, orig_offs)
         self._count(count)
         start = orig_offs + 12
         if kind == GGUFValueType.STRING:

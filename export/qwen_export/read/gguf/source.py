@@ -17,8 +17,9 @@ from qwen_export.read.gguf.weights import CODE_BITS, FLOATS
 from qwen_export.read.jsonobject import JsonObject
 from qwen_export.read.located import Rounding, Source
 
-# By the most bits that a weight takes in the source. docs/reference/gguf.md has the measurements.
-_PRECISIONS = {3.5: "int5", 5.0: "int6", math.inf: "int8"}
+# By the most bits that a weight takes in the source: with calibration, and without.
+# docs/reference/gguf.md has the measurements.
+_PRECISIONS = {4.5: ("int5", "int6"), 5.5: ("int6", "int8"), math.inf: ("int8", "int8")}
 
 
 def open_gguf(path: Path) -> Source:
@@ -47,5 +48,5 @@ def _rounding(tensors: dict[str, Stored]) -> Rounding | None:
         counts[stored.kind] += math.prod(stored.shape) * name.startswith("blk.")
     [(kind, _)] = counts.most_common(1)
     block, size = GGML_QUANT_SIZES[kind]
-    precision = next(name for most, name in _PRECISIONS.items() if 8 * size / block <= most)
-    return None if kind.name in FLOATS else Rounding(f"GGUF {kind.name}", precision, CODE_BITS.get(kind))
+    precisions = next(names for most, names in _PRECISIONS.items() if 8 * size / block <= most)
+    return None if kind.name in FLOATS else Rounding(f"GGUF {kind.name}", *precisions, CODE_BITS.get(kind))
