@@ -35,7 +35,7 @@ archive-%: wheels-% $(DIST)/rust
 # Each binding, with the libraries of all archives in dist/.
 packages: $(LANGUAGES:%=package-%)
 package-%:
-	$(PYTHON) make/packages.py $* dist dist/qwen_onnx_library-$(VERSION)-*
+	$(PYTHON) make/packages.py $* dist $(filter %.gz %.zip,$(wildcard dist/qwen_onnx_library-$(VERSION)-*))
 
 # The kernels' own tests, linked with the objects that the wheels hold.
 kernel-tests-%: wheels-%

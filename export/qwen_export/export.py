@@ -121,13 +121,15 @@ def _for_quantized_source(checkpoint: Checkpoint, recipe: Recipe, job: ExportJob
     if checkpoint.rounding is None:
         return recipe
     method, calibrated, uncalibrated, _ = checkpoint.rounding
-    if job.precision_is_default and (bits := carried_bits(checkpoint)):
+    asks_calibration = recipe.calibrate or recipe.quick_calibration
+    if job.precision_is_default and not asks_calibration and (bits := carried_bits(checkpoint)):
         say(f"the {method} codes carry over as they are, in {bits} bits")
         return replace(recipe, precision=f"int{bits}", carried=True)
     if job.precision_is_default:
-        calibrates = job.may_calibrate and checkpoint.config.task == Task.GENERATE and calibrated != "int8"
+        writes_its_text = job.may_calibrate and checkpoint.config.task == Task.GENERATE
+        calibrates = recipe.calibrate or (writes_its_text and calibrated != "int8" and not recipe.is_half)
         precision = "int8" if recipe.is_half else calibrated if calibrates else uncalibrated
-        recipe = replace(recipe, precision=precision, calibrate=calibrates and not recipe.is_half)
+        recipe = replace(recipe, precision=precision, calibrate=calibrates)
     if recipe.bits:
         say(
             f"the {method} weights are dequantized and converted to {recipe.precision}, which rounds them twice; "

@@ -43,10 +43,6 @@ class Recipe:
             raise InputError("--activations applies to int8 and int4 only")
         if self.graph == "portable" and self.is_half:
             raise InputError("--graph portable has fp32 activations; leave out --device cuda, fp16 and bf16")
-        if self.calibrate and self.bits in (None, 8):
-            raise InputError("--calibration applies to --precision int4, int5, int6 and auto only")
-        if self.quick_calibration and not self.calibrate:
-            raise InputError("--quick-calibration applies to --precision int4, int5, int6 and auto only")
         if self.precision in ("int5", "int6", "auto") and self.is_half:
             raise InputError(f"--precision {self.precision} is for the CPU; on CUDA use int8 or int4")
         if self.precision == "auto" and not self.calibrate:
@@ -123,6 +119,11 @@ class Recipe:
         return self.widths.get(width_key(stage, name), self.bits)
 
     def check(self, config: Config) -> None:
+        """Once the source has had its say in the precision."""
+        if self.calibrate and self.bits in (None, 8):
+            raise InputError("--calibration applies to --precision int4, int5, int6 and auto only")
+        if self.quick_calibration and not self.calibrate:
+            raise InputError("--quick-calibration applies to --precision int4, int5, int6 and auto only")
         if self.mtp and not (config.gated_attention and config.task == Task.GENERATE):
             raise InputError(
                 f"--mtp is for generators of Qwen3.5 and Qwen3-Next, not {config.family} made to {config.task}"

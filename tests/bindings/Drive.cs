@@ -22,9 +22,9 @@ async Task<List<object>> Read(string name, Action? each = null, CancellationToke
     {
         events.Add(new { FinishReason = "cancelled" });
     }
-    catch (Exception error) when (error is QwenException or ObjectDisposedException)
+    catch (QwenException error)
     {
-        events.Add(error is QwenException own ? new { Error = own.Message, Kind = $"{own.Kind}" } : new { Error = "closed" });
+        events.Add(new { Error = error.Message, Kind = $"{error.Kind}" });
     }
     return events;
 }

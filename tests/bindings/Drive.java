@@ -35,8 +35,6 @@ class Drive {
       }
     } catch (QwenException error) {
       events.add(Map.of("error", error.getMessage(), "kind", error.kind()));
-    } catch (IllegalStateException error) {
-      events.add(Map.of("error", error.getMessage()));
     }
     return events;
   }

@@ -1,7 +1,9 @@
 // node drive.js MODEL REQUESTS.json: prints what test_bindings.py checks.
+import { once } from "node:events";
 import { readFileSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { setTimeout } from "node:timers/promises";
+import { Worker } from "node:worker_threads";
 import { Model, QwenError } from "qwen-onnx";
 
 const requests = JSON.parse(readFileSync(process.argv[3], "utf8"));
@@ -43,6 +45,15 @@ seen.closed = await read("endless", () => model.close());
 seen.closed_waiting = await waiting;
 seen.after_close = await read("chat");
 seen.missing = await Model.open(`${process.argv[2]}é`).catch((error) => error.message);
+const inWorker = `import(${JSON.stringify(import.meta.resolve("qwen-onnx"))}).then(async ({ Model }) => {
+  const { parentPort, workerData } = require("node:worker_threads");
+  const reply = (await Model.open(workerData.path, { threads: 1 })).generate(workerData.request);
+  for await (const event of reply) parentPort.postMessage(event);
+})`;
+const worker = new Worker(inWorker, { eval: true, workerData: { path: process.argv[2], request: requests.endless } });
+await once(worker, "message");
+await worker.terminate(); // in the middle of a wait
+await setTimeout(200);
 model = await Model.open(requests.seeing, requests.adapted);
 seen.pictured = await read("pictured");
 console.log(JSON.stringify(seen));

@@ -155,7 +155,7 @@ def test_cancelling(seen):
 def test_closing_with_replies_open(seen):
     assert "content" in seen["closed"][0]
     for name in ("closed", "closed_waiting", "after_close"):
-        assert "closed" in seen[name][-1]["error"]
+        assert "closed" in seen[name][-1]["error"] and seen[name][-1]["kind"].lower() == "cancelled"
 
 
 @pytest.mark.xdist_group("csharp")

@@ -185,6 +185,11 @@ def test_carried_codes_pass_the_gate(made, kind, flags, tmp_path):
     assert (metadata.precision, metadata.origin["rounding"]) == (f"int{kind[1]}", "carried over")
 
 
+def test_carried_codes_pass_the_gate_in_bf16(made, tmp_path):
+    path = llama_cpp.quantize(made / "qwen3.gguf", tmp_path / "in.gguf", "Q4_0")
+    assert read_metadata(export(path, tmp_path / "out.onnx", "--device", "cuda")).origin["rounding"] == "carried over"
+
+
 @pytest.mark.parametrize(("kind", "precisions"), [("IQ4_NL", ["int5", "int6"]), ("Q5_0", ["int6", "int8"])])
 def test_other_types_get_a_precision_above_their_own(made, kind, precisions, tmp_path):
     checkpoint = Checkpoint(str(llama_cpp.quantize(made / "qwen3.gguf", tmp_path / "in.gguf", kind)))

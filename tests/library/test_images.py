@@ -39,6 +39,13 @@ def test_files_of_every_kind_give_pythons_pixels(seeing_export):
     lossless += [saved(plain.convert(mode)) for mode in ("1", "L")] + [saved(plain, "WEBP")]
     for turned[274] in range(2, 9):
         lossless.append(saved(plain, exif=turned))
+    png = lossless[-2]
+    start, end = png.index(b"eXIf") - 4, png.index(b"IDAT") - 4
+    lossless.append(png[:start] + png[end:-12] + png[start:end] + png[-12:])  # as ImageMagick saves it
+    lossless += [
+        saved(plain, "WEBP", lossless=True, xmp=b'<x tiff:Orientation="6"/>'),
+        saved(plain, "TIFF", exif=turned),
+    ]
     for number, image in enumerate(map(data_url, lossless)):
         np.testing.assert_allclose(logprobs(library, image), logprobs(model, image), atol=1e-5, err_msg=str(number))
     # Two decoders of JPEG round otherwise, by far less than the format loses.

@@ -26,23 +26,30 @@ def main() -> int:
     with FileLock(out.with_name("writing")):
         if is_whole(out):
             return 0
-        if (status := export_onnx([*sys.argv[1:], *_flags_for(sys.argv[1])])) == 0:
+        try:
+            flags, parts = _flags_for(sys.argv[1])
+        except (InputError, OSError) as error:
+            say(str(error))
+            return 1
+        status = export_onnx([*sys.argv[1:], *flags, *parts])
+        if status == 1 and parts:
+            say(f"exporting the text model alone, without {' and '.join(parts)}")
+            status = export_onnx([*sys.argv[1:], *flags])
+        if status == 0:
             seal(out)
     return status
 
 
-def _flags_for(source: str) -> list[str]:
-    """They keep every part that the model has, and that can be exported."""
+def _flags_for(source: str) -> tuple[list[str], list[str]]:
+    """Those of a quick export, and those that keep every part that can be exported."""
     logging.disable(logging.WARNING)  # the export gives the same notices
     try:
         checkpoint = Checkpoint(source)
         parts = [part for part in (VISION, MTP) if checkpoint.has(part) and checkpoint.config.task == Task.GENERATE]
-        flags = [FLAGS[part] for part in parts if _can_keep(source, part)]
-    except (InputError, OSError):  # and the same error
-        return []
+        flags = ["--no-calibration"] if checkpoint.source.rounding else ["--precision", PRECISION]
+        return flags, [FLAGS[part] for part in parts if _can_keep(source, part)]
     finally:
         logging.disable(logging.NOTSET)
-    return [*flags, "--no-calibration"] if checkpoint.source.rounding else [*flags, "--precision", PRECISION]
 
 
 def _can_keep(source: str, part: str) -> bool:

@@ -56,6 +56,8 @@ class Converter:
             # What a release left in float was too delicate for its own width.
             bits = 8 if recipe.carried or recipe.precision == "auto" else recipe.bits
             weight = self._round_table(weight) if name == "table" else round_to_nearest(weight, bits, recipe.scale_type)
+        elif isinstance(weight, Quantized) and recipe.carried:  # a 16-bit graph holds scales in its own type
+            weight = replace(weight, scales=weight.scales.to(recipe.scale_type).float())
         # Widening to float32 is exact, and is left to the writer, which does it piece by piece.
         return weight.to(recipe.dtype) if isinstance(weight, Tensor) and recipe.is_half else weight
 

@@ -30,6 +30,7 @@ from qwen_export.read.weightfiles import (
 )
 from qwen_runtime.errors import InputError
 from qwen_runtime.hub.ids import parse
+from qwen_runtime.hub.kept import note_download
 
 _log = logging.getLogger("qwen_export")
 
@@ -185,4 +186,6 @@ def _snapshot(repository: str, revision: str | None, patterns: list[str], ignore
     from qwen_runtime.hub.failures import explained
 
     with explained(repository, revision):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
+        folder = snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
+    note_download(repository)
+    return Path(folder)

@@ -87,8 +87,9 @@ impl Reply {
         let dropped = messages.map_or(0, |messages| make_room_to_answer(encoder, messages, &options, context));
         let encoded = encoder.encode(&prompt, &options, context)?;
         let job = job_of(&model, &prompt, &options, &encoded)?;
-        let seat = Some(Seat::new(job, Generation::new(model.clone(), options, &encoded, dropped)?));
-        Ok(Self { model, seat, canceller: Canceller::default(), events: VecDeque::new(), given_tokens: 0 })
+        let seat = Seat::new(job, Generation::new(model.clone(), options, &encoded, dropped)?);
+        let canceller = Canceller(seat.lock().is_cancelled.clone());
+        Ok(Self { model, seat: Some(seat), canceller, events: VecDeque::new(), given_tokens: 0 })
     }
 
     pub fn canceller(&self) -> Canceller {
@@ -97,7 +98,7 @@ impl Reply {
 
     /// What other replies' steps have made beyond the events so far is not part of a cancelled one.
     fn advance(&mut self, seat: Arc<Mutex<Seat<Generation>>>) -> Result<()> {
-        self.model.engine.wait(seat.clone(), &self.canceller.0)?;
+        self.model.engine.wait(seat.clone())?;
         let Generation { unread, finish, .. } = &mut seat.lock().reader;
         let (count, events) = unread.pop_front().filter(|_| !self.canceller.0.load(Relaxed)).unwrap_or_else(|| {
             let mut last = Finish { finish_reason: "cancelled", ..finish.clone() };

@@ -1,7 +1,5 @@
 //! Embeddings and relevance scores.
 
-use std::sync::atomic::AtomicBool;
-
 use serde_json::Value;
 
 use crate::Result;
@@ -63,7 +61,7 @@ fn summed_rows(model: &Loaded, texts: &[Vec<u32>], all: bool) -> Result<Vec<Vec<
         let mut job = Job { keys, first_row, ..Job::default() };
         job.marks[AFTER_QUESTION] = shared.unwrap_or(0);
         let seat = Seat::new(job, Sum(vec![0.0; model.metadata.output_size()]));
-        model.engine.wait(seat.clone(), &AtomicBool::new(false))?;
+        model.engine.wait(seat.clone())?;
         Ok(std::mem::take(&mut seat.lock().reader.0))
     };
     texts.iter().map(sum_of).collect()

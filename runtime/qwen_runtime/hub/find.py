@@ -57,7 +57,7 @@ def _fetch(repository: "Repository", asked: HubId, pinned: HubId, exporter: Expo
     if asked.file in graphs and repository.is_export(asked.file):
         return _download(repository, asked, asked.file)
     if asked.file in _sources_in(repository):
-        return _exported(asked, pinned, exporter)
+        return _exported(repository, asked, pinned, exporter)
     exports = [file for file in graphs if repository.is_export(file)]
     if asked.file:
         files = exports or _sources_in(repository)
@@ -66,7 +66,7 @@ def _fetch(repository: "Repository", asked: HubId, pinned: HubId, exporter: Expo
     if exports:
         return _download(repository, asked, _choose(repository, asked, exports))
     _check_checkpoint(repository, asked, bool(graphs))
-    return _exported(asked, pinned, exporter)
+    return _exported(repository, asked, pinned, exporter)
 
 
 def _sources_in(repository: "Repository") -> list[str]:
@@ -74,7 +74,7 @@ def _sources_in(repository: "Repository") -> list[str]:
     return [file for file in repository.files if file.endswith(".gguf")]
 
 
-def _exported(asked: HubId, pinned: HubId, exporter: Exporter | None) -> Path:
+def _exported(repository: "Repository", asked: HubId, pinned: HubId, exporter: Exporter | None) -> Path:
     if not kept.is_whole(path := kept.export_path(pinned)):
         if exporter is None:
             name = shlex.quote(str(asked))
@@ -83,6 +83,8 @@ def _exported(asked: HubId, pinned: HubId, exporter: Exporter | None) -> Path:
                 f"which keeps an export for this id, or `export-onnx {name} out.onnx`"
             )
         exporter(pinned, path)
+        if asked.file:
+            repository.download(asked.file)  # the client has it by now, and only notes where the branch leads
     return path
 
 

@@ -54,7 +54,8 @@ def remove(given: str) -> tuple[list[Item], list[Item]]:
     own = [item for item in inventory() if item.name.repository == asked.repository]
     removed = [item for item in own if item.kind != SOURCE and _is_meant(item.name, asked)]
     if not removed:
-        raise InputError(f"{given}: no export is kept for it; ort-info --kept lists those that are")
+        rest = f"; `hf cache rm model/{asked.repository}` deletes its downloads" if own else ""
+        raise InputError(f"{given}: no export is kept for it, as ort-info --kept shows{rest}")
     for item in removed:
         if item.kind == EXPORTED:
             _remove_folder(item)
@@ -112,8 +113,11 @@ def _remove_folder(item: Item) -> None:
 
 
 def _remove_download(graph: Path, files: list[CachedFileInfo]) -> None:
-    """Another commit may hold the same bytes."""
-    own = _files_of(graph, files)
+    """Another commit may hold the same bytes. Newer clients share them between repositories too, and see to that."""
+    own, cache = _files_of(graph, files), scan_cache_dir(constants.HF_HUB_CACHE)
+    if hasattr(cache, "delete_files"):
+        cache.delete_files(*own).execute()
+        return
     for file in own:
         file.file_path.unlink()
         if all(other in own for other in files if other.blob_path == file.blob_path):

@@ -76,6 +76,12 @@ def remember(asked: HubId, found: Found) -> None:
         os.replace(partial, note)
 
 
+def note_download(repository: str) -> None:
+    """So that what it takes in the client's cache is listed."""
+    with suppress(OSError):
+        folder_of(HubId(repository)).mkdir(parents=True, exist_ok=True)
+
+
 def _note(asked: HubId) -> Path:
     """An id with no revision shares the note of @main, which is how that moves it on."""
     name = hashlib.sha256(json.dumps([asked.revision or "main", asked.file]).encode()).hexdigest()[:32]

@@ -39,12 +39,23 @@ def test_what_is_not_understood_is_refused_by_name(checkpoint_of, tmp_path):
     ]:
         refused(key.removeprefix("qwen3."), {key: value})
     refused("general.architecture is 'gemma3'", architecture="gemma3")
+    refused("ollama's own layout", {"qwen3.vision.block_count": 2})
     refused("vocabulary is damaged", {"tokenizer.ggml.merges": ["a c"]})
     refused("ffn_.*has shape", {"qwen3.feed_forward_length": 64})
     refused("unexpected: blk.0.attn_sinks", **{"blk.0.attn_sinks": np.zeros(4, np.float32)})
     refused("rope_freqs are not those of Llama 3", **{"rope_freqs.weight": np.arange(1, 9, dtype=np.float32)})
     with pytest.raises(InputError, match="holds no vision tower"):
         read(write_gguf(tmp_path / "in.gguf", checkpoint_of("qwen3")), kept=[VISION])
+
+
+def test_settings_as_real_files_have_them(checkpoint_of, tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_context_length": 512, "yarn_attn_factor": 0.8782}
+    changes = {f"qwen3.rope.scaling.{key}": value for key, value in yarn.items()} | {"general.sampling.top_k": 20}
+    changes |= {"qwen3.expert_shared_feed_forward_length": 0, "tokenizer.ggml.padding_token_id": 0}
+    path = write_gguf(tmp_path / "in.gguf", checkpoint_of("qwen3"), changes)
+    _, metadata = read(path)
+    assert Checkpoint(str(path)).config.rope.amplitude == pytest.approx(1.1386, abs=1e-4)
+    assert metadata.sampling == {"top_k": 20, "temperature": 1} and "pad_token" not in metadata.special_tokens
 
 
 def test_a_cut_file_and_sizes_that_cannot_be(checkpoint_of, tmp_path):

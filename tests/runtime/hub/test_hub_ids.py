@@ -28,6 +28,7 @@ from qwen_export.read.source import locate
 from qwen_export.write import bundle
 from qwen_runtime import InputError, Model
 from qwen_runtime.cli import bench, exporting, generate, info, serve
+from qwen_runtime.hub.inventory import inventory
 from qwen_runtime.hub.kept import is_whole
 
 ASKED = {"max_new_tokens": 4, "temperature": 0}
@@ -352,10 +353,16 @@ def test_a_gguf_goes_from_its_id_to_an_answer_and_says_where_it_came_from(
 
 def test_a_kept_export_has_every_part_that_can_be_exported(seeing_source, tmp_path, capsys):
     source = add_mtp_head(shutil.copytree(seeing_source("qwen3_5"), tmp_path / "source"))
-    assert kept_command._flags_for(str(source)) == ["--images", "--mtp", "--precision", "int8"]
+    assert kept_command._flags_for(str(source)) == (["--precision", "int8"], ["--images", "--mtp"])
     (source / "preprocessor_config.json").unlink()
-    assert kept_command._flags_for(str(source)) == ["--mtp", "--precision", "int8"]
+    assert kept_command._flags_for(str(source))[1] == ["--mtp"]
     assert "the vision part is left out" in capsys.readouterr().err
+
+
+def test_a_source_that_cannot_be_read_at_first_is_not_exported_with_other_flags(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["-c", str(tmp_path / "absent"), str(tmp_path / "int8.onnx")])
+    monkeypatch.setattr(kept_command, "export_onnx", pytest.fail)
+    assert kept_command.main() == 1 and "no such file" in capsys.readouterr().err
 
 
 def test_the_origin_names_the_source_and_the_adapter(hub, checkpoint_of, tmp_path):
@@ -369,6 +376,7 @@ def test_the_origin_names_the_source_and_the_adapter(hub, checkpoint_of, tmp_pat
     origin = provenance(*locate(f"me/base@{base}", adapter="me/tuned"))
     assert [origin[key] for key in ("source", "commit", "licence")] == ["me/base", base, "own"]
     assert [origin[f"adapter_{key}"] for key in ("source", "commit", "licence")] == ["me/tuned", tuned, ""]
+    assert [str(item.name) for item in inventory()] == ["me/base", "me/tuned"]
 
 
 def test_what_ids_have_left_is_listed_and_removed(hub, int8, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """A GGUF's settings as config.json had them. One that is not understood is refused."""
 
+import logging
 import re
 from collections.abc import Collection
 from typing import Any
@@ -14,12 +15,16 @@ from qwen_export.read.gguf.file import Stored
 from qwen_export.read.jsonobject import JsonObject
 from qwen_runtime.errors import InputError
 
+_log = logging.getLogger("qwen_export")
+
 _FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe"}
 _FAMILIES |= {"qwen3next": "qwen3_next", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe", "qwen3vl": "qwen3_vl"}
-_YARN = {"original_context_length": "original_max_position_embeddings", "yarn_attn_factor": "attention_factor"}
+_YARN = {"original_context_length": "original_max_position_embeddings"}
 _YARN |= {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_truncate": "truncate"}
 _HARMLESS = ("vocab_size", "n_deepstack_layers", "rope.scaling.finetuned", "rope.scaling.original_context_length")
 _NEUTRAL = {"attention.causal": True, "expert_count": 0, "expert_used_count": 0, "rope.scaling.factor": 1}
+_NEUTRAL |= {"expert_shared_feed_forward_length": 0}
+_OF_OLLAMA = re.compile(r"vision\.|image_token_id|v_head_reordered|mrope_|norm_top_k_prob")
 _MOST_LAYERS = 1024
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING |= {"penalty_repeat": "repetition_penalty"}
@@ -43,6 +48,11 @@ def config_files(settings: JsonObject, tensors: dict[str, Stored]) -> dict[str, 
         settings.refuse(turned, "weights that are stored turned are not supported")
     own = {key.removeprefix(prefix): value for key, value in settings.unread().items() if key.startswith(prefix)}
     entries, kind = JsonObject(own, settings.origin), FAMILIES[family]
+    if any(map(_OF_OLLAMA.search, own)):
+        raise InputError(
+            f"{settings.origin}: is in ollama's own layout for {family}, which is not read; "
+            "use a GGUF from llama.cpp's converter, or the original checkpoint"
+        )
     if entries.count("block_count") > _MOST_LAYERS:
         entries.refuse("block_count", f"the limit is {_MOST_LAYERS}")
     layers = entries.count("block_count") - entries.count("nextn_predict_layers", 0, least=0)
@@ -72,7 +82,7 @@ def config_files(settings: JsonObject, tensors: dict[str, Stored]) -> dict[str, 
         config["mlp_bias"] = _has(tensors, r"ffn_down\.bias")
     if family == "qwen2_moe":
         config["qkv_bias"] = _has(tensors, r"attn_q(kv)?\.bias")
-    config |= _experts(entries, family) if kind.sparse else {}
+    config |= _experts(entries, family, tensors) if kind.sparse else {}
     config |= _delta_net(entries, layers) if kind.hybrid else {}
     files = {"config.json": config, "generation_config.json": _sampling(settings)} | _for_retrieval(entries, config)
     for key, value in entries.unread().items():
@@ -97,6 +107,9 @@ def _rope(entries: JsonObject, head_dim: int, divisors: Stored | None) -> dict[s
     if kind != "none":
         rope["factor"] = entries.positive("rope.scaling.factor")
     if kind == "yarn":
+        # The converter stores here either a setting that transformers applies, or another that it does not.
+        if entries.get("rope.scaling.yarn_attn_factor") is not None:
+            _log.warning("%s: yarn_attn_factor is ignored, as llama.cpp ignores it", entries.origin)
         rope |= {
             name: value for key, name in _YARN.items() if (value := entries.get(f"rope.scaling.{key}")) is not None
         }
@@ -114,16 +127,18 @@ def _as_llama_3(entries: JsonObject, stored: Stored, base: float, turned: int) -
     raise InputError(f"{entries.origin}: its rope_freqs are not those of Llama 3, and no others are supported")
 
 
-def _experts(entries: JsonObject, family: str) -> dict[str, Any]:
+def _experts(entries: JsonObject, family: str, tensors: dict[str, Stored]) -> dict[str, Any]:
     """The file does not say whether the experts' shares are normalized: llama.cpp goes by the family."""
+    widths = {name: stored.shape[-1] for name, stored in tensors.items()}  # which the first files do not state
     experts = {
         "num_experts": entries.count("expert_count"),
         "num_experts_per_tok": entries.count("expert_used_count"),
-        "moe_intermediate_size": entries.count("expert_feed_forward_length"),
+        "moe_intermediate_size": entries.count("expert_feed_forward_length", widths.get("blk.0.ffn_down_exps.weight")),
         "norm_topk_prob": family != "qwen2_moe",
     }
     if FAMILIES[family].shared_expert:
-        experts["shared_expert_intermediate_size"] = entries.count("expert_shared_feed_forward_length")
+        width = widths.get("blk.0.ffn_down_shexp.weight")
+        experts["shared_expert_intermediate_size"] = entries.count("expert_shared_feed_forward_length", width)
     return experts
 
 
@@ -143,9 +158,11 @@ def _delta_net(entries: JsonObject, layers: int) -> dict[str, Any]:
 
 
 def _sampling(settings: JsonObject) -> dict[str, Any]:
-    """It does not keep do_sample, so a temperature stands for that."""
+    """It does not keep do_sample, so a temperature or a filter stands for that."""
     found = {name: settings.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
-    return found | {"do_sample": bool(found["temperature"])} if any(found.values()) else {}
+    has_filter = any(found[name] for name in ("top_k", "top_p", "min_p"))
+    samples = has_filter if found["temperature"] is None else bool(found["temperature"])
+    return found | {"do_sample": samples} if any(value is not None for value in found.values()) else {}
 
 
 def _for_retrieval(entries: JsonObject, config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A GGUF's vocabulary as the files of a tokenizer. It only names its splitting pattern, so the name must be known."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -12,8 +13,8 @@ from qwen_runtime.errors import InputError
 
 
 class Splitting(NamedTuple):
-    pattern: str = ""
-    then_as_gpt2: bool = False
+    pattern: str = ""  # in place of GPT-2's
+    parts_digits: bool = False
     composes: bool = False  # to NFC
     is_llama_3: bool = False  # which begins with a BOS, and takes a whole word as one token if it has it
 
@@ -26,11 +27,13 @@ _SPLITTINGS = {
     "qwen35": Splitting(PATTERNS["Qwen3_5Tokenizer"], composes=True),
     "llama-bpe": _LLAMA_3,
     "llama3": _LLAMA_3,
-    "smollm": Splitting(r"\p{N}", then_as_gpt2=True),
-    "gpt-2": Splitting(then_as_gpt2=True),
+    "smaug-bpe": Splitting(_LLAMA_3.pattern),
+    "smollm": Splitting(parts_digits=True),
+    "gpt-2": Splitting(),
 }
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>")  # the file has one EOS, and llama.cpp stops at these by name
+_FILLER = re.compile(r"\[PAD\d+\]")
 _UNSUPPORTED = ("normalizer.lowercase", "normalizer.strip_accents", "add_space_prefix", "remove_extra_whitespaces")
 
 
@@ -67,17 +70,20 @@ def tokenizer_files(settings: JsonObject) -> tuple[dict[str, Any], list[int]]:
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = [{"name": name, "template": settings.get(key)} for name, key in keys.items() if key in settings]
     config = {"tokenizer_class": "PreTrainedTokenizerFast", AS_SAVED: True, "chat_template": templates}
-    config |= {name: named(kind) for name, kind in _NAMED.items()}
+    # An id that training has left behind may be an ordinary word's, which a name would make special.
+    words = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    config |= {name: token for name, kind in _NAMED.items() if (token := named(kind)) in words}
     ends = map(tokenizer.token_to_id, filter(None, [*map(named, ("eos", "eot", "eom")), *_ENDS]))
     files = {"tokenizer.json": json.loads(tokenizer.to_str()), "tokenizer_config.json": config}
-    return files, [number for number in ends if number is not None]
+    listed = settings.get("tokenizer.ggml.eos_token_ids", [])  # ollama's
+    return files, [number for number in ends if number is not None] + (listed if isinstance(listed, list) else [listed])
 
 
 def _tokenizer(settings: JsonObject, splitting: Splitting) -> Tokenizer:
     tokens, kinds, merges = (settings.get(f"tokenizer.ggml.{name}") for name in ("tokens", "token_type", "merges"))
     try:
         # The converter fills the vocabulary up to the table's size.
-        real = [(n, *pair) for n, pair in enumerate(zip(tokens, kinds, strict=True)) if pair[0] != f"[PAD{n}]"]
+        real = [(n, *pair) for n, pair in enumerate(zip(tokens, kinds, strict=True)) if not _FILLER.fullmatch(pair[0])]
         if len(vocabulary := {token: number for number, token, _ in real}) != len(real):
             raise ValueError("a token comes twice")
         pairs = [tuple(merge.split(" ")) for merge in merges]
@@ -90,7 +96,8 @@ def _tokenizer(settings: JsonObject, splitting: Splitting) -> Tokenizer:
     )
     if settings.flag("tokenizer.ggml.normalizer.nfc", splitting.composes):
         tokenizer.normalizer = normalizers.NFC()
-    split = [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
-    in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.then_as_gpt2)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*split, in_bytes]), decoders.ByteLevel()
+    steps: list[Any] = [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
+    steps += [pre_tokenizers.Digits(individual_digits=True)] if splitting.parts_digits else []
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     return tokenizer

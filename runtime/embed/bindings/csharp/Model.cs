@@ -21,9 +21,9 @@ public sealed class Model : IDisposable
         object request, [EnumeratorCancellation] CancellationToken cancellationToken = default)
     {
         var json = Serialize(request);
-        using var reply = await Task.Run(() => Start(json), cancellationToken).ConfigureAwait(false);
+        using var reply = await Task.Run(() => WhileOpen(() => Start(json)), cancellationToken).ConfigureAwait(false);
         using var cancelling = cancellationToken.Register(() => Native.qwen_cancel(reply));
-        while (await Task.Run(() => Next(reply), cancellationToken).ConfigureAwait(false) is { } next)
+        while (await NextAsync(reply).ConfigureAwait(false) is { } next)
         {
             cancellationToken.ThrowIfCancellationRequested();
             yield return next;
@@ -34,21 +34,34 @@ public sealed class Model : IDisposable
     public Task<JsonNode> CallAsync(string name, object? request = null)
     {
         var json = Serialize(request);
-        return Task.Run(() =>
+        return Task.Run(() => WhileOpen(() =>
         {
             var answer = Native.Checked(Native.qwen_call(handle, Whole(name), json, out var error), error);
             return JsonNode.Parse(Native.Take(answer))!;
-        });
+        }));
     }
 
     /// <summary>Frees the weights and the cache. An open reply then ends with a <see cref="QwenException"/>.</summary>
     public void Dispose() => handle.Dispose();
 
+    private static T WhileOpen<T>(Func<T> call)
+    {
+        try
+        {
+            return call();
+        }
+        catch (ObjectDisposedException)
+        {
+            throw new QwenException("the model is closed", ErrorKind.Cancelled);
+        }
+    }
+
     private Native.ReplyHandle Start(string request) =>
         Native.Checked(Native.qwen_start(handle, request, out var error), error);
 
-    private static ReplyEvent? Next(Native.ReplyHandle reply)
+    private static async Task<ReplyEvent?> NextAsync(Native.ReplyHandle reply)
     {
+        await Native.WhenReady(reply).ConfigureAwait(false);
         if (Marshal.PtrToStringUTF8(Native.qwen_next(reply)) is not { } json)
         {
             return null;

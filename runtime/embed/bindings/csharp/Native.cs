@@ -18,6 +18,9 @@ internal static partial class Native
     internal static partial nint qwen_next(ReplyHandle reply);
 
     [LibraryImport(Library)]
+    private static unsafe partial void qwen_when_ready(ReplyHandle reply, delegate* unmanaged<nint, void> ready, nint context);
+
+    [LibraryImport(Library)]
     internal static partial void qwen_cancel(ReplyHandle reply);
 
     [LibraryImport(Library, StringMarshalling = StringMarshalling.Utf8)]
@@ -34,6 +37,22 @@ internal static partial class Native
 
     [LibraryImport(Library)]
     private static partial void qwen_close(nint model);
+
+    // The wait is on a thread of the library's, so many replies do not starve the thread pool.
+    internal static unsafe Task WhenReady(ReplyHandle reply)
+    {
+        var ready = new TaskCompletionSource(TaskCreationOptions.RunContinuationsAsynchronously);
+        qwen_when_ready(reply, &Wake, GCHandle.ToIntPtr(GCHandle.Alloc(ready)));
+        return ready.Task;
+    }
+
+    [UnmanagedCallersOnly]
+    private static void Wake(nint context)
+    {
+        var handle = GCHandle.FromIntPtr(context);
+        ((TaskCompletionSource)handle.Target!).SetResult();
+        handle.Free();
+    }
 
     internal static string Take(nint text)
     {

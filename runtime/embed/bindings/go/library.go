@@ -2,6 +2,7 @@ package qwenonnx
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/user"
@@ -32,7 +33,12 @@ var (
 	packedHash string
 )
 
-var load = sync.OnceValue(func() error {
+var load = sync.OnceValue(func() (err error) {
+	defer func() {
+		if missing := recover(); missing != nil {
+			err = &Error{Failed, fmt.Sprint("the library is older than this module: ", missing)}
+		}
+	}()
 	path, err := locate()
 	if err != nil {
 		return &Error{Failed, "cannot unpack the library: " + err.Error()}

@@ -1,6 +1,7 @@
 // qwen_onnx.h. Node's thread pool has four threads, which files and DNS need too, so no long wait is spent there.
 import { createRequire } from "node:module";
 import { promisify } from "node:util";
+import { isMainThread } from "node:worker_threads";
 import koffi from "koffi";
 
 /** What the library refused or failed to do, in one line. */
@@ -79,7 +80,10 @@ const waiting = new Map();
 const wake = koffi.register((ticket) => waiting.get(ticket)(), Ready);
 let tickets = 0;
 
-export async function next(reply) {
+// A worker may be terminated while it waits, and a callback into it would then crash the process.
+export const next = isMainThread ? nextWhenReady : promisify(nextNow.async);
+
+async function nextWhenReady(reply) {
   const ticket = ++tickets;
   const alive = setInterval(() => {}, 2 ** 30); // Node does not know that a callback is to come
   await new Promise((resolve) => {

@@ -12,12 +12,15 @@ mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::{FairMutex, Mutex};
 
 use crate::backend::{Backend, Image, Row, Tower};
 use crate::{Error, Result};
 use scheduler::Scheduler;
+
+const PATIENCE: Duration = Duration::from_millis(20); // before a caller that waits its turn looks at its seat again
 
 /// Where a later prompt may part from this one, from the least likely place to the most. 0 is for none.
 pub type Marks = [usize; 4];
@@ -56,12 +59,19 @@ pub struct Seat<T: ?Sized> {
     job: Option<Job>, // until it is first waited for
     is_awaited: bool,
     outcome: Option<Result<()>>,
+    pub is_cancelled: Arc<AtomicBool>,
     pub reader: T,
 }
 
 impl<T> Seat<T> {
     pub fn new(job: Job, reader: T) -> Arc<Mutex<Self>> {
-        Arc::new(Mutex::new(Self { job: Some(job), is_awaited: false, outcome: None, reader }))
+        Arc::new(Mutex::new(Self {
+            job: Some(job),
+            is_awaited: false,
+            outcome: None,
+            is_cancelled: Arc::default(),
+            reader,
+        }))
     }
 }
 
@@ -79,9 +89,9 @@ impl Engine {
     }
 
     /// Until the reader has something unread, or the job has ended or is cancelled.
-    pub fn wait(&self, seat: Arc<Mutex<Seat<dyn Reader>>>, cancelled: &AtomicBool) -> Result<()> {
+    pub fn wait(&self, seat: Arc<Mutex<Seat<dyn Reader>>>) -> Result<()> {
         let outcome = || match &*seat.lock() {
-            _ if cancelled.load(Relaxed) => Some(Ok(())),
+            seat if seat.is_cancelled.load(Relaxed) => Some(Ok(())),
             _ if self.is_closed.load(Relaxed) => Some(Err(closed())),
             seat if seat.reader.unread() > 0 => Some(Ok(())),
             seat => seat.outcome.clone(),
@@ -91,12 +101,14 @@ impl Engine {
             if let Some(outcome) = outcome() {
                 break outcome;
             }
-            let mut turn = self.scheduler.lock();
+            let Some(mut turn) = self.scheduler.try_lock_for(PATIENCE) else { continue };
             // Another caller's step may have done it meanwhile.
             let unseen = turn.as_mut().filter(|_| outcome().is_none()).and_then(|scheduler| scheduler.step(&seat));
             drop(turn);
-            if let Some(image) = unseen {
-                image.rows.get_or_init(|| self.tower.lock().as_mut().ok_or_else(closed)?.look(&image.picture));
+            if let Some(image) = unseen
+                && let Some(mut tower) = self.tower.try_lock_for(PATIENCE)
+            {
+                image.rows.get_or_init(|| tower.as_mut().ok_or_else(closed)?.look(&image.picture));
             }
         };
         seat.lock().is_awaited = false;

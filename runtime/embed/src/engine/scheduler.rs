@@ -1,5 +1,6 @@
 //! Chooses the spans of a step, runs them, and hands out their rows.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -44,8 +45,9 @@ impl Work {
         self.job.images.iter().find(|image| image.tokens().contains(&read) && image.rows.get().is_none())
     }
 
-    fn end(&self, outcome: Result<()>) {
-        self.seat.upgrade().inspect(|seat| seat.lock().outcome = Some(outcome));
+    fn fail(&mut self, error: Error) {
+        self.seat.upgrade().inspect(|seat| seat.lock().outcome = Some(Err(error)));
+        self.entry = None;
     }
 }
 
@@ -69,10 +71,10 @@ impl Scheduler {
             |job| Work { job, seat: seat.clone(), entry: None, need, cached: 0, last_step: 0, is_blocked: false };
         self.works.extend(caller.lock().job.take().map(work));
         self.sweep();
-        let planned = catching(|| self.plan());
+        self.plan();
         let (indices, spans): (Vec<_>, Vec<_>) = self.batch.drain(..).unzip();
-        if let Err(error) = planned.and_then(|()| catching(|| self.run(&indices, &spans))) {
-            self.fail(&seat, &indices, error);
+        if let Err(error) = catching(|| self.run(&indices, &spans)) {
+            indices.iter().for_each(|&index| self.works[index].fail(error.clone()));
         }
         let waiting = self.works.iter().filter(|work| spans.is_empty() || work.seat.ptr_eq(&seat));
         waiting.filter_map(Work::unseen).next().cloned()
@@ -81,7 +83,7 @@ impl Scheduler {
     fn sweep(&mut self) {
         self.works.retain_mut(|work| {
             let need = work.seat.upgrade().and_then(|seat| match &*seat.lock() {
-                Seat { outcome: Some(_), .. } => None,
+                seat if seat.outcome.is_some() || seat.is_cancelled.load(Relaxed) => None,
                 seat if seat.reader.unread() >= MOST_UNREAD => Some(Need::Resting),
                 seat => Some(if seat.is_awaited { Need::Awaited } else { Need::Ahead }),
             });
@@ -91,7 +93,7 @@ impl Scheduler {
     }
 
     /// Up to `slots` sequences that decode, and a chunk of one prompt: that with the least left to read.
-    fn plan(&mut self) -> Result<()> {
+    fn plan(&mut self) {
         let room = self.backend.room;
         // Work that nobody waits for is still done if its memory is waited for.
         let is_short = self.works.iter().any(|work| work.is_blocked && work.need == Need::Awaited);
@@ -105,17 +107,20 @@ impl Scheduler {
         reading.sort_by_cached_key(|&index| (self.works[index].need, self.left_to_read(index)));
         let may_guess = room.is_paged && room.states == 0 && decoding.len() <= MOST_GUESSING;
         for index in decoding {
-            if self.batch.len() < room.slots && self.works[index].entry.is_some() && self.make_room(index)? {
-                self.add_span(index, 1, may_guess)?;
+            if self.batch.len() < room.slots && self.works[index].entry.is_some() && self.has_room(index) {
+                self.add_span(index, 1, may_guess);
             }
         }
         let is_shared = room.is_paged && self.batch.iter().any(|(index, _)| self.works[*index].need == Need::Awaited);
         for index in reading {
-            if self.make_room(index)? && self.works[index].unseen().is_none() {
+            if self.has_room(index) && self.works[index].unseen().is_none() {
                 return self.add_span(index, if is_shared { SHARED_CHUNK } else { PREFILL_CHUNK }, false);
             }
         }
-        Ok(())
+    }
+
+    fn has_room(&mut self, index: usize) -> bool {
+        catching(|| self.make_room(index)).map_err(|error| self.works[index].fail(error)) == Ok(true)
     }
 
     fn open_entries(works: &[Work]) -> Vec<&Entry> {
@@ -183,7 +188,7 @@ impl Scheduler {
         kept.min_by_key(|(mark, _)| *mark).map(|(_, snapshot)| std::mem::take(snapshot)).is_some()
     }
 
-    fn add_span(&mut self, index: usize, chunk: usize, may_guess: bool) -> Result<()> {
+    fn add_span(&mut self, index: usize, chunk: usize, may_guess: bool) {
         let (room, Work { job, entry, last_step, .. }) = (self.backend.room, &mut self.works[index]);
         let entry = entry.as_mut().expect("room was made");
         let (start, length) = (entry.keys.len(), job.keys.len());
@@ -195,7 +200,7 @@ impl Scheduler {
         let mut tokens: Vec<u32> = job.keys[start..end].iter().map(|&key| key as u32).collect();
         if may_guess && job.speculate {
             tokens.extend(lookup::guesses(&job.keys).take(room.context - length));
-            if !self.cache.reserve(entry, start + tokens.len(), &mut *self.backend.runner)? {
+            if self.cache.reserve(entry, start + tokens.len(), &mut *self.backend.runner) != Ok(true) {
                 tokens.truncate(1);
             }
         }
@@ -204,10 +209,9 @@ impl Scheduler {
         self.clock += 1;
         *last_step = self.clock;
         match images.iter().find_map(|image| image.rows.get()?.as_ref().err()) {
-            Some(error) => self.works[index].end(Err(error.clone())),
+            Some(error) => self.works[index].fail(error.clone()),
             None => self.batch.push((index, Span { start, tokens, rows, pages, states, adapter, images })),
         }
-        Ok(())
     }
 
     fn run(&mut self, indices: &[usize], spans: &[Span]) -> Result<()> {
@@ -217,8 +221,7 @@ impl Scheduler {
         for (&index, span) in indices.iter().zip(spans) {
             let (work, rows) = (&mut self.works[index], rows.by_ref().take(span.rows).collect());
             if let Err(error) = catching(|| Self::hand_out(work, span, rows)) {
-                work.end(Err(error));
-                work.entry = None;
+                work.fail(error);
             }
         }
         Ok(())
@@ -243,15 +246,5 @@ impl Scheduler {
         job.first_row = job.first_row.max(done);
         seat.outcome = (done == job.keys.len()).then_some(Ok(()));
         Ok(())
-    }
-
-    /// With no span to blame, it is the caller's work that ends.
-    fn fail(&mut self, caller: &Weak<Mutex<Seat<dyn Reader>>>, indices: &[usize], error: Error) {
-        for (index, work) in self.works.iter_mut().enumerate() {
-            if indices.contains(&index) || indices.is_empty() && work.seat.ptr_eq(caller) {
-                work.end(Err(error.clone()));
-                work.entry = None;
-            }
-        }
     }
 }

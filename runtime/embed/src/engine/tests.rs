@@ -1,7 +1,7 @@
 //! The scheduler and the cache, over a runner whose tokens show any wrong page, state or position.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rand::Rng;
@@ -97,7 +97,7 @@ fn ask(prompt: &[u32], length: usize, marks: Marks, speculate: bool) -> Arc<Mute
 
 /// None after the last.
 fn fetch(engine: &Engine, seat: &Arc<Mutex<Seat<Answer>>>) -> Option<u32> {
-    engine.wait(seat.clone(), &AtomicBool::new(false)).unwrap();
+    engine.wait(seat.clone()).unwrap();
     let answer = &mut seat.lock().reader;
     answer.tokens.get(answer.fetched).copied().inspect(|_| answer.fetched += 1)
 }
@@ -146,6 +146,16 @@ fn an_answer_that_nobody_reads_gives_way() {
     let (left, other) = (ask(&[4; 100], 1900, [0; 4], false), ask(&[5; 1950], 1, [0; 4], false));
     assert!(fetch(&engine, &left).and(fetch(&engine, &other)).is_some());
     assert!(counts.steps.load(Relaxed) < 300);
+}
+
+#[test]
+fn a_cancelled_answer_costs_nothing_more_though_it_is_kept() {
+    let (engine, counts) = engine(hashing, 2, 500, 0, true);
+    let (cancelled, other) = (ask(&[4; 10], 99, [0; 4], false), ask(&[5; 10], 9, [0; 4], false));
+    fetch(&engine, &cancelled);
+    cancelled.lock().is_cancelled.store(true, Relaxed);
+    assert_eq!(std::iter::from_fn(|| fetch(&engine, &other)).count(), 9);
+    assert_eq!(counts.tokens.load(Relaxed), 10 + 18);
 }
 
 #[test]

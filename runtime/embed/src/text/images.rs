@@ -38,11 +38,9 @@ impl ImageReader {
         let shape = given("resized_height").zip(given("resized_width")).map(<[f64; 2]>::from);
         let wanted = shape.map(|[height, width]| height * width).or(given("min_pixels"));
         let name = if shape.is_some() { "resized_height and resized_width ask" } else { "min_pixels asks" };
-        ensure!(
-            wanted <= Some(limit),
-            "its {name} for {} pixels, and image_tokens allows {limit}",
-            wanted.unwrap_or(0.0)
-        );
+        if let Some(wanted) = wanted.filter(|&wanted| wanted > limit) {
+            bail!("its {name} for {wanted} pixels, and image_tokens allows {limit}");
+        }
         let (least, most) = match (shape, given("max_pixels").unwrap_or(limit).min(limit)) {
             (Some(_), _) => (FEWEST_TOKENS as f64 * side * side, 2.0 * limit), // rounding may take it past the limit
             (None, most) => (wanted.unwrap_or(most.min(self.vision.min_pixels as f64)), most),

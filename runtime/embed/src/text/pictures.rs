@@ -4,6 +4,7 @@ use std::io::{Cursor, Read};
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
@@ -41,9 +42,9 @@ impl Picture {
         let (_turn, label) = (ONE_AT_A_TIME.lock(), &self.label);
         ensure!(!is_cut_jpeg(&self.bytes), "{label} is cut short or damaged");
         let mut decoder = decoder(&self.bytes, label)?;
-        let orientation = decoder.orientation();
+        let orientation = orientation(&mut decoder, &self.bytes);
         let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| unreadable(cause, label))?;
-        orientation.into_iter().for_each(|orientation| image.apply_orientation(orientation));
+        image.apply_orientation(orientation);
         let (width, height, color) = (image.width(), image.height(), image.color());
         let pixels = match color.bytes_per_pixel() / color.channel_count() {
             1 if !color.has_alpha() => return Ok(image.into_rgb8()),
@@ -79,10 +80,15 @@ pub fn bytes_of(source: &str, label: &str, opens_paths: bool) -> Result<Vec<u8>>
         ensure!(opens_paths, "{label} must be base64, in a data URL; no URL is fetched and no path is opened");
         let is_url = pattern!("(?i)^(https?|ftp|data):").is_match(source);
         ensure!(!is_url, "{label} must be a path or a base64 data URL; no URL is fetched");
-        let path = match source.strip_prefix("file://") {
+        let path: std::path::PathBuf = match source.strip_prefix("file://") {
             Some(path) if std::path::Path::new(path).exists() => path.into(),
-            Some(path) => pattern!("^/([A-Za-z]:)").replace(&percent_decode_str(path).decode_utf8_lossy(), "$1").into(),
-            None => source.to_owned(),
+            Some(path) => {
+                pattern!("^/([A-Za-z]:)").replace(&percent_decode_str(path).decode_utf8_lossy(), "$1").as_ref().into()
+            }
+            None => source
+                .strip_prefix("~/")
+                .zip(std::env::home_dir())
+                .map_or(source.into(), |(rest, home)| home.join(rest)),
         };
         let read = std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|cause| error!("{source:.200}: {cause}"))?;
@@ -101,8 +107,19 @@ pub fn measure(bytes: &[u8], label: &str) -> Result<[usize; 2]> {
     );
     let is_in_shape = (1..=MAX_ASPECT * width.min(height)).contains(&width.max(height));
     ensure!(is_in_shape, "{label} is {width} x {height}; a side may be at most {MAX_ASPECT} times the other");
-    let is_on_its_side = decoder.orientation().is_ok_and(|orientation| orientation.to_exif() > 4);
-    Ok(if is_on_its_side { [width, height] } else { [height, width] })
+    Ok(if orientation(&mut decoder, bytes).to_exif() > 4 { [width, height] } else { [height, width] })
+}
+
+/// As Pillow finds it. The decoder misses a PNG's EXIF if that follows the pixels, and does not look in XMP.
+fn orientation(decoder: &mut impl ImageDecoder, bytes: &[u8]) -> Orientation {
+    let late =
+        bytes.starts_with(b"\x89PNG").then(|| bytes.windows(6).rposition(|six| six == b"eXIfMM" || six == b"eXIfII"));
+    let exif = decoder.exif_metadata().ok().flatten().or_else(|| Some(bytes[late?? + 4..].into()));
+    let xmp = String::from_utf8_lossy(&decoder.xmp_metadata().ok().flatten().unwrap_or_default()).into_owned();
+    let in_xmp =
+        || Orientation::from_exif(pattern!(r#"tiff:Orientation(?:="|>)(\d)"#).captures(&xmp)?[1].parse().ok()?);
+    let stated = exif.and_then(|exif| Orientation::from_exif_chunk(&exif)).or_else(in_xmp);
+    stated.or(decoder.orientation().ok()).unwrap_or(Orientation::NoTransforms)
 }
 
 fn decoder(bytes: &[u8], label: &str) -> Result<impl ImageDecoder> {

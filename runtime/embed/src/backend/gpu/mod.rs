@@ -20,10 +20,6 @@ use crate::file::metadata::Metadata;
 use crate::file::{Export, carried_graph};
 use feeds::{Feed, Packer};
 
-/// On CUDA, a captured graph belongs to its thread. WebGPU crashes if one thread frees a buffer while another works.
-static THREAD: LazyLock<ThreadPool> =
-    LazyLock::new(|| ThreadPoolBuilder::new().num_threads(1).stack_size(8 << 20).build().expect("a thread"));
-
 const CUDA_OPTIONS: [[&CStr; 2]; 1] = [[c"use_tf32", c"0"]];
 const WEBGPU_OPTIONS: [[&CStr; 2]; 4] = [
     [c"forceCpuNodeNames", c"host.longest_span\nhost.reach\nhost.join\nhost.narrow"],
@@ -35,27 +31,35 @@ const WEBGPU_OPTIONS: [[&CStr; 2]; 4] = [
 pub fn open(runtime: &'static Runtime, export: &Export, device: &str, captures: bool, room: Room) -> Result<OnThread> {
     let (metadata, path) = (&export.metadata, export.path.display());
     ensure!(!metadata.gpu_graph.is_empty(), "{path}: has no graph for a GPU; export it again, not compact or portable");
-    let gpu = THREAD.install(|| Gpu::new(runtime, export, device, captures, room));
+    let gpu = on_gpu_thread(|| Gpu::new(runtime, export, device, captures, room));
     let mut runner = OnThread(Some(gpu.map_err(|cause| cause.about(&path))?));
     probes::check(&mut runner, metadata, room).map(|()| runner).map_err(|cause| cause.about(&path))
+}
+
+/// On CUDA, a captured graph belongs to its thread. WebGPU crashes if one thread frees a buffer while another works.
+fn on_gpu_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    static THREAD: LazyLock<ThreadPool> =
+        LazyLock::new(|| ThreadPoolBuilder::new().num_threads(1).stack_size(8 << 20).build().expect("a thread"));
+    // A thread of the host's own rayon pool would take other jobs while it waits, and it holds the engine's lock.
+    std::thread::scope(|scope| scope.spawn(|| THREAD.install(work)).join().expect("it does not panic"))
 }
 
 pub struct OnThread(Option<Gpu>);
 
 impl Runner for OnThread {
     fn forward(&mut self, spans: &[Span]) -> Result<Vec<Output>> {
-        let logits = THREAD.install(|| self.0.as_mut().expect("it is open").forward(spans))?;
+        let logits = on_gpu_thread(|| self.0.as_mut().expect("it is open").forward(spans))?;
         Ok(vec![Output { logits: Box::new(logits), shortlists: Vec::new() }])
     }
 
     fn copy_page(&mut self, source: usize, target: usize) -> Result<()> {
-        THREAD.install(|| self.0.as_mut().expect("it is open").copy_page(source, target))
+        on_gpu_thread(|| self.0.as_mut().expect("it is open").copy_page(source, target))
     }
 }
 
 impl Drop for OnThread {
     fn drop(&mut self) {
-        THREAD.install(|| drop(self.0.take()));
+        on_gpu_thread(|| drop(self.0.take()));
     }
 }
 

@@ -55,6 +55,6 @@ public final class Model implements AutoCloseable {
   }
 
   private static Pointer closed() {
-    throw new IllegalStateException("the model is closed");
+    throw new QwenException("cancelled", "the model is closed");
   }
 }
