@@ -7,13 +7,14 @@ CPP := $(shell find runtime/native examples/cpp -name '*.cpp' -o -name '*.h')
 ORT_HEADERS = $(dir $(shell find $(ORT_CPP)/include -name onnxruntime_c_api.h))
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 READY := $(VENV)/.ready
+LONG := tests/export/quantize/test_widths.py tests/runtime/server/test_soak.py
 # The workers fill the cores, so torch and the exporter take one thread each.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 
 # Compiling all of torch and Ray at install takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-cpp lint-js test-kernels bench-kernels test-interop
+.PHONY: demo test test-long lint lint-cpp lint-js test-kernels bench-kernels test-interop
 
 # pip keeps what is installed, so after a change to the C++ this only builds the kernels again.
 $(READY): pyproject.toml constraints.txt $(NATIVE)
@@ -25,7 +26,10 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(PYTEST) --dist loadfile
+	$(PYTEST) --dist loadfile $(LONG:%=--ignore %)
+
+test-long: $(READY)
+	$(PYTEST) $(LONG)
 
 lint: $(READY)
 	$(BIN)/ruff check .

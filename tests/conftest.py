@@ -1,7 +1,9 @@
 import functools
 import gc
+import hashlib
 import inspect
 import os
+import pickle
 import shutil
 import sys
 import zlib
@@ -52,19 +54,23 @@ def short_calibration():
 
 
 @pytest.fixture(scope="session")
-def traced_graphs():
-    return {}
+def shared_folder(tmp_path_factory):
+    """For all of xdist's workers, whose folders lie side by side."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
 
 @pytest.fixture(autouse=True)
-def trace_each_graph_once(request, monkeypatch, traced_graphs):
+def trace_each_graph_once(request, monkeypatch, shared_folder):
     """Tracing is most of a tiny export, and reads no weights. A test that may patch the exporter traces its own."""
     build_graph, tower_entries = staging.build_graph, staging.tower_entries
 
     def once(build, *arguments):
-        if (key := repr(arguments)) not in traced_graphs:
-            traced_graphs[key] = build(*arguments)
-        return traced_graphs[key]
+        file = shared_folder / f"traced{hashlib.sha256(repr(arguments).encode()).hexdigest()}"
+        with FileLock(file.with_suffix(".lock")):
+            if not file.exists():
+                file.write_bytes(pickle.dumps(build(*arguments)))
+        return pickle.loads(file.read_bytes())
 
     if "monkeypatch" not in inspect.signature(request.function).parameters:
         monkeypatch.setattr(
@@ -90,13 +96,9 @@ def checkpoint_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def exported_once(tmp_path_factory):
-    """For all of xdist's workers, whose folders lie side by side."""
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-
+def exported_once(shared_folder):
     def run(source_of, family, *flags):
-        folder = shared / f"export{zlib.crc32(repr((family, flags)).encode())}"
+        folder = shared_folder / f"export{zlib.crc32(repr((family, flags)).encode())}"
         with FileLock(folder.with_suffix(".lock")):
             return out if (out := folder / "out.onnx").exists() else export(source_of(family), out, *flags)
 

@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make lint test
+      - run: make lint test test-long
 
   build:
     runs-on: ubuntu-24.04

@@ -30,6 +30,8 @@ def hub(checkpoint, tmp_path, monkeypatch):
         return folder
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    monkeypatch.setattr("qwen_export.read.source.read_headers", lambda files: files)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return state
 
 
@@ -45,14 +47,14 @@ def test_only_what_is_needed_is_asked_for_and_all_at_one_revision(hub, checkpoin
     (checkpoint / "model.safetensors").rename(checkpoint / name)
     hub.absent = ["onnx/config.json", "runs/state.json", "trainer_state.json", "checkpoint-9/model.safetensors"]
     hub.absent += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
-    assert [path.name for path in locate("someone/model", "v2")[0].files] == [name]
+    assert [path.name for path in locate("someone/model", "v2")[0].headers()] == [name]
     assert hub.revisions == {"v2"}
 
 
 def test_shards_come_from_the_index(hub, checkpoint):
     (checkpoint / "model.safetensors").rename(checkpoint / "part-1.safetensors")
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "part-1.safetensors"}}))
-    assert [path.name for path in locate("someone/model")[0].files] == ["part-1.safetensors"]
+    assert [path.name for path in locate("someone/model")[0].headers()] == ["part-1.safetensors"]
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model-00001-of-00001.bin"])
@@ -61,7 +63,7 @@ def test_a_pickle_is_fetched_when_there_is_nothing_else(hub, checkpoint, name):
     if "-of-" in name:
         edit_json(checkpoint / "pytorch_model.bin.index.json", weight_map={"a": name})
     hub.absent = ["training_args.bin", "optimizer.pt"]
-    assert [path.name for path in locate("someone/model")[0].files] == [name]
+    assert [path.name for path in locate("someone/model")[0].headers()] == [name]
 
 
 @pytest.mark.parametrize(
