@@ -13,7 +13,7 @@ export DOTNET_CLI_TELEMETRY_OPTOUT := 1
 export DOTNET_CLI_WORKLOAD_UPDATE_NOTIFY_DISABLE := true
 export DOTNET_NOLOGO := 1
 
-.PHONY: $(LANGUAGES:%=pack-%) lint-bindings test-bindings
+.PHONY: $(LANGUAGES:%=pack-%) java-dependencies lint-bindings test-bindings
 
 # For this system alone. `make dist` packs for all.
 pack-csharp pack-go pack-node: pack-%: library
@@ -21,9 +21,11 @@ pack-csharp pack-go pack-node: pack-%: library
 
 pack-csharp package-csharp: | $(DOTNET)
 
-pack-java: library
-	$(MVN) --file $(BINDINGS)/java dependency:copy-dependencies -DoutputDirectory=$(abspath $(PACKED))/java
+pack-java: library java-dependencies
 	$(BIN)/python make/packages.py java $(PACKED)/java $(LIBRARY)
+
+java-dependencies:
+	$(MVN) --file $(BINDINGS)/java dependency:copy-dependencies -DoutputDirectory=$(abspath $(PACKED))/java
 
 # Packing runs the analyzers of C# and Java, and lint-js covers Node.
 lint-bindings: $(JAVA_FORMAT) | $(DOTNET)

@@ -43,7 +43,8 @@ kernel-tests-%: wheels-%
 	$(WITH_DIST_TOOLS) cmake --build $(DIST)/$*/kernels
 
 # Needs Debian's llvm, qemu-user, libc6-arm64-cross and wine.
-test-dist: $(READY) dist $(PACKED)/smollm2.onnx build/ort-oldest $(addprefix kernel-tests-,$(filter-out macos%,$(PLATFORMS)))
+test-dist: $(READY) dist $(PACKED)/smollm2.onnx build/ort-oldest java-dependencies \
+		$(addprefix kernel-tests-,$(filter-out macos%,$(PLATFORMS)))
 	$(BIN)/pytest tests/packaging
 	QWEN_ONNX_PACKAGES=$(abspath dist) $(PYTEST) --dist loadgroup tests/bindings
 	cd $(DIST)/manylinux_2_28_x86_64/kernels && ./compare_kernels avx2 && ./compare_threads
