@@ -65,20 +65,17 @@ def _find(source: str, revision: str | None = None) -> Path:
     # Paths stay as typed: in a hub cache, resolving a link leaves the folder that has config.json.
     path = Path(source).expanduser()
     if not path.exists():
-        asked, is_file_name = (
-            parse(source),
-            path.suffix in (".safetensors", ".json", ".gguf", ".onnx", *pickled.SUFFIXES),
-        )
+        asked = parse(source)
+        is_file_name = path.suffix in (".safetensors", ".json", ".gguf", ".onnx", *pickled.SUFFIXES)
         if asked is None or is_present(path) or (is_file_name and not asked.file):
             raise InputError(f"{source}: no such file or folder, and not a hub id such as Qwen/Qwen3-0.6B")
         if asked.revision and revision:
             raise InputError(f"{source}: names its revision already; leave out --revision")
         name, revision = asked.repository, asked.revision or revision
-        path = (
-            download_gguf(asked.file, partial(_snapshot, name, revision), name)
-            if asked.file
-            else download(name, revision)
-        )
+        if asked.file:
+            path = download_gguf(asked.file, partial(_snapshot, name, revision), name)
+        else:
+            path = download(name, revision)
     elif revision is not None:
         raise InputError(f"{source}: is on this machine, and --revision applies to a hub id only")
     if file := gguf_at(path):

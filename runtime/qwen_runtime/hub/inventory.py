@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from filelock import FileLock, Timeout
-from huggingface_hub import CachedFileInfo, constants, scan_cache_dir
+from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, constants, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
 from qwen_runtime.errors import InputError
@@ -18,8 +18,6 @@ from qwen_runtime.hub import kept
 from qwen_runtime.hub.ids import HubId, parse
 
 EXPORTED, DOWNLOADED, SOURCE = "exported here", "downloaded export", "other downloads"
-
-Downloads = dict[str, list[CachedFileInfo]]  # by repository
 
 
 class Item(NamedTuple):
@@ -30,20 +28,14 @@ class Item(NamedTuple):
 
 
 def inventory() -> list[Item]:
-    downloads, items = _downloads(), list[Item]()
+    downloads, items = dict[str, CachedRepoInfo](), list[Item]()
+    with suppress(CacheNotFound):
+        downloads = _models_in(scan_cache_dir(constants.HF_HUB_CACHE))
     for folder in sorted(kept.home().glob("*--*")):
         repository = folder.name.replace("--", "/", 1)
         items += _exported(repository, folder)
-        rest = {file.blob_path: file for file in downloads.get(repository, [])}
-        for name, graph in _noted_downloads(folder).items():
-            own = {file.blob_path: file.size_on_disk for file in _files_of(graph, downloads.get(repository, []))}
-            items += [Item(name, DOWNLOADED, sum(own.values()), graph)] if own else []
-            rest = {blob: file for blob, file in rest.items() if blob not in own}
-        if rest:
-            [place] = [
-                each for each in next(iter(rest.values())).file_path.parents if each.name == f"models--{folder.name}"
-            ]
-            items.append(Item(HubId(repository), SOURCE, sum(file.size_on_disk for file in rest.values()), place))
+        if repository in downloads:
+            items += _downloaded(downloads[repository], folder)
     return items
 
 
@@ -60,7 +52,7 @@ def remove(given: str) -> tuple[list[Item], list[Item]]:
         if item.kind == EXPORTED:
             _remove_folder(item)
         else:
-            _remove_download(item.path, _downloads()[asked.repository])
+            _remove_download(item)
     return removed, [item for item in own if item.kind == SOURCE]
 
 
@@ -68,11 +60,12 @@ def _is_meant(name: HubId, asked: HubId) -> bool:
     return name.revision.startswith(asked.revision) and asked.file in ("", name.file)
 
 
-def _downloads() -> Downloads:
-    with suppress(CacheNotFound):
-        models = (each for each in scan_cache_dir(constants.HF_HUB_CACHE).repos if each.repo_type == "model")
-        return {each.repo_id: [file for commit in each.revisions for file in commit.files] for each in models}
-    return {}
+def _models_in(cache: HFCacheInfo) -> dict[str, CachedRepoInfo]:
+    return {each.repo_id: each for each in cache.repos if each.repo_type == "model"}
+
+
+def _all_files(model: CachedRepoInfo) -> list[CachedFileInfo]:
+    return [file for commit in model.revisions for file in commit.files]
 
 
 def _exported(repository: str, folder: Path) -> Iterator[Item]:
@@ -80,6 +73,17 @@ def _exported(repository: str, folder: Path) -> Iterator[Item]:
         commit, _, file = own.name.partition("-")
         if size := sum(each.stat().st_size for each in own.rglob("*") if each.is_file()):
             yield Item(HubId(repository, commit, unquote(file)), EXPORTED, size, own)
+
+
+def _downloaded(model: CachedRepoInfo, folder: Path) -> Iterator[Item]:
+    files = _all_files(model)
+    rest = {file.blob_path: file.size_on_disk for file in files}
+    for name, graph in _noted_downloads(folder).items():
+        if own := {file.blob_path: file.size_on_disk for file in _files_of(graph, files)}:
+            yield Item(name, DOWNLOADED, sum(own.values()), graph)
+            rest = {blob: size for blob, size in rest.items() if blob not in own}
+    if rest:
+        yield Item(HubId(model.repo_id), SOURCE, sum(rest.values()), model.repo_path)
 
 
 def _noted_downloads(folder: Path) -> dict[HubId, Path]:
@@ -112,9 +116,11 @@ def _remove_folder(item: Item) -> None:
     shutil.rmtree(item.path)
 
 
-def _remove_download(graph: Path, files: list[CachedFileInfo]) -> None:
+def _remove_download(item: Item) -> None:
     """Another commit may hold the same bytes. Newer clients share them between repositories too, and see to that."""
-    own, cache = _files_of(graph, files), scan_cache_dir(constants.HF_HUB_CACHE)
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    files = _all_files(_models_in(cache)[item.name.repository])
+    own = _files_of(item.path, files)
     if hasattr(cache, "delete_files"):
         cache.delete_files(*own).execute()
         return
